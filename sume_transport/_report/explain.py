@@ -1,0 +1,145 @@
+"""Turning a reply into an error that reads: what happened, the ids, what to do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._sume.advice import Action, next_step
+from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
+from .._sume.values import as_amount, as_objects, as_text
+from . import errors
+from .redaction import printable
+
+_ADVICE: dict[Action, str] = {
+    "fix_input": "change the input before you submit again",
+    "fix_auth": "check the API key and its scopes",
+    "top_up": "add funds or raise the key's spend limit, then send the request again",
+    "retry_later": "send the same request again later",
+    "retry_slowly": "wait a minute or more, then send the same request again",
+    "poll_first": "read the job again before you resubmit, because it may still finish",
+    "read_events": "read the job's events to see where it stopped, then change the input",
+    "support": "send error.report() to Sume's support",
+    "stop": "do not send the same request again; Sume says that it cannot succeed",
+}
+_NAMED_402 = (
+    " Inside operation(), send it again with the same journal: only the journal knows that this"
+    " name must move on to a new key."
+)
+_NAMED_CONFLICT = (
+    " This operation's name already has a job with another body. For several submits, nest a name"
+    " for each; to get that job back, use operation(name, any_body=True)."
+)
+_CONFLICT = (
+    " The key belongs to a request with another body. Read that job, or use a new key: your own,"
+    ' or extensions={"sume": {"fresh": True}}.'
+)
+
+
+def job_failed(job: Job, reply: Reply, **ids: str | None) -> errors.JobFailed:
+    facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
+    facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
+    facts |= {"job_id": job.id, "request_id": reply.request_id, "action": job.action, **ids}
+    reasons = _facts(job.error, "public_reason", "message")
+    what = f"Sume job failed with {facts['category'] or 'no category given'}"
+    what += f" at stage {facts['stage']}" if facts["stage"] else ""
+    what += "".join(f": {reason}" for reason in reasons.values() if isinstance(reason, str))
+    return errors.JobFailed(_sentences(what, facts), **facts)
+
+
+def api_error(reply: Reply, now: float, *, key: str | None, named: bool) -> errors.APIError:
+    kind, action = _classify(reply)
+    facts = _facts(reply.error, "code", "category", "stage", "next_action")
+    facts |= {
+        "status_code": reply.status,
+        "request_id": reply.request_id,
+        "job_id": reply.job.id if reply.job else reply.named_job_id,
+        "idempotency_key": key,
+        "retry_after": reply.retry_after(now),
+        "action": action,
+    }
+    what = f"Sume answered {reply.status} {facts['code'] or ''}".rstrip()
+    if reply.details.get("not_sent") is True:
+        what = f"Not sent ({facts['code']})"
+    if message := as_text(reply.error.get("message")):
+        what += f": {printable(message)}"
+    for field in as_objects(reply.details.get("errors"))[:5]:
+        what += f" [{printable(field.get('path'), 60)}: {printable(field.get('message'), 120)}]"
+    text = _sentences(what, facts)
+    if reply.conflict:
+        text += _NAMED_CONFLICT if named else _CONFLICT
+    elif reply.out_of_funds and named:
+        text += _NAMED_402
+    return kind(text, **facts)
+
+
+def job_canceled(job: Job, reply: Reply) -> errors.JobCanceled:
+    facts: dict[str, Any] = {"job_id": job.id, "request_id": reply.request_id, "action": "stop"}
+    advice = "submit a new job if you still want the result"
+    return errors.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
+
+
+def wait_timeout(timeout: float, **ids: str | None) -> errors.WaitTimeout:
+    facts: dict[str, Any] = {"action": "poll_first", **ids}
+    what = f"Stopped waiting after {timeout:g} s. The job still runs, and still bills"
+    advice = "call wait() with this job id, or cancel the job"
+    return errors.WaitTimeout(_sentences(what, facts, advice), **facts)
+
+
+def unreadable_submit(reply: Reply, key: str | None) -> errors.SumeError:
+    facts: dict[str, Any] = {"request_id": reply.request_id, "idempotency_key": key}
+    facts["action"] = "support"
+    what = f"Sume answered {reply.status} with no job that could be read; one may exist"
+    return errors.SumeError(_sentences(what, facts), **facts)
+
+
+def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
+    """The note on a submit's network error."""
+    if not may_exist:
+        return f"Sume made no job (Idempotency-Key {key}). It is safe to send the request again."
+    advice = (
+        "Send the same request again: it gets the same key, and so the same job."
+        if honours_key
+        else "This route is not known to honour the key, so it was not resent: look for the job"
+        " with `sume-transport pending --check` before you send the request again."
+    )
+    return f"The job may exist (Idempotency-Key {key}). {advice}"
+
+
+def timeline(reply: Reply) -> list[dict[str, str]]:
+    fields = ("id", "type", "status", "message", "created_at")
+    return [{name: printable(e.get(name) or "") for name in fields} for e in reply.events[-200:]]
+
+
+def _classify(reply: Reply) -> tuple[type[errors.APIError], Action]:
+    if reply.out_of_funds:
+        return errors.InsufficientCredits, "top_up"
+    if reply.code in QUEUE_FULL:
+        return errors.QueueFull, "retry_later"
+    if reply.code in RATE_LIMITED or reply.status == 429:
+        return errors.RateLimited, "retry_later"
+    if reply.code == "provider_capacity_exceeded":
+        return errors.ProviderCapacityExceeded, "retry_later"
+    if reply.conflict:
+        return errors.IdempotencyConflict, "fix_input"
+    if reply.code == "job_not_completed":
+        return errors.APIError, "poll_first"
+    if reply.status in (401, 403):
+        return errors.APIError, "fix_auth"
+    if reply.status in (400, 404, 413, 422):
+        return errors.APIError, "fix_input"
+    passing = {"next_action": "retry_later"} if reply.status >= 500 or reply.status == 408 else {}
+    return errors.APIError, next_step(passing | {k: v for k, v in reply.error.items() if v != ""})
+
+
+def _facts(error: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {n: (text := as_text(error.get(n))) and printable(text) for n in names}
+    retryable = error.get("retryable")
+    return facts | {"retryable": retryable if isinstance(retryable, bool) else None}
+
+
+def _sentences(what: str, facts: Mapping[str, Any], advice: str | None = None) -> str:
+    labels = {"job_id": "job", "request_id": "request", "idempotency_key": "key"}
+    ids = ", ".join(f"{label} {printable(facts[n])}" for n, label in labels.items() if facts.get(n))
+    advice = advice or _ADVICE[facts["action"]]
+    if facts.get("retry_after"):
+        advice += f" (not within {facts['retry_after']:g} s)"
+    return f"{what.rstrip('.')}{f' ({ids})' if ids else ''}. Next step, {facts['action']}: {advice}."

@@ -1,0 +1,206 @@
+"""Spans and metrics, through the OpenTelemetry API alone."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from opentelemetry import context, trace
+
+from .._sume.advice import BY_CATEGORY
+from .._sume.replies import Job, Reply
+from .redaction import printable, redact_text
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
+_SCOPE = "sume_transport"
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
+_DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+
+
+class Telemetry:
+    """The instruments of one configured transport."""
+
+    def __init__(
+        self, tracers: trace.TracerProvider | None, meters: "MeterProvider | None"
+    ) -> None:
+        from opentelemetry import metrics  # slow to import
+
+        self._tracers = tracers
+        self._tracer = trace.get_tracer(_SCOPE, tracer_provider=tracers)
+        meter = metrics.get_meter(_SCOPE, meter_provider=meters)
+        self.duration = meter.create_histogram(
+            "http.client.request.duration",
+            "s",
+            "Duration of HTTP client requests.",
+            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        )
+        self.retries = meter.create_counter("sume.retries", "{retry}", "Requests sent again.")
+        self.waited = meter.create_counter("sume.wait.time", "s", "Time spent waiting to send.")
+        self.takeovers = meter.create_counter("sume.takeovers", "{key}", "Open keys taken over.")
+        self.failures = meter.create_counter("sume.job.failures", "{job}", "Jobs seen to fail.")
+
+    def start(self, name: str) -> "Trace":
+        provider = self._tracers or trace.get_tracer_provider()
+        if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+            return Trace(self, None, trace.INVALID_SPAN)
+        return Trace(self, self._tracer, self._tracer.start_span(f"sume.{name}"))
+
+
+class Trace:
+    """The INTERNAL span of one call, and all that is reported under it."""
+
+    __slots__ = ("_span", "_telemetry", "_tracer")
+
+    def __init__(self, telemetry: Telemetry, tracer: trace.Tracer | None, span: trace.Span) -> None:
+        self._telemetry = telemetry
+        self._tracer = tracer
+        self._span = span
+
+    def __enter__(self) -> "Trace":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self.fail(error)
+        self._span.end()
+
+    @property
+    def reference(self) -> str | None:
+        """How another call, in any process, can link to this one."""
+        ids = self._span.get_span_context()
+        return f"{ids.trace_id:032x}-{ids.span_id:016x}" if ids.is_valid else None
+
+    def link(self, reference: str | None) -> None:
+        if reference and self._span.is_recording():
+            trace_id, span_id = (int(part, 16) for part in reference.split("-"))
+            self._span.add_link(trace.SpanContext(trace_id, span_id, is_remote=True))
+
+    @contextmanager
+    def as_parent(self) -> Iterator[None]:
+        parent = trace.set_span_in_context(self._span) if self._tracer else context.get_current()
+        token = context.attach(parent)
+        try:
+            yield
+        finally:
+            context.detach(token)
+
+    def describe(self, **facts: Any) -> None:
+        if self._span.is_recording():
+            self._span.set_attributes(_attributes(facts))
+
+    def waited(self, reason: str, seconds: float, began: float) -> None:
+        facts = {"sume.wait.reason": reason, "sume.wait.seconds": round(seconds, 3)}
+        self._span.add_event("sume.wait", facts, timestamp=int(began * 1e9))
+        self._telemetry.waited.add(seconds, {"sume.wait.reason": reason})
+
+    def retried(self, reason: str) -> None:
+        self._telemetry.retries.add(1, {"sume.retry.reason": reason})
+
+    def took_over(self, key: str, state: str, reference: str | None) -> None:
+        self.link(reference)
+        self._span.add_event("sume.takeover", _attributes({"idempotency_key": key, "state": state}))
+        self._telemetry.takeovers.add(1, {"sume.state": state})
+
+    def count_failure(self, job: Job) -> None:
+        category = str(job.error.get("category"))
+        facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
+        self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
+
+    def fail(self, error: BaseException, *, reaches_caller: bool = True) -> None:
+        span = self._span
+        if not span.is_recording():
+            return
+        if not isinstance(error, Exception):  # a cancellation or Ctrl-C is no fault of the call
+            span.set_attribute("sume.interrupted_by", type(error).__name__)
+            return
+        facts = vars(error)
+        self.describe(**{name: facts.get(name) for name in ("request_id", "job_id")})
+        named = {name: facts.get(name) for name in ("code", "category", "stage", "action")}
+        span.set_attributes(_attributes(named, "sume.error."))
+        span.set_attribute("error.type", type(error).__name__)
+        message = printable(" ".join([str(error), *getattr(error, "__notes__", ())]), 1000)
+        span.set_status(trace.StatusCode.ERROR, message)
+        if reaches_caller:  # not record_exception, which would export the raw text
+            event = {
+                "exception.type": f"{type(error).__module__}.{type(error).__qualname__}",
+                "exception.message": message,
+                "exception.stacktrace": redact_text("".join(traceback.format_exception(error))),
+            }
+            span.add_event("exception", event)
+
+    def attempt(self, method: str, origin: str, path: str, resends: int, private: bool) -> "Attempt":
+        """Start the CLIENT span of one request. A `private` URL is hidden from other tracers too."""
+        server = urlsplit(origin)
+        labels: dict[str, Any] = {
+            "http.request.method": method if method in _METHODS else "_OTHER",
+            "server.address": server.hostname,
+            "server.port": server.port or (443 if server.scheme == "https" else 80),
+        }
+        attempt = Attempt(self._telemetry, labels)
+        if self._tracer:
+            url = f"{origin}/[redacted]" if private else printable(origin + path)
+            facts = {**labels, "url.full": url}
+            if resends:
+                facts["http.request.resend_count"] = resends
+            parent = trace.set_span_in_context(self._span)
+            name = method if method in _METHODS else "HTTP"
+            attempt.enter(self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, facts))
+        elif private:
+            attempt.enter(trace.get_current_span(), own=False)
+        return attempt
+
+
+class Attempt:
+    """One request on the wire. `headers` carries the trace to the server."""
+
+    __slots__ = ("_labels", "_span", "_telemetry", "_token", "headers")
+
+    def __init__(self, telemetry: Telemetry, labels: dict[str, Any]) -> None:
+        self._telemetry = telemetry
+        self._labels = labels
+        self._span: trace.Span = trace.INVALID_SPAN
+        self._token: Any = None
+        self.headers: dict[str, str] = {}
+
+    def enter(self, span: trace.Span, *, own: bool = True) -> None:
+        from opentelemetry import propagate  # slow to import
+
+        # The httpx instrumentor would add a second span, with the whole URL. Silencing it also
+        # stops it from sending traceparent, so we send that.
+        current = trace.set_span_in_context(span)
+        current = context.set_value(context._SUPPRESS_HTTP_INSTRUMENTATION_KEY, True, current)
+        self._token = context.attach(current)
+        propagate.inject(self.headers, current)
+        if own:
+            self._span = span
+
+    def end(self, seconds: float, result: Reply | BaseException) -> None:
+        if self._token is not None:
+            context.detach(self._token)
+        labels, span = self._labels, self._span
+        if isinstance(result, BaseException):
+            labels["error.type"] = type(result).__name__
+        else:
+            labels["http.response.status_code"] = result.status
+            if result.status >= 400:
+                labels["error.type"] = str(result.status)
+        self._telemetry.duration.record(seconds, labels)
+        if span.is_recording():
+            span.set_attributes(labels)
+            if isinstance(result, Reply):
+                facts = {"request_id": result.request_id, "error.code": result.code}
+                span.set_attributes(_attributes(facts))
+            if "error.type" in labels:
+                span.set_status(trace.StatusCode.ERROR)
+        span.end()
+
+
+def _attributes(facts: dict[str, Any], prefix: str = "sume.") -> dict[str, Any]:
+    return {
+        prefix + name: value if isinstance(value, int | float) else printable(value)
+        for name, value in facts.items()
+        if value is not None
+    }

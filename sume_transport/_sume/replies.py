@@ -1,0 +1,196 @@
+"""Sume's replies, read into the few facts that we act on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from .advice import Action, next_step
+from .routes import Route
+from .values import as_amount, as_id, as_object, as_objects, as_text, parse_retry_after
+
+RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
+QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
+
+_STATUS_SPELLINGS = {"in_queue": "queued", "in_progress": "processing", "cancelled": "canceled"}
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A job as Sume last showed it. `id` is None for a result that came with no job."""
+
+    id: str | None
+    status: str
+    raw: dict[str, Any] = field(default_factory=dict, repr=False)  # holds the prompt and links
+
+    @property
+    def artifacts(self) -> list[dict[str, Any]]:
+        return as_objects(as_object(self.raw.get("result") or self.raw).get("artifacts"))
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ("completed", "failed", "canceled")
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "failed"
+
+    @property
+    def error(self) -> dict[str, Any]:
+        return as_object(self.raw.get("error"))
+
+    @property
+    def action(self) -> Action:
+        return next_step(self.error)
+
+    @property
+    def refunded(self) -> bool:
+        """The charge is final, and nothing was captured."""
+        usage = as_object(self.raw.get("usage_summary"))
+        return usage.get("final") is True and as_amount(usage.get("captured_usd_cents")) == 0
+
+
+class Limits(NamedTuple):
+    rate_limit: float | None
+    rate_remaining: float | None
+    rate_reset: float | None
+    queue_places: float | None
+    queue_remaining: float | None
+
+
+class Reply:
+    """One HTTP response. `body` is its JSON, if it had any; `response` is the client's object."""
+
+    __slots__ = ("body", "data", "error", "headers", "job", "response", "status", "streaming")
+
+    def __init__(
+        self,
+        route: Route,
+        status: int,
+        headers: Mapping[str, str],
+        body: Any,
+        *,
+        response: Any = None,
+        streaming: bool = False,
+    ) -> None:
+        self.status = status
+        self.headers = headers
+        self.body = body
+        self.response = response
+        self.streaming = streaming  # handed on unread: a transfer, or too large to inspect
+        self.data = as_object(as_object(body).get("data"))
+        self.error = {} if self.ok else as_object(as_object(body).get("error"))
+        self.job = self._job_in_success(route) if self.ok else self._job_in_error(route)
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def code(self) -> str | None:
+        return as_text(self.error.get("code"))
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return as_object(self.error.get("details"))
+
+    @property
+    def request_id(self) -> str | None:
+        # Not data.request_id: despite its name, that is the job id.
+        return as_id(self.error.get("request_id")) or as_id(self.headers.get("x-sume-request-id"))
+
+    @property
+    def replayed(self) -> bool:
+        return self.data.get("idempotency_hit") is True
+
+    @property
+    def out_of_funds(self) -> bool:
+        return self.status == 402 or self.code == "api_key_spend_limit_exceeded"
+
+    @property
+    def conflict(self) -> bool:
+        return self.code == "idempotency_conflict"
+
+    @property
+    def named_job_id(self) -> str | None:
+        return as_id(self.details.get("job_id"))
+
+    @property
+    def usd(self) -> Decimal | None:
+        usd = as_object(self.data.get("usage")).get("usd")
+        return None if as_amount(usd) is None else Decimal(str(usd))
+
+    @property
+    def poll_after(self) -> float | None:
+        return as_amount(
+            self.data.get("next_poll_after_seconds"), self.headers.get("x-sume-poll-after")
+        )
+
+    @property
+    def upload_url(self) -> str | None:
+        return as_text(self.data.get("upload_url") or as_object(self.data.get("upload")).get("url"))
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        return as_objects(self.data.get("events"))
+
+    @property
+    def listed_jobs(self) -> list[Job]:
+        return [job for raw in as_objects(self.data.get("jobs")) if (job := _job(raw))]
+
+    @property
+    def limits(self) -> Limits:
+        queue = as_object(self.data.get("generation_limits"))
+        return Limits(
+            as_amount(self.headers.get("ratelimit-limit")),
+            as_amount(self.headers.get("ratelimit-remaining")),
+            as_amount(self.headers.get("ratelimit-reset")),
+            as_amount(queue.get("accepted_generation_jobs_limit")),
+            as_amount(queue.get("queue_capacity_remaining")),
+        )
+
+    def retry_after(self, now: float) -> float | None:
+        header = self.headers.get("retry-after", "")
+        return as_amount(
+            parse_retry_after(header, self.headers.get("date"), now),
+            self.error.get("retry_after_seconds"),
+            self.details.get("retry_after_seconds"),
+        )
+
+    def _job_in_success(self, route: Route) -> Job | None:
+        data = self.data
+        raw = as_object(data.get("job"))
+        status = data.get("sume_status") or data.get("status")
+        if route.paid:
+            alias = as_text(data.get("request_id")) or ""
+            job_id = data.get("job_id") or (alias if alias.startswith("job_") else None)
+            return _job(raw, job_id, status or "queued")
+        if route.name == "result" and data:
+            return _job(raw or data, route.job_id, "completed")
+        if route.name == "events":
+            types = (as_text(event.get("type")) or "" for event in reversed(self.events))
+            status = next((t.removeprefix("job.") for t in types if t.startswith("job.")), None)
+        return _job(raw, route.job_id, status) if route.job_id else None
+
+    def _job_in_error(self, route: Route) -> Job | None:
+        raw = as_object(self.details.get("job"))
+        if route.paid:
+            # A refusal for funds or capacity may carry a "failed" job that never ran.
+            refusal = self.out_of_funds or self.conflict or self.status == 429
+            job = None if refusal or self.code in QUEUE_FULL else _job(raw)
+            if job is None or not job.failed:
+                return None
+            return job if job.error else Job(job.id, job.status, {**raw, "error": self.error})
+        if self.code in ("job_failed", "job_canceled"):
+            return _job(raw, route.job_id, self.code.removeprefix("job_"))
+        if self.code == "job_not_completed":
+            return _job(raw, route.job_id, self.details.get("status") or "processing")
+        return None
+
+
+def _job(raw: dict[str, Any], job_id: object = None, status: object = None) -> Job | None:
+    known_id = as_id(raw.get("id")) or as_id(job_id)
+    word = as_id(raw.get("status")) or as_id(status)
+    if known_id is None or word is None:
+        return None
+    return Job(known_id, _STATUS_SPELLINGS.get(word.lower(), word.lower()), raw)

@@ -1,0 +1,73 @@
+"""Which of Sume's routes cost money, and which are safe to send twice."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+API_ORIGINS = ("https://api.sume.com", "https://api.open.sume.com", "https://api.dev.sume.com")
+MEDIA_ORIGIN = "https://media.sume.com"
+MEDIA_PATHS = ("/artifacts/artf_", "/assets/asset_")
+CREDENTIAL_HEADERS = ("authorization", "x-api-key")
+KEY_HEADER = "idempotency-key"
+
+# Nothing that would change the meaning of a URL, a header or a log line.
+ID = re.compile(r"[\w-][\w.:-]{0,199}", re.ASCII)
+
+_HONOURS_KEY = re.compile(r"/v1/((image|video)-router/generate|sume/remix.*|models/.+/runs)")
+_FREE_AND_REPEATABLE = re.compile(
+    r"/v1/(open/estimate|files/generate-upload-url|assets/upload-url|assets/[^/]+/complete"
+    r"|generation/admission-preview)"
+)
+_FREE = re.compile(r"/v1/(files/upload|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)")
+_JOB = re.compile(r"/v1/jobs/([^/]+)(?:/(status|result|events|cancel))?")
+
+
+class Route(NamedTuple):
+    name: str
+    repeatable: bool  # may be sent again after an attempt of unknown outcome
+    job_id: str | None = None
+
+    @property
+    def paid(self) -> bool:
+        return self.name == "submit"
+
+    @property
+    def transfer(self) -> bool:
+        return self.name in ("download", "upload")
+
+    @property
+    def shows_failure(self) -> bool:
+        return self.name in ("submit", "job", "status", "result")
+
+
+def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route | None:
+    """The route of a request to an API origin, or None outside /v1."""
+    path = "/" + "/".join(filter(None, path.split("/")))
+    if not path.startswith("/v1/"):
+        return None
+    job = _JOB.fullmatch(path)
+    job_id = job[1] if job and ID.fullmatch(job[1]) else None
+    if method == "GET" and job and job[2] != "cancel":
+        return Route(job[2] or "job", True, job_id)
+    if method == "GET" and path == "/v1/jobs":
+        return Route("list", True)
+    if is_read(method):
+        return Route("read", True)
+    if method != "POST" or _FREE.fullmatch(path):
+        return Route("write", False)
+    if job and job[2] == "cancel":
+        return Route("cancel", True, job_id)
+    if _FREE_AND_REPEATABLE.fullmatch(path):
+        return Route("write", True)
+    # Sume has hundreds of routes, so any other POST is taken to cost money.
+    honours_key = _HONOURS_KEY.fullmatch(path) or any(fnmatchcase(path, p) for p in submit_paths)
+    return Route("submit", bool(honours_key))
+
+
+def transfer_route(method: str) -> Route:
+    return Route("download", True) if is_read(method) else Route("upload", method == "PUT")
+
+
+def is_read(method: str) -> bool:
+    return method in ("GET", "HEAD", "OPTIONS")
