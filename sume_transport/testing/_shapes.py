@@ -1,0 +1,287 @@
+"""What the sandbox's replies look like."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from ._sandbox import Job
+
+Json = dict[str, Any]
+
+PRICE_USD = 0.99
+_CENTS, _CREDITS = 99, 62
+_USAGE = {"credits": _CREDITS, "usd": str(PRICE_USD)}
+
+# code: status, retryable, category, next_action
+ERRORS = {
+    "invalid_request": (400, False, "validation", "fix_input"),
+    "concurrency_limit_reached": (400, True, "queue", "retry_later"),
+    "unauthorized": (401, False, "auth", "authenticate"),
+    "insufficient_credits": (402, False, "quota", "add_funds"),
+    "insufficient_funds": (402, False, "quota", "add_funds"),
+    "insufficient_scope": (403, False, "auth", "authenticate"),
+    "api_key_spend_limit_exceeded": (403, False, "quota", "add_funds"),
+    "not_found": (404, False, "validation", "fix_input"),
+    "job_not_found": (404, False, "validation", "fix_input"),
+    "model_not_found": (404, False, "validation", "fix_input"),
+    "idempotency_conflict": (409, False, "validation", "fix_input"),
+    "job_not_completed": (409, True, "queue", "poll_status"),
+    "job_failed": (409, False, "provider", "inspect_events"),
+    "job_canceled": (409, False, "validation", "inspect_events"),
+    "job_generation_already_started": (409, False, "validation", "poll_status"),
+    "job_not_cancelable": (409, False, "validation", "poll_status"),
+    "rate_limited": (429, True, "rate_limit", "retry_later"),
+    "rate_limit_exceeded": (429, True, "rate_limit", "retry_later"),
+    "queue_full": (429, True, "queue", "retry_later"),
+    "internal_error": (500, True, "internal", "retry_later"),
+    "provider_submission_failed": (502, True, "provider", "retry_later"),
+    "provider_capacity_exceeded": (503, True, "generation_unavailable", "retry_later"),
+    "database_busy": (503, True, "runtime_unavailable", "retry_later"),
+    "deploy_draining": (503, True, "runtime_unavailable", "retry_later"),
+    "overloaded": (503, True, "runtime_unavailable", "retry_later"),
+    "provider_not_configured": (503, False, "internal", "contact_support"),
+}
+
+# category: retryable, next_action. Never False, which would hide the advice behind "stop".
+_FAILURES = {
+    "validation": (None, "fix_input"),
+    "generation_rejected": (None, "inspect_events"),
+    "auth": (None, "authenticate"),
+    "quota": (None, "add_funds"),
+    "queue": (True, "retry_later"),
+    "generation_unavailable": (True, "retry_later"),
+    "runtime_unavailable": (True, "retry_later"),
+    "generation_timeout": (True, "poll_status"),
+    "worker_timeout": (True, "poll_status"),
+    "internal": (None, "contact_support"),
+}
+
+_STATUS_SPELLINGS = {"queued": "IN_QUEUE", "processing": "IN_PROGRESS"}
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A reply before it is encoded. A number as the body stands for so many zero bytes."""
+
+    status: int
+    body: Json | bytes | int
+    headers: dict[str, str] = field(default_factory=dict)
+    delay: float = 0.0
+
+    @property
+    def error(self) -> Json:
+        return self.body.get("error", {}) if isinstance(self.body, dict) else {}
+
+
+class View(NamedTuple):
+    """The origins and settings that one reply is written with."""
+
+    api: str
+    media: str
+    storage: str
+    poll_after: float
+    media_bytes: int
+
+
+def ok(data: Json) -> Answer:
+    return Answer(200, {"data": data})
+
+
+def error(code: str, retry_after: float | None = None, **fields: Any) -> Answer:
+    status, retryable, category, next_action = ERRORS[code]
+    body = failure(category) | {
+        "code": code,
+        "message": f"The sandbox refused the request: {code.replace('_', ' ')}.",
+        "stage": "admission",
+        "retryable": retryable,
+        "retry_after_seconds": retry_after,
+        "public_reason": code,
+        "next_action": next_action,
+    }
+    headers = {} if retry_after is None else {"retry-after": str(retry_after)}
+    return Answer(status, {"error": body | fields}, headers)
+
+
+def invalid(path: str, message: str) -> Answer:
+    return error("invalid_request", details={"errors": [{"path": path, "message": message}]})
+
+
+def failure(category: str) -> Json:
+    retryable, next_action = _FAILURES.get(category, (None, None))
+    return {
+        "category": category,
+        "stage": "generation",
+        "retryable": retryable,
+        "retry_after_seconds": None,
+        "public_reason": category,
+        "next_action": next_action,
+    }
+
+
+def submitted(job: Job, view: View, *, replayed: bool) -> Json:
+    common = {"idempotency_hit": replayed, "usage": _USAGE}
+    if job.inline:
+        return common | _result(job, view)
+    url = f"{view.api}/v1/jobs/{job.id}"
+    return {
+        "request_id": job.id,
+        "job": record(job, view) | {"usage_summary": None},
+        **{f"{part}_url": f"{url}/{part}" for part in ("status", "result", "events", "cancel")},
+        **_progress(job, view),
+        **common,
+        "sync": None,
+    }
+
+
+def record(job: Job, view: View) -> Json:
+    # A canceled job may carry an error too, which misleads whoever skips the status.
+    errors = {"failed": job.failure, "canceled": failure("internal")}
+    return {
+        "id": job.id,
+        "type": f"{media_kind(job.path)}_generation",
+        "status": job.status,
+        "model": job.input.get("model", "sandbox"),
+        "idempotency_key": job.key,
+        "communication_mode": job.mode,
+        "created_at": _time(job, job.created_at),
+        "updated_at": _updated_at(job),
+        "started_at": _time(job, job.started_at),
+        "completed_at": None if job.status == "canceled" else _time(job, job.ended_at),
+        "canceled_at": _time(job, job.ended_at) if job.status == "canceled" else None,
+        "auth_source": "api_key",
+        "result": _result(job, view) if job.status == "completed" else None,
+        "error": errors.get(job.status),
+        "usage_summary": _usage_summary(job),
+        "webhook_delivery": None,
+        "input": job.input,
+    }
+
+
+def status(job: Job, view: View, *, with_job: bool) -> Answer:
+    data = {
+        "job_id": job.id,
+        "sume_status": job.status,
+        "status": _STATUS_SPELLINGS.get(job.status, job.status.upper()),
+        "queue_position": 1 if job.status == "queued" else None,
+        **_progress(job, view),
+        **({"job": record(job, view)} if with_job else {}),
+    }
+    headers = {} if job.ended else {"x-sume-poll-after": str(view.poll_after)}
+    return Answer(200, {"data": data}, headers)
+
+
+def result(job: Job, view: View) -> Answer:
+    if job.status == "completed":
+        return ok({"job_id": job.id, "result": _result(job, view)})
+    code = f"job_{job.status}" if job.ended else "job_not_completed"
+    return error(code, details={"job_id": job.id, "status": job.status})
+
+
+def events(job: Job) -> Json:
+    steps = [
+        ("job.created", "queued", job.created_at),
+        ("job.queued", "queued", job.created_at),
+        ("job.started", "processing", job.started_at),
+        ("generation.submitted", "processing", job.started_at),
+        (f"job.{job.status}", job.status, job.ended_at),
+    ]
+    timeline = [
+        {"id": f"evt_{n}", "type": name, "status": state, "message": name, "created_at": time}
+        for n, (name, state, at) in enumerate(steps)
+        if (time := _time(job, at))
+    ]
+    return {"job_id": job.id, "events": timeline}
+
+
+def generation_limits(places: int, queued: int, processing: int) -> Json:
+    return {
+        "accepted_generation_jobs_limit": places,
+        "active_generation_jobs": processing,
+        "queued_generation_jobs": queued,
+        "accepted_generation_jobs": queued + processing,
+        "queue_capacity_remaining": max(0, places - queued - processing),
+    }
+
+
+def estimate(model: object) -> Json:
+    return {"model": model, "currency": "USD", "usd": f"{PRICE_USD:.4f}", "usd_micros": 990_000}
+
+
+def file_upload(token: str, content_type: object, view: View) -> Json:
+    return {
+        "upload_url": _presigned(token, view),
+        "upload_headers": {"Content-Type": content_type},
+        "public_url": f"{view.media}/assets/asset_{token}/source.mp4",
+    }
+
+
+def asset_upload(token: str, content_type: object, view: View) -> Json:
+    file = file_upload(token, content_type, view)
+    return {
+        "asset": {"id": f"asset_{token}", "url": file["public_url"]},
+        "upload": {"method": "PUT", "url": file["upload_url"], "headers": file["upload_headers"]},
+    }
+
+
+def media_kind(name: str) -> str:
+    return "image" if "image" in name and "video" not in name else "video"
+
+
+def _presigned(token: str, view: View) -> str:
+    query = f"X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Expires=900&X-Amz-Signature={token[::-1] * 2}"
+    return f"{view.storage}/uploads/asset_{token}/source.mp4?{query}"
+
+
+def _progress(job: Job, view: View) -> Json:
+    poll_after = None if job.ended else view.poll_after
+    return {
+        "cancelable": job.status == "queued",
+        "next_action": None if job.ended else "poll_status",
+        "next_poll_after_seconds": poll_after,
+        "recommended_poll_interval_seconds": poll_after,
+        "retry_after_seconds": None,
+        "result_ready": job.status == "completed",
+        "terminal": job.ended,
+    }
+
+
+def _result(job: Job, view: View) -> Json:
+    kind = media_kind(job.path)
+    extension = "png" if kind == "image" else "mp4"
+    artifact = {
+        "id": job.artifact_id,
+        "type": kind,
+        "url": f"{view.media}/artifacts/{job.artifact_id}/{kind}.{extension}",
+        "content_type": f"{kind}/{extension}",
+        "public_artifact_id": job.artifact_id,
+        "visibility": "public_by_link",
+        "size_bytes": view.media_bytes,
+        **dict.fromkeys(("width", "height", "duration_ms", "checksum_sha256")),
+    }
+    return {"artifacts": [artifact]}
+
+
+def _usage_summary(job: Job) -> Json:
+    summary = {
+        "status": job.charge,
+        "final": job.charge != "reserved",
+        "updated_at": _updated_at(job),
+    }
+    for step in ("reserved", "captured", "refunded", "released"):
+        taken = step in ("reserved", job.charge)
+        summary |= {f"{step}_credits": _CREDITS * taken, f"{step}_usd_cents": _CENTS * taken}
+    return summary
+
+
+def _updated_at(job: Job) -> str | None:
+    return _time(job, job.ended_at or job.started_at or job.created_at)
+
+
+def _time(job: Job, monotonic: float | None) -> str | None:
+    if monotonic is None:
+        return None
+    moment = datetime.fromtimestamp(job.epoch + monotonic, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
