@@ -3,14 +3,14 @@
 import os
 import sqlite3
 import struct
-import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .._report.errors import JournalError
-from ._owners import Owners
+from ._fork import ForkLock
+from ._owners import Owners, still_there
 from ._protocol import FORMAT, Record
 
 APPLICATION_ID = int.from_bytes(b"SUME")
@@ -28,40 +28,37 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
+_HEADER = struct.Struct(">60xi4xi")  # user_version and application_id
 _NO_OWNER = "-"  # sorts before every owner's name
-
-_journals: dict[Path, "SQLiteJournal"] = {}
-_held_for_fork = threading.local()
-
-
-def open_sqlite(path: Path) -> "SQLiteJournal":
-    """This process's one journal for the file. Nothing is read or made until it is used."""
-    path = Path(os.path.realpath(path))
-    return _journals.setdefault(path, SQLiteJournal(path))
 
 
 class SQLiteJournal:
+    """One for each file in a process, as `open_journal` ensures: see `Owners`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lock = threading.RLock()
+        self._owners = Owners(Path(f"{path}-owners"))
         self._connection: sqlite3.Connection | None = None
-        self._owners: Owners | None = None
+        self._verified: os.stat_result | None = None  # the file that was last found sound
+        # No connection may cross a fork, even unused: SQLite in the child would believe that it
+        # holds the parent's file locks. Both sides reconnect on next use.
+        self._lock = ForkLock(before_fork=self._disconnect, in_child=self._owners.start_afresh)
+
+    def __repr__(self) -> str:
+        return f"<SQLiteJournal {self._path}>"
 
     def owner(self) -> str:
-        with self._lock:
-            if self._owners and not self._path.exists():
-                self._close(owners_too=True)  # keys written to a deleted file would be lost
-        with self._open() as (_, owners):
-            return owners.me
+        with self._database():
+            return self._owners.me()
 
     def alive(self, owner: str) -> bool:
-        with self._open() as (_, owners):
-            return owners.alive(owner)
+        with self._database():
+            return self._owners.alive(owner)
 
     def swap(self, old: Record | None, new: Record | None) -> bool:
         subject = old or new
         assert subject is not None
-        with self._open() as (db, _), db:
+        with self._database() as db, db:
             # Every write survives kill -9. Only a key about to be sent must survive a power cut.
             claim = new is not None and new.state == "sending"
             db.execute("PRAGMA synchronous = FULL" if claim else "PRAGMA synchronous = NORMAL")
@@ -94,68 +91,68 @@ class SQLiteJournal:
     def orphan(self, label: str) -> Record | None:
         # One lookup for each owner, however many records the living ones hold.
         after = ""
-        while record := self._first("label = ? AND owner > ? ORDER BY owner, created", label, after):
+        next_owners_oldest = "label = ? AND owner > ? ORDER BY owner, created"
+        while record := self._first(next_owners_oldest, label, after):
             if record.owner is None or not self.alive(record.owner):
                 return record
             after = record.owner
         return None
 
     def records(self) -> Iterable[Record]:
-        with self._open() as (db, _):
+        with self._database() as db:
             return [Record.from_json(text) for (text,) in db.execute("SELECT record FROM records")]
 
     def _first(self, condition: str, *values: str) -> Record | None:
-        with self._open() as (db, _):
+        with self._database() as db:
             query = f"SELECT record FROM records WHERE {condition} LIMIT 1"
             rows = db.execute(query, values).fetchall()
             return Record.from_json(rows[0][0]) if rows else None
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[sqlite3.Connection, Owners]]:
+    def _database(self) -> Iterator[sqlite3.Connection]:
         with self._lock:
             try:
+                if self._verified and not still_there(self._path, self._verified):
+                    self._disconnect()  # keys written to a deleted file would be lost
+                    self._verified = None
                 self._connection = self._connection or self._connect()
-                self._owners = self._owners or Owners(Path(f"{self._path}-owners"))
-                yield self._connection, self._owners
+                yield self._connection
             except (sqlite3.Error, OSError, ValueError, TypeError) as error:
                 raise self._refusal(f"cannot be used ({error})") from error
 
     def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Read the header by hand: merely opening someone else's database can change it.
-        with open(self._path, "rb", opener=lambda p, f: os.open(p, f | os.O_CREAT, 0o600)) as file:
-            header = file.read(72)
-        if header:
-            self._check_format(*struct.unpack_from(">i4xi", header.ljust(72), 60))
-        else:
-            self._path.chmod(0o600)
-        db = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        self._create_or_recognise()
+        db = sqlite3.connect(
+            self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
-            self._prepare(db)
+            _create_schema(db)
+            self._check_format(_pragma(db, "user_version"), _pragma(db, "application_id"))
+            if not self._verified and _pragma(db, "quick_check(1)") != "ok":
+                raise self._refusal("is corrupt")
+            _use_write_ahead_log(db)
+            self._verified = self._path.stat()
         except BaseException:
             db.close()
             raise
         return db
 
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        if not _pragma(db, "user_version"):
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                if not _pragma(db, "user_version"):  # unless another process was first
-                    for statement in _SCHEMA:
-                        db.execute(statement)
-        self._check_format(_pragma(db, "user_version"), _pragma(db, "application_id"))
-        if self._owners is None and _pragma(db, "quick_check(1)") != "ok":
-            raise self._refusal("is corrupt")
-        give_up = time.monotonic() + BUSY_SECONDS
-        while True:
-            try:
-                db.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:  # this one ignores the busy timeout
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
-                time.sleep(0.01)
+    def _create_or_recognise(self) -> None:
+        """Read the header by hand: merely opening someone else's database can change it.
+
+        Only while disconnected, since closing the file here would drop SQLite's locks on it.
+        """
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            self._path.touch(0o600, exist_ok=False)
+        if not self._path.is_file():
+            raise self._refusal("is not a regular file")
+        with self._path.open("rb") as file:
+            header = file.read(_HEADER.size)
+        if header:
+            self._check_format(*_HEADER.unpack(header.ljust(_HEADER.size)))
+        else:
+            self._path.chmod(0o600)  # SQLite gives the -wal and -shm files the same mode
 
     def _check_format(self, version: object, application_id: object) -> None:
         if application_id != APPLICATION_ID:
@@ -172,37 +169,33 @@ class SQLiteJournal:
             " SUME_TRANSPORT_JOURNAL at a file that this user can write."
         )
 
-    def _close(self, *, owners_too: bool) -> None:
-        if self._connection:
-            self._connection.close()
-            self._connection = None
-        if self._owners and owners_too:
-            self._owners.close()
-            self._owners = None
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
 
 
-# No connection may cross a fork, even unused: SQLite in the child would believe that it holds the
-# parent's file locks. Both sides reconnect on next use, and the child takes a name of its own.
-def _before_fork() -> None:
-    _held_for_fork.journals = [journal for _, journal in sorted(_journals.items())]
-    for journal in _held_for_fork.journals:
-        journal._lock.acquire()
-        journal._close(owners_too=False)
+def _create_schema(db: sqlite3.Connection) -> None:
+    if _pragma(db, "user_version"):
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if not _pragma(db, "user_version"):  # unless another process was first
+            for statement in _SCHEMA:
+                db.execute(statement)
 
 
-def _after_fork(*, in_child: bool) -> None:
-    for journal in _held_for_fork.journals:
-        journal._close(owners_too=in_child)
-        journal._lock.release()
+def _use_write_ahead_log(db: sqlite3.Connection) -> None:
+    give_up = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:  # this statement ignores the busy timeout
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                raise
+            time.sleep(0.01)
 
 
 def _pragma(db: sqlite3.Connection, name: str) -> object:
     return db.execute(f"PRAGMA {name}").fetchall()[0][0]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(in_child=False),
-        after_in_child=lambda: _after_fork(in_child=True),
-    )

@@ -1,0 +1,104 @@
+"""From the `journal` setting to a journal. Nothing is read, made or connected until it is used."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from ._memory import MemoryJournal
+from ._protocol import Journal
+
+Place = TypeVar("Place", str, Path)
+
+VARIABLE = "SUME_TRANSPORT_JOURNAL"
+
+_CHOICES = 'a file path, a redis:// URL, "memory" or an object of the Journal protocol'
+_REDIS_SCHEMES = {
+    "redis": "redis",
+    "rediss": "rediss",
+    "unix": "unix",
+    "valkey": "redis",
+    "valkeys": "rediss",
+}
+_PLATFORMS_WITHOUT_LASTING_DISK = {
+    "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
+    "KUBERNETES_SERVICE_HOST": "Kubernetes",  # before K_SERVICE, which Knative sets too
+    "K_SERVICE": "Cloud Run",
+    "CLOUD_RUN_JOB": "Cloud Run",
+}
+
+_journals: dict[str | Path, Journal] = {}
+
+
+def open_journal(where: str | os.PathLike[str] | Journal | None) -> Journal:
+    """This process's one journal for that place. None or "" stands for `default_location()`."""
+    if where is None or isinstance(where, str):
+        where = _parse(where or "") or default_location()
+    if isinstance(where, os.PathLike):
+        return _open_file(where)
+    if isinstance(where, str):
+        return _shared(where, lambda _: MemoryJournal()) if where == "memory" else _open_url(where)
+    if isinstance(where, Journal) and not isinstance(where, type):
+        return where
+    raise TypeError(f"journal must be {_CHOICES}, not {type(where).__name__}.")
+
+
+def default_location() -> str | Path:
+    """Where keys go when no journal is given: a Path for a file, a str for a URL or "memory"."""
+    if configured := _configured():
+        return configured
+    import platformdirs
+
+    return platformdirs.user_state_path("sume-transport", appauthor=False) / "journal.sqlite3"
+
+
+def disk_will_not_last() -> str | None:
+    """The name of the platform, if it will discard the default journal along with the container."""
+    if _configured():
+        return None
+    platforms = _PLATFORMS_WITHOUT_LASTING_DISK.items()
+    return next((name for variable, name in platforms if os.environ.get(variable)), None)
+
+
+def _configured() -> str | Path | None:
+    return _parse(os.environ.get(VARIABLE, ""))
+
+
+def _parse(text: str) -> str | Path | None:
+    text = text.strip()
+    # A near miss, such as redis:/host or a URL in quotes, must not quietly become a file.
+    if text in ("memory", ":memory:") or re.search(r"://|^[\w+]{2,}:/", text):
+        return text
+    return Path(os.path.expanduser(text)) if text else None  # noqa: PTH111 (Path's can raise)
+
+
+def _open_file(path: os.PathLike[str]) -> Journal:
+    from ._sqlite import SQLiteJournal
+
+    name = os.fsdecode(path)
+    if "\0" in name or re.match(r"[\w+]{2,}:/", name):
+        raise ValueError("journal is not a valid file path. If it is a URL, pass it as a str.")
+    return _shared(Path(os.path.realpath(os.path.expanduser(name))), SQLiteJournal)  # noqa: PTH111
+
+
+def _open_url(url: str) -> Journal:
+    scheme, separator, rest = url.partition("://")
+    if "sentinel" in scheme or "cluster" in scheme:
+        raise ValueError("journal must name one Redis server: Sentinel and Cluster do not work.")
+    if not separator or scheme.lower() not in _REDIS_SCHEMES:
+        # The value is not shown, since it may hold a password.
+        raise ValueError(f"journal (or {VARIABLE}) must be {_CHOICES}. No other URL works.")
+    try:
+        from ._redis import RedisJournal
+    except ModuleNotFoundError as error:
+        if error.name != "redis":
+            raise
+        raise ValueError(
+            "journal is a Redis URL, which needs redis-py: pip install 'sume-transport[redis]'"
+        ) from None
+    return _shared(f"{_REDIS_SCHEMES[scheme.lower()]}://{rest}", RedisJournal)
+
+
+def _shared(place: Place, make: Callable[[Place], Journal]) -> Journal:
+    return _journals.get(place) or _journals.setdefault(place, make(place))
