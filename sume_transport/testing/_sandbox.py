@@ -52,6 +52,7 @@ _KINDS = {
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items()))
 _KNOWN_TO_DEDUPE = re.compile(r"/v1/((image|video)-router/generate|sume/remix.*|models/.+/runs)")
+_OUT_OF_FUNDS = ("insufficient_credits", "insufficient_funds", "api_key_spend_limit_exceeded")
 _VALID_KEY = re.compile(r"[ -~]{1,255}")
 
 
@@ -549,7 +550,7 @@ class Sandbox:
             self._keys[slot] = _KeyUse(request, outcome, request.at + self.latency)
 
     def _remember_refusal(self, request: Request, answer: Answer) -> None:
-        for_funds = answer.error.get("next_action") == "add_funds"
+        for_funds = answer.error.get("code") in _OUT_OF_FUNDS
         if for_funds and self.readings.remembers_402 and not self._recall(request):
             self._remember(request, answer)
 

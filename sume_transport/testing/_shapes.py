@@ -265,7 +265,7 @@ def _result(job: Job, view: View) -> Json:
 
 
 def _usage_summary(job: Job) -> Json:
-    summary = {
+    summary: Json = {
         "status": job.charge,
         "final": job.charge != "reserved",
         "updated_at": _updated_at(job),
