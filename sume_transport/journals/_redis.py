@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 
-from .._report.errors import JournalError
 from . import _redis_scripts as scripts
 from ._protocol import Record
 from ._redis_link import Link
@@ -16,7 +15,6 @@ class RedisJournal:
     def __init__(self, url: str) -> None:
         self._link = Link(url)
         self._owners = RedisOwners(self._link)
-        self._takeovers_in_doubt: dict[Record, Record] = {}  # the new record, and the old
 
     def __repr__(self) -> str:
         return f"<RedisJournal {self._link.address}>"
@@ -28,12 +26,11 @@ class RedisJournal:
         return self._owners.alive(owner)
 
     def swap(self, old: Record | None, new: Record | None) -> bool:
-        try:
-            return self._swap(old, new)
-        except JournalError:
-            if old and new and new.state == "sending":
-                self._takeovers_in_doubt[new] = old
-            raise
+        subject = old or new
+        assert subject is not None
+        revisions = [f"={record.revision}" if record else "" for record in (old, new)]
+        contents = _contents(new) if new else ()
+        return bool(self._link.evaluate(scripts.SWAP, subject.id, *revisions, *contents))
 
     def get(self, record_id: str) -> Record | None:
         return self._read(scripts.GET, record_id)
@@ -58,26 +55,14 @@ class RedisJournal:
             if not (cursor := int(position)):
                 return list(found.values())
 
-    def _swap(self, old: Record | None, new: Record | None) -> bool:
-        subject = old or new
-        assert subject is not None
-        revisions = [f"={record.revision}" if record else "" for record in (old, new)]
-        contents = _contents(new) if new else ()
-        return bool(self._link.evaluate(scripts.SWAP, subject.id, *revisions, *contents))
+    def close(self) -> None:
+        """Let go of the server, which then takes this process for dead."""
+        self._owners.close()
+        self._link.drop_idle()
 
     def _read(self, script: str, *arguments: str) -> Record | None:
-        self._undo_takeovers_in_doubt()
         text = self._link.evaluate(script, *arguments)
         return None if text is None else self._decode(text)
-
-    def _undo_takeovers_in_doubt(self) -> None:
-        """Redis may carry out a takeover after we gave up on it, and told the caller so.
-
-        The key would then look busy for as long as we live, and a retry would buy a second job.
-        """
-        for new, old in self._takeovers_in_doubt.copy().items():
-            self._swap(new, old)
-            self._takeovers_in_doubt.pop(new, None)
 
     def _decode(self, text: bytes) -> Record:
         try:

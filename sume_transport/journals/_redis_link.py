@@ -30,7 +30,7 @@ class Link:
             )
         self._options = options
         self._idle: list[Any] = []
-        self._lock = ForkLock(in_child=self._drop_idle)
+        self._lock = ForkLock(in_child=self.drop_idle)
         place = options.get("path") or f"{options['host']}:{options.get('port', 6379)}"
         self.address = f"{place} (database {options.get('db', 0)})"
 
@@ -45,7 +45,7 @@ class Link:
                 return self._call("EVAL", script, 0, attempt, *arguments)
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 problem = str(error)
-                self._drop_idle()  # whatever broke this connection has likely broken those
+                self.drop_idle()  # whatever broke this connection has likely broken those
             except FAILURES as error:
                 problem = str(error)
                 break
@@ -59,6 +59,11 @@ class Link:
             " Check that Redis is up and accepts this user's writes, or point journal= or"
             " SUME_TRANSPORT_JOURNAL at one that does."
         )
+
+    def drop_idle(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().disconnect()
 
     def _call(self, *command: str | int) -> Any:
         with self._lock:
@@ -84,11 +89,6 @@ class Link:
                 " neither is supported. Point journal= or SUME_TRANSPORT_JOURNAL at one server."
             )
 
-    def _drop_idle(self) -> None:
-        with self._lock:
-            while self._idle:
-                self._idle.pop().disconnect()
-
 
 def _options(url: str) -> dict[str, Any] | None:
     """None for a malformed URL. The parsers' own errors would quote pieces of the password."""
@@ -103,9 +103,9 @@ def _options(url: str) -> dict[str, Any] | None:
         return None
     # redis-py would take the front of an unescaped password for the host, and ignore the rest.
     if parts.scheme == "unix":
-        sound = not parts.netloc.rpartition("@")[2] and parts.path
+        sound = bool(parts.path and not parts.netloc.rpartition("@")[2])
     else:
-        sound = parts.hostname and re.fullmatch(r"/?\d*/?", parts.path)
+        sound = bool(parts.hostname and re.fullmatch(r"/?\d*/?", parts.path))
     return options if sound and not parts.fragment else None
 
 

@@ -28,7 +28,7 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
-_HEADER = struct.Struct(">60xi4xi")  # user_version and application_id
+_HEADER = struct.Struct(">16xH42xi4xi")  # page_size, user_version and application_id
 _NO_OWNER = "-"  # sorts before every owner's name
 
 
@@ -149,10 +149,14 @@ class SQLiteJournal:
             raise self._refusal("is not a regular file")
         with self._path.open("rb") as file:
             header = file.read(_HEADER.size)
-        if header:
-            self._check_format(*_HEADER.unpack(header.ljust(_HEADER.size)))
-        else:
+        if not header:
             self._path.chmod(0o600)  # SQLite gives the -wal and -shm files the same mode
+            return
+        page_size, version, application_id = _HEADER.unpack(header.ljust(_HEADER.size))
+        self._check_format(version, application_id)
+        # SQLite would fill out a partial page with zeros, unless its log holds the rest.
+        if self._path.stat().st_size % (page_size or 1) and not Path(f"{self._path}-wal").exists():
+            raise self._refusal("has been cut short")
 
     def _check_format(self, version: object, application_id: object) -> None:
         if application_id != APPLICATION_ID:
@@ -165,8 +169,8 @@ class SQLiteJournal:
 
     def _refusal(self, problem: str) -> JournalError:
         return JournalError(
-            f"The journal {self._path} {problem}. Repair it or move it away, or point journal= or"
-            " SUME_TRANSPORT_JOURNAL at a file that this user can write."
+            f"The journal {self._path} {problem}. Repair it or move it away with any -wal and -shm"
+            " files, or point journal= or SUME_TRANSPORT_JOURNAL at a file that you can write."
         )
 
     def _disconnect(self) -> None:
