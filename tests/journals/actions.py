@@ -1,0 +1,87 @@
+"""What a user of a journal does with it."""
+
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from sume_transport.journals import Record
+
+LABEL = "one request"
+STRANGER = "0123456789abcde"  # the name of an owner that is long gone
+
+
+def record(**fields):
+    now = time.time()
+    defaults = {
+        "id": secrets.token_hex(8),
+        "key": secrets.token_hex(8),
+        "revision": secrets.token_hex(8),
+        "state": "sending",
+        "fingerprint": "f" * 64,
+        "origin": "https://api.sume.com",
+        "route": "/v1/video-router/generate",
+        "machine": "test",
+        "created": now,
+        "updated": now,
+        "expires": now + 3600,
+        "label": LABEL,
+    }
+    return Record(**defaults | fields)
+
+
+def revised(old, **fields):
+    return replace(old, revision=secrets.token_hex(8), **fields)
+
+
+def add(journal, **fields):
+    new = record(**fields)
+    assert journal.swap(None, new)
+    return new
+
+
+def write_and_delete(journal):
+    assert journal.swap(add(journal, label=None, state="accepted"), None)
+
+
+def name(journal):
+    return journal.owner()
+
+
+def sees_alive(journal, owner):
+    return journal.alive(owner)
+
+
+def claim(journal, count=1):
+    """Open new keys in this process's name."""
+    return [add(journal, owner=journal.owner()) for _ in range(count)]
+
+
+def take_over(journal):
+    """Take orphans until none is left, and give their ids."""
+    taken = []
+    while orphan := journal.orphan(LABEL):
+        if journal.swap(orphan, revised(orphan, owner=journal.owner(), state="sending")):
+            taken.append(orphan.id)
+    return taken
+
+
+def submit_from_threads(journal, threads, each):
+    def submit(_):
+        assert journal.orphan(LABEL) is None
+        [sending] = claim(journal)
+        accepted = revised(sending, state="accepted", job_id=f"job_{sending.id}")
+        assert journal.swap(sending, accepted)
+        return accepted
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(submit, range(threads * each)))
+
+
+def eventually(condition):
+    give_up = time.monotonic() + 20
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.01)
+    return True

@@ -1,0 +1,135 @@
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+
+from sume_transport.journals._memory import MemoryJournal
+from sume_transport.journals._open import default_location, disk_will_not_last, open_journal
+
+PLATFORMS = {
+    "KUBERNETES_SERVICE_HOST": "Kubernetes",
+    "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
+    "K_SERVICE": "Cloud Run",
+    "CLOUD_RUN_JOB": "Cloud Run",
+}
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    for variable in ("SUME_TRANSPORT_JOURNAL", "XDG_STATE_HOME", *PLATFORMS):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("nothing", [None, "", " \n"])
+def test_the_default_is_a_file_in_the_users_state_folder_made_on_first_use(home, nothing):
+    path = default_location()
+    assert path.is_relative_to(home)
+    assert path.parts[-2:] == ("sume-transport", "journal.sqlite3")
+    journal = open_journal(nothing)
+    assert list(home.iterdir()) == []
+    journal.owner()
+    assert path.is_file()
+
+
+def test_the_variable_replaces_the_default_but_not_a_setting(home, monkeypatch):
+    monkeypatch.setenv("SUME_TRANSPORT_JOURNAL", " ~/keys\n")
+    assert default_location() == home / "keys"
+    assert open_journal(None) is open_journal(home / "keys") is not open_journal("other")
+    monkeypatch.setenv("SUME_TRANSPORT_JOURNAL", "memory")
+    assert default_location() == "memory"
+    assert open_journal(None) is open_journal("memory")
+
+
+@pytest.mark.parametrize("spelling", ["keys", "./keys", " keys\n", "~/keys", Path("~/keys")])
+def test_a_file_has_one_journal_however_it_is_spelled(home, spelling):
+    assert open_journal(spelling) is open_journal(home / "keys")
+
+
+def test_memory_is_shared_and_a_path_of_that_name_is_a_file():
+    assert isinstance(open_journal("memory"), MemoryJournal)
+    assert open_journal("memory") is open_journal(" memory ") is not open_journal(Path("memory"))
+
+
+def test_a_journal_is_taken_as_it_is():
+    journal = MemoryJournal()
+    assert open_journal(journal) is journal
+
+
+@pytest.mark.parametrize(
+    ("url", "same", "address"),
+    [
+        ("redis://:pw@127.0.0.1:1/2", "valkey://:pw@127.0.0.1:1/2", "127.0.0.1:1 (database 2)"),
+        ("rediss://127.0.0.1:1", "VALKEYS://127.0.0.1:1\n", "127.0.0.1:1 (database 0)"),
+        ("unix://:pw@/no/socket?db=1", " unix://:pw@/no/socket?db=1", "/no/socket (database 1)"),
+    ],
+)
+def test_a_redis_url_has_one_journal(url, same, address):
+    assert open_journal(url) is open_journal(same)
+    assert repr(open_journal(url)) == f"<RedisJournal {address}>"
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        "postgres://user:hunter2@127.0.0.1/db",
+        "sqlite:///keys",
+        ":memory:",
+        "redis+sentinel://:hunter2@127.0.0.1",
+        '"redis://:hunter2@127.0.0.1"',
+        "redis:/:hunter2@127.0.0.1",
+        Path("redis://:hunter2@127.0.0.1"),
+        "redis://",
+        "unix://",
+        "unix://:hunter2/x@/socket",
+        "redis://:hunter2",
+        "redis://:hunter2/x@127.0.0.1",
+        "redis://user:12/hunter2@127.0.0.1",
+        "redis://user:12#hunter2@127.0.0.1",
+        "redis://user:12?hunter2@127.0.0.1",
+        "redis://user:12?hunter2=x@127.0.0.1",
+        "redis://:[hunter2]@[127.0.0.1",
+        "redis://:hunter2@127.0.0.1:99999",
+        "redis://:hunter2@127.0.0.1/zero",
+        "redis://:hunter2@127.0.0.1?socket_timeout=soon",
+        "nul\0byte",
+    ],
+)
+def test_a_wrong_value_names_the_setting_and_shows_no_password(wrong):
+    with pytest.raises(ValueError, match=r"^journal ") as refusal:
+        open_journal(wrong)
+    assert refusal.value.__context__ is None
+    assert "hunter2" not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize("wrong", [False, 0, b"keys", {}, object(), MemoryJournal])
+def test_a_wrong_type_names_the_setting(wrong):
+    with pytest.raises(TypeError, match=r"^journal must be"):
+        open_journal(wrong)
+
+
+def test_without_redis_py_the_error_names_the_extra(monkeypatch):
+    for module in ("_redis", "_redis_link"):
+        monkeypatch.delitem(sys.modules, f"sume_transport.journals.{module}", raising=False)
+    monkeypatch.setitem(sys.modules, "redis", None)
+    with pytest.raises(ValueError, match=r"sume-transport\[redis\]"):
+        open_journal("redis://127.0.0.1:1")
+
+
+@pytest.mark.parametrize(("variable", "platform"), PLATFORMS.items())
+def test_a_passing_disk_is_named_unless_a_journal_is_configured(monkeypatch, variable, platform):
+    assert disk_will_not_last() is None
+    monkeypatch.setenv(variable, "set")
+    assert disk_will_not_last() == platform
+    monkeypatch.setenv("SUME_TRANSPORT_JOURNAL", "/volume/keys")
+    assert disk_will_not_last() is None
+
+
+def test_no_store_is_imported_before_it_is_needed(pytestconfig):
+    script = "import sys, sume_transport.journals._open; print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
+    assert not {b"platformdirs", b"redis", b"sqlite3"} & set(output.split())

@@ -1,0 +1,298 @@
+import json
+import logging
+import pickle
+import signal
+import threading
+import time
+import traceback
+from dataclasses import asdict
+from urllib.parse import quote
+
+import pytest
+import redis
+
+from sume_transport import JournalError
+from sume_transport.journals import _redis_owners
+from sume_transport.journals._open import open_journal
+from tests.redis_server import RedisServer, free_port
+
+from .actions import LABEL, STRANGER, add, claim, eventually, name, record, revised, take_over
+from .format_1 import RECORD_1
+
+PASSWORD = "hunter2/s3cr@t#"
+IMPATIENT = "?socket_timeout=0.1"
+# As in docs/deployment.md.
+ACL = (
+    "~sume:* &sume:* +eval +info +select +ping +subscribe +pubsub|numsub +scan +get +set +del"
+    " +hget +hmget +hset +pexpire +pttl +zadd +zrem +zrangebylex +zrandmember"
+)
+
+EVERY_USE = (
+    name,
+    add,
+    lambda journal: journal.alive(STRANGER),
+    lambda journal: journal.get("id"),
+    lambda journal: journal.find("job_1"),
+    lambda journal: journal.orphan(LABEL),
+    lambda journal: journal.records(),
+)
+
+
+@pytest.fixture
+def place(empty_redis):
+    return empty_redis.url
+
+
+def refusals(journal):
+    errors = []
+    for use in EVERY_USE:
+        with pytest.raises(JournalError) as refusal:
+            use(journal)
+        errors.append(refusal.value)
+    return errors
+
+
+def test_a_journal_of_format_1_opens_whole(empty_redis, journal):
+    entry = "00000000000000a|0000000000001.500000|id1"
+    fields = {"json": RECORD_1, "revision": "=r1", "entry": entry, "label": "l1", "job": "job_1"}
+    empty_redis.client.set("sume:format", 1)
+    empty_redis.client.hset("sume:record:id1", mapping=fields)
+    for index in ("sume:open:l1", "sume:job:job_1"):
+        empty_redis.client.zadd(index, {entry: 0})
+
+    [stored] = journal.records()
+    assert asdict(stored) == json.loads(RECORD_1)
+    assert journal.get("id1") == journal.find("job_1") == journal.orphan("l1") == stored
+    assert journal.swap(stored, None)
+    assert empty_redis.client.keys() == ["sume:format"]
+
+
+def test_a_newer_format_is_refused_untouched(empty_redis, journal):
+    empty_redis.client.set("sume:format", 2)
+    assert all("Upgrade sume_transport" in str(error) for error in refusals(journal))
+    assert empty_redis.client.keys() == ["sume:format"]
+    assert empty_redis.client.get("sume:format") == "2"
+
+
+def test_a_damaged_record_is_a_journal_error(empty_redis, journal):
+    empty_redis.client.hset("sume:record:id1", "json", "{")
+    with pytest.raises(JournalError, match="corrupt"):
+        journal.get("id1")
+
+
+@pytest.mark.parametrize("skew", [-1e6, 1e6])
+def test_a_lifetime_does_not_depend_on_our_clock(empty_redis, journal, skew):
+    now = time.time() + skew
+    stored = add(journal, updated=now, expires=now + 3600)
+    assert 3000 < empty_redis.client.ttl(f"sume:record:{stored.id}") <= 3600
+
+
+def test_indexes_expire_with_their_last_record(empty_redis, journal):
+    add(journal, job_id="job_1", expires=time.time() + 0.02)
+    assert eventually(lambda: empty_redis.client.keys() == ["sume:format"])
+
+
+def test_an_index_that_never_rests_sheds_its_stale_entries(empty_redis, journal):
+    owner = journal.owner()
+    claim(journal)
+    for _ in range(300):
+        empty_redis.client.delete(f"sume:record:{add(journal, owner=owner).id}")  # as expiry does
+    assert empty_redis.client.zcard(f"sume:open:{LABEL}") <= 4
+
+
+def test_a_stale_entry_does_not_expose_the_next_user_of_its_id(empty_redis, journal):
+    add(journal, id="order-42")
+    empty_redis.client.delete("sume:record:order-42")
+    add(journal, id="order-42", label="another", owner=journal.owner())
+    assert journal.orphan(LABEL) is None
+
+
+def test_a_claim_takes_as_many_commands_among_100_000_records_as_among_1_000(empty_redis, journal):
+    client, me = empty_redis.client, journal.owner()
+    fill = """for n = 1, ARGV[1] do
+        local entry = ARGV[2] .. '|0|' .. n
+        redis.call('HSET', 'sume:record:' .. n, 'json', '{}', 'entry', entry, 'label', ARGV[3])
+        redis.call('ZADD', 'sume:open:' .. ARGV[3], 0, entry)
+    end"""
+
+    def commands_among(count):
+        client.eval(fill, 0, count, me, LABEL)
+        client.config_resetstat()
+        assert journal.orphan(LABEL) is None
+        assert claim(journal)
+        calls = {command: s["calls"] for command, s in client.info("commandstats").items()}
+        calls.pop("cmdstat_ping", None)
+        return calls
+
+    assert commands_among(1_000) == commands_among(100_000)
+    assert client.zcard(f"sume:open:{LABEL}") == 100_002
+
+
+def test_a_dead_owner_costs_one_grace_for_all_its_records(empty_redis, journal, monkeypatch):
+    monkeypatch.setattr(_redis_owners, "VERDICT_SECONDS", 600)
+    journal.owner()
+    left_open = [add(journal, owner=STRANGER).id for _ in range(5)]
+    assert not journal.alive(STRANGER)
+    empty_redis.client.config_resetstat()
+    assert take_over(journal) == left_open
+    # To find it, confirm it, give our name and swap; and a grace would poll a dozen times.
+    assert empty_redis.client.info("commandstats")["cmdstat_eval"]["calls"] <= 4 * 5 + 1
+
+
+def suspend(worker, seconds):
+    worker.send_signal(signal.SIGSTOP)
+    threading.Timer(seconds, worker.send_signal, [signal.SIGCONT]).start()
+
+
+def test_an_owner_whose_connection_drops_is_not_robbed(
+    empty_redis, journal, start_worker, monkeypatch
+):
+    monkeypatch.setattr(_redis_owners, "GRACE_SECONDS", 20)  # so that a busy machine passes too
+    worker = start_worker(empty_redis.url)
+    worker.do(claim)
+    for _ in range(2):
+        suspend(worker, seconds=0.1)
+        assert empty_redis.client.client_kill_filter(_type="pubsub") >= 1
+        assert take_over(journal) == []
+
+
+def test_a_restart_keeps_keys_and_spares_the_living(tmp_path, start_worker):
+    with RedisServer(tmp_path, appendonly=True) as server:
+        journal, living, dead = open_journal(server.url), *map(start_worker, [server.url] * 2)
+        written = claim(journal) + living.do(claim) + dead.do(claim)
+        suspend(living, seconds=0.7)  # longer than a dropped connection's grace
+        server.kill()
+        dead.kill()
+
+        server.start()
+
+        assert set(journal.records()) == set(written)
+        assert journal.alive(written[1].owner)
+        assert take_over(journal) == [written[2].id]
+
+
+def test_with_redis_down_every_use_names_the_remedy_until_it_is_back(redis_server):
+    journal = open_journal(redis_server.url)
+    owner = journal.owner()
+    redis_server.stop()
+    assert all("Check that Redis is up" in str(error) for error in refusals(journal))
+    redis_server.start()
+    assert claim(journal)[0].owner == owner
+
+
+def test_with_redis_hanging_every_use_gives_up_until_it_answers(redis_server):
+    journal = open_journal(redis_server.url + IMPATIENT)
+    with redis_server.frozen():
+        assert all("Timeout" in str(error) for error in refusals(journal))
+    assert eventually(lambda: succeeds(claim, journal))
+
+
+def succeeds(use, journal):
+    try:
+        use(journal)
+    except JournalError:
+        return False
+    return True
+
+
+@pytest.fixture
+def lose_next_reply(monkeypatch):
+    read_response = redis.Connection.read_response
+
+    def lose(connection, *arguments, **options):
+        reply = read_response(connection, *arguments, **options)
+        if threading.current_thread() is not threading.main_thread():
+            return reply
+        monkeypatch.setattr(redis.Connection, "read_response", read_response)
+        raise redis.ConnectionError("Connection closed by server.")
+
+    return lambda: monkeypatch.setattr(redis.Connection, "read_response", lose)
+
+
+def test_a_swap_whose_reply_is_lost_still_tells_who_won(journal, lose_next_reply):
+    assert journal.get("id") is None
+    first = record()
+    second = revised(first)
+    for old, new, wins in [
+        (None, first, True),
+        (first, second, True),
+        (first, revised(first), False),
+        (first, None, False),
+        (second, None, True),
+    ]:
+        lose_next_reply()
+        assert journal.swap(old, new) is wins
+
+
+def test_a_closed_journals_keys_can_be_taken_over(place, journal, start_worker):
+    [left_open] = claim(journal)
+    journal.close()
+    heir = start_worker(place)
+    assert eventually(lambda: heir.do(take_over) == [left_open.id])
+
+
+def test_a_full_redis_refuses_a_change_whole(redis_server):
+    journal = open_journal(redis_server.url)
+    stored = add(journal)
+    redis_server.client.config_set("maxmemory", 1)
+    with pytest.raises(JournalError, match="maxmemory"):
+        journal.swap(stored, revised(stored))
+    assert journal.get(stored.id) == stored
+    assert journal.swap(stored, None)
+
+
+def test_a_cluster_is_refused_by_name(tmp_path):
+    options = ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
+    with (
+        RedisServer(tmp_path, options=options) as server,
+        pytest.raises(JournalError, match="Cluster"),
+    ):
+        claim(open_journal(server.url))
+
+
+def test_a_unix_socket_works(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("u")  # short, since a socket's path is limited
+    with RedisServer(folder, options=["--unixsocket", f"{folder}/s"]):
+        journal = open_journal(f"unix://{folder}/s?db=3")
+        assert [add(journal)] == journal.records()
+
+
+def test_the_documented_permissions_are_enough(redis_server):
+    redis_server.client.execute_command(f"ACL SETUSER sume on >secret {ACL}")
+    journal = open_journal(f"redis://sume:secret@127.0.0.1:{redis_server.port}/1")
+    orphans = [add(journal, job_id="job_1").id for _ in range(2)]
+    assert take_over(journal) == orphans
+    assert journal.find("job_1") in journal.records()
+
+
+def test_a_user_who_may_not_subscribe_gets_no_name(redis_server, monkeypatch):
+    monkeypatch.setattr(_redis_owners, "TIMEOUT_SECONDS", 0.2)
+    redis_server.client.execute_command(f"ACL SETUSER sume on >secret {ACL} resetchannels")
+    with pytest.raises(JournalError, match=r"subscribing to sume:owner:\* failed"):
+        open_journal(f"redis://sume:secret@127.0.0.1:{redis_server.port}").owner()
+
+
+@pytest.mark.parametrize(
+    "form", ["redis://:{password}@{host}", "redis://{host}?password={password}"]
+)
+def test_the_password_is_shown_nowhere(tmp_path, caplog, form):
+    caplog.set_level(logging.DEBUG)
+
+    def journal_with(password, server):
+        host = f"127.0.0.1:{server.port}"
+        return open_journal(form.format(password=quote(password, safe=""), host=host))
+
+    with RedisServer(tmp_path, password=PASSWORD) as server:
+        journal = journal_with(PASSWORD, server)
+        assert claim(journal) == journal.records()
+        errors = refusals(journal_with(f"{PASSWORD}-mistyped", server))
+    errors += refusals(journal)
+    # A server that does not know a command quotes its arguments.
+    with RedisServer(tmp_path, options=["--rename-command", "AUTH", ""]) as server:
+        errors += refusals(journal_with(PASSWORD, server))
+
+    shown = [repr(journal), caplog.text]
+    for error in errors:
+        assert error.__cause__ is error.__context__ is None
+        shown += [*traceback.format_exception(error), str(pickle.dumps(error))]
+    assert "hunter2" not in "".join(shown)

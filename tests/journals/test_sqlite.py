@@ -1,0 +1,177 @@
+import json
+import os
+import sqlite3
+import stat
+from contextlib import closing
+from dataclasses import asdict
+from itertools import chain
+from operator import methodcaller
+
+import pytest
+
+from sume_transport import JournalError
+from sume_transport.journals._open import open_journal
+
+from .actions import LABEL, add, claim, name, record, take_over
+from .format_1 import JOURNAL_1, RECORD_1
+from .workers import at_once
+
+
+@pytest.fixture
+def place(tmp_path):
+    return tmp_path / "journal.sqlite3"
+
+
+def run_sql(path, script):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+def test_a_journal_of_format_1_opens_whole(place, journal):
+    run_sql(place, JOURNAL_1)
+    [stored] = journal.records()
+    assert asdict(stored) == json.loads(RECORD_1)
+    assert journal.get("id1") == journal.find("job_1") == journal.orphan("l1") == stored
+    assert journal.swap(stored, None)
+    assert journal.get(add(journal).id)
+
+
+def test_many_processes_open_one_new_file_at_once(place, journal, start_worker):
+    written = set(chain(*at_once([start_worker(place) for _ in range(12)], claim)))
+    assert len(written) == 12
+    assert set(journal.records()) == written
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda _: b"key,job\n1,2\n", id="text"),
+        pytest.param(lambda _: b"\n", id="one byte"),
+        pytest.param(lambda data: bytes(len(data)), id="zeroed"),
+        pytest.param(lambda data: b"x" * 16 + data[16:], id="magic"),
+        pytest.param(lambda data: data[:4096] + b"\xff" * 4096 + data[8192:], id="page"),
+        pytest.param(lambda data: data[:80], id="cut in the header"),
+        pytest.param(lambda data: data[:4096], id="cut at a page"),
+        pytest.param(lambda data: data[:-1], id="cut at the end"),
+    ],
+)
+def test_a_damaged_file_is_refused_untouched(place, journal, damage):
+    run_sql(place, JOURNAL_1)
+    place.write_bytes(damage(place.read_bytes()))
+    assert "move it away" in refusal_leaving_untouched(journal, place)
+
+
+@pytest.mark.parametrize(
+    "pragma", ["journal_mode = DELETE", "journal_mode = WAL", "user_version = 1"]
+)
+def test_someone_elses_database_is_refused_untouched(place, journal, pragma):
+    run_sql(place, f"PRAGMA {pragma}; CREATE TABLE records (id)")
+    assert "not a sume_transport journal" in refusal_leaving_untouched(journal, place)
+
+
+def test_a_newer_format_is_refused_untouched(place, journal):
+    run_sql(place, f"{JOURNAL_1} PRAGMA user_version = 2")
+    assert "Upgrade sume_transport" in refusal_leaving_untouched(journal, place)
+
+
+def refusal_leaving_untouched(journal, path):
+    before = path.read_bytes(), path.stat().st_mode
+    for use in (name, add, take_over):
+        with pytest.raises(JournalError) as refusal:
+            use(journal)
+    assert (path.read_bytes(), path.stat().st_mode) == before
+    assert list(path.parent.iterdir()) == [path]
+    assert str(path) in str(refusal.value)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"id": "id1"}'])
+def test_a_damaged_record_is_a_journal_error(place, journal, text):
+    run_sql(place, f"{JOURNAL_1} UPDATE records SET record = '{text}'")
+    with pytest.raises(JournalError, match="Repair it"):
+        journal.get("id1")
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_what_is_no_file_is_refused(place, journal, make):
+    make(place)
+    with pytest.raises(JournalError, match="not a regular file"):
+        claim(journal)
+
+
+def test_an_unwritable_place_names_the_remedy_and_works_once_mended(tmp_path):
+    (tmp_path / "state").touch()
+    journal = open_journal(tmp_path / "state" / "journal.sqlite3")
+    with pytest.raises(JournalError, match="SUME_TRANSPORT_JOURNAL"):
+        claim(journal)
+    (tmp_path / "state").unlink()
+    assert claim(journal) == journal.records()
+
+
+def test_the_files_are_private(tmp_path):
+    folder = tmp_path / "state"
+    claim(open_journal(folder / "j"))
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())}
+    assert modes == {"state": 0o700, "j": 0o600, "j-wal": 0o600, "j-shm": 0o600, "j-owners": 0o600}
+
+
+def test_an_empty_file_becomes_a_private_journal(place, journal):
+    place.touch(0o644)
+    assert claim(journal) == journal.records()
+    assert stat.S_IMODE(place.stat().st_mode) == 0o600
+
+
+def test_a_second_name_for_the_file_does_not_drop_our_lock(place, journal, start_worker, tmp_path):
+    claim(journal)
+    (tmp_path / "alias").symlink_to(place)
+    claim(open_journal(tmp_path / "alias"))
+    assert start_worker(place).do(take_over) == []
+
+
+def test_no_key_is_written_to_a_deleted_file(place, journal, start_worker):
+    claim(journal)
+    place.unlink()
+    assert claim(journal) == start_worker(place).do(methodcaller("records"))
+
+
+def test_a_deleted_journal_is_followed_to_its_replacement(place, journal, start_worker):
+    claim(journal)
+    for path in place.parent.iterdir():
+        path.unlink()
+    newcomer = start_worker(place)
+    written = newcomer.do(claim) + claim(journal)
+    assert set(journal.records()) == set(written)
+    assert newcomer.do(take_over) == []
+    newcomer.kill()
+    assert take_over(journal) == [written[0].id]
+
+
+def test_the_file_does_not_grow_without_bound(place, journal):
+    def size_after(seconds):
+        for now in seconds:
+            add(journal, state="accepted", created=now, updated=now, expires=now + 100)
+        return sum(path.stat().st_size for path in place.parent.iterdir())
+
+    assert size_after(range(1000)) * 1.05 > size_after(range(1000, 3000))
+    assert len(journal.records()) == 100
+
+
+def test_a_claim_takes_as_many_steps_among_100_000_records_as_among_1_000(journal):
+    def steps_among(count):
+        with journal._database() as db:
+            db.execute(
+                "WITH RECURSIVE ids (n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM ids LIMIT ?)"
+                " REPLACE INTO records SELECT n, '', ?, ?, n, n, 1e12, ? FROM ids",
+                (count, LABEL, me, record(owner=me).to_json()),
+            )
+        orphan = add(journal, owner="f" * 15)
+        steps = []
+        db.set_progress_handler(lambda: steps.append(1), 1)
+        assert take_over(journal) == [orphan.id]
+        assert claim(journal)
+        assert journal.find("500")
+        db.set_progress_handler(None, 1)
+        return len(steps)
+
+    me = journal.owner()
+    assert steps_among(1_000) * 1.2 > steps_among(100_000)
