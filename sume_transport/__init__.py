@@ -1,7 +1,58 @@
-"""One line makes an httpx client safe for Sume."""
+"""One line makes an httpx client safe for Sume: `client = sume_transport.enable(client)`."""
 
-from ._report.errors import JournalError
+from ._httpx.attach import enable, install, uninstall
+from ._httpx.jobs import run, run_async, wait, wait_async
+from ._httpx.transports import AsyncSumeTransport, SumeTransport
+from ._pending import OpenKey, pending
+from ._report.errors import (
+    APIError,
+    IdempotencyConflict,
+    InsufficientCredits,
+    JobCanceled,
+    JobFailed,
+    JournalError,
+    ProviderCapacityExceeded,
+    QueueFull,
+    RateLimited,
+    SumeError,
+    WaitTimeout,
+)
 from ._report.redaction import redact
+from ._rules.call import CallInfo
+from ._rules.identity import operation
 from ._sume.advice import next_step
+from ._sume.replies import Job
 
-__all__ = ["JournalError", "next_step", "redact"]
+__all__ = [
+    "APIError",
+    "AsyncSumeTransport",
+    "CallInfo",
+    "IdempotencyConflict",
+    "InsufficientCredits",
+    "Job",
+    "JobCanceled",
+    "JobFailed",
+    "JournalError",
+    "OpenKey",
+    "ProviderCapacityExceeded",
+    "QueueFull",
+    "RateLimited",
+    "SumeError",
+    "SumeTransport",
+    "WaitTimeout",
+    "enable",
+    "install",
+    "next_step",
+    "operation",
+    "pending",
+    "redact",
+    "run",
+    "run_async",
+    "uninstall",
+    "wait",
+    "wait_async",
+]
+
+# So that tracebacks, spans and pickles name an error as its users do.
+for _error in (SumeError, *SumeError.__subclasses__(), *APIError.__subclasses__()):
+    _error.__module__ = __name__

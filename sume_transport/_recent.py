@@ -20,6 +20,12 @@ class Recent(Generic[K, V]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __contains__(self, key: K) -> bool:
+        return key in self._entries
+
+    def add(self: "Recent[K, None]", key: K) -> None:
+        self.ensure(key, lambda: None)
+
     def get(self, key: K) -> V | None:
         return self._entries.get(key)
 
@@ -35,8 +41,10 @@ class Recent(Generic[K, V]):
 
     def discard(self, key: K) -> bool:
         with self._lock:
-            return self._entries.pop(key, None) is not None
+            known = key in self._entries
+            self._entries.pop(key, None)
+            return known
 
-    def items(self) -> list[tuple[K, V]]:
+    def values(self) -> list[V]:
         with self._lock:
-            return list(self._entries.items())
+            return list(self._entries.values())

@@ -122,13 +122,16 @@ def ticket(title: str, facts: Mapping[str, Any]) -> str:
 
 def library_of(message: object) -> Any:
     """httpx or httpx2: the library that made this client, request or response."""
-    return _library_of_class(message.__class__)
+    kind: type = message.__class__
+    return _library_of_class(kind)
 
 
 def with_response(error: E, response: Any) -> E:
     """A copy of the error that holds the response, and is of that library's kind."""
-    kind = _kind_for(type(error), library_of(response).__name__)
-    copy: E = kind(*error.args, **{**vars(error), "response": response})
+    kind: type = type(error)
+    copy: E = _kind_for(kind, library_of(response).__name__)(
+        *error.args, **{**vars(error), "response": response}
+    )
     if isinstance(copy, APIError):
         copy.request = response.request
     return copy
@@ -185,7 +188,9 @@ def _harmless_request(request: Any) -> Any:
 
 
 def _harmless_response(response: Any) -> Any:
-    headers = {name: response.headers[name] for name in _PICKLED_HEADERS if name in response.headers}
+    headers = {
+        name: response.headers[name] for name in _PICKLED_HEADERS if name in response.headers
+    }
     return library_of(response).Response(
         response.status_code,
         headers=redact(headers),

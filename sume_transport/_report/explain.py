@@ -6,8 +6,11 @@ from typing import Any
 from .._sume.advice import Action, next_step
 from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
 from .._sume.values import as_amount, as_objects, as_text
+from ..journals import Record
 from . import errors
 from .redaction import printable
+
+MOST_EVENTS = 200
 
 _ADVICE: dict[Action, str] = {
     "fix_input": "change the input before you submit again",
@@ -32,20 +35,34 @@ _CONFLICT = (
     " The key belongs to a request with another body. Read that job, or use a new key: your own,"
     ' or extensions={"sume": {"fresh": True}}.'
 )
+_STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
+
+OPERATION_IN_USE = "Another call was still sending this operation when max_wait ran out"
+KEY_IN_OPERATION = (
+    "A submit inside operation() has its own Idempotency-Key, which is sent unchanged, so the"
+    ' name does not protect it. Leave the header out, or set caller_keys="replace".'
+)
+THROWAWAY_KEYS = (
+    "A submit whose earlier key is still open came back under another Idempotency-Key, which may"
+    ' buy its job twice. If your code or SDK makes a key for each call, set caller_keys="replace".'
+)
 
 
-def job_failed(job: Job, reply: Reply, **ids: str | None) -> errors.JobFailed:
+def job_failed(job: Job, reply: Reply, record: Record | None) -> errors.JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
-    facts |= {"job_id": job.id, "request_id": reply.request_id, "action": job.action, **ids}
-    reasons = _facts(job.error, "public_reason", "message")
+    facts |= {"request_id": reply.request_id, "action": job.action, **_ids(job.id, record)}
+    reasons = (facts["public_reason"], _facts(job.error, "message")["message"])
     what = f"Sume job failed with {facts['category'] or 'no category given'}"
     what += f" at stage {facts['stage']}" if facts["stage"] else ""
-    what += "".join(f": {reason}" for reason in reasons.values() if isinstance(reason, str))
+    news = dict.fromkeys(text for text in reasons if text not in (None, facts["category"]))
+    what += "".join(f": {reason}" for reason in news)
     return errors.JobFailed(_sentences(what, facts), **facts)
 
 
-def api_error(reply: Reply, now: float, *, key: str | None, named: bool) -> errors.APIError:
+def api_error(
+    reply: Reply, now: float, *, key: str | None, named: bool, transfer: bool
+) -> errors.APIError:
     kind, action = _classify(reply)
     facts = _facts(reply.error, "code", "category", "stage", "next_action")
     facts |= {
@@ -56,29 +73,31 @@ def api_error(reply: Reply, now: float, *, key: str | None, named: bool) -> erro
         "retry_after": reply.retry_after(now),
         "action": action,
     }
-    what = f"Sume answered {reply.status} {facts['code'] or ''}".rstrip()
-    if reply.details.get("not_sent") is True:
+    who = "Sume's storage" if transfer else "Sume"
+    what = f"{who} answered {reply.status} {facts['code'] or ''}".rstrip()
+    if reply.not_sent:
         what = f"Not sent ({facts['code']})"
     if message := as_text(reply.error.get("message")):
         what += f": {printable(message)}"
     for field in as_objects(reply.details.get("errors"))[:5]:
         what += f" [{printable(field.get('path'), 60)}: {printable(field.get('message'), 120)}]"
-    text = _sentences(what, facts)
-    if reply.conflict:
+    text = _sentences(what, facts, _STALE_LINK if transfer and reply.status in (403, 404) else None)
+    if reply.conflict and facts["job_id"]:
         text += _NAMED_CONFLICT if named else _CONFLICT
     elif reply.out_of_funds and named:
         text += _NAMED_402
     return kind(text, **facts)
 
 
-def job_canceled(job: Job, reply: Reply) -> errors.JobCanceled:
-    facts: dict[str, Any] = {"job_id": job.id, "request_id": reply.request_id, "action": "stop"}
+def job_canceled(job: Job, reply: Reply, record: Record | None) -> errors.JobCanceled:
+    facts = {"request_id": reply.request_id, "action": "stop", **_ids(job.id, record)}
     advice = "submit a new job if you still want the result"
     return errors.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 
-def wait_timeout(timeout: float, **ids: str | None) -> errors.WaitTimeout:
-    facts: dict[str, Any] = {"action": "poll_first", **ids}
+def wait_timeout(timeout: float, job_id: str, record: Record | None) -> errors.WaitTimeout:
+    facts = {"action": "poll_first", **_ids(job_id, record)}
+    facts["request_id"] = facts["submit_request_id"]
     what = f"Stopped waiting after {timeout:g} s. The job still runs, and still bills"
     advice = "call wait() with this job id, or cancel the job"
     return errors.WaitTimeout(_sentences(what, facts, advice), **facts)
@@ -104,9 +123,22 @@ def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
     return f"The job may exist (Idempotency-Key {key}). {advice}"
 
 
-def timeline(reply: Reply) -> list[dict[str, str]]:
+def takeover(key: str, state: str, job_id: str | None) -> str:
+    earlier = {
+        "failed": f"whose job failed ({job_id})",
+        "waiting": f"whose process ended while it waited ({job_id})",
+        "abandoned": f"whose wait was cut short ({job_id})",
+    }.get(state, "that got no answer")
+    return f"Taking over Idempotency-Key {printable(key)} from an identical submit {earlier}."
+
+
+def history(job: Job, reply: Reply | None) -> dict[str, Any]:
+    """A job's `events`, from a read of them, and whether it ever `started`."""
     fields = ("id", "type", "status", "message", "created_at")
-    return [{name: printable(e.get(name) or "") for name in fields} for e in reply.events[-200:]]
+    latest = reply.events[-MOST_EVENTS:] if reply else []
+    events = [{name: printable(event.get(name) or "") for name in fields} for event in latest]
+    started = bool(job.raw.get("started_at")) or any(e["type"] == "job.started" for e in events)
+    return {"events": events, "started": started if events or "started_at" in job.raw else None}
 
 
 def _classify(reply: Reply) -> tuple[type[errors.APIError], Action]:
@@ -118,8 +150,8 @@ def _classify(reply: Reply) -> tuple[type[errors.APIError], Action]:
         return errors.RateLimited, "retry_later"
     if reply.code == "provider_capacity_exceeded":
         return errors.ProviderCapacityExceeded, "retry_later"
-    if reply.conflict:
-        return errors.IdempotencyConflict, "fix_input"
+    if reply.conflict:  # with no job named, the key's first request is still being served
+        return errors.IdempotencyConflict, "fix_input" if reply.named_job_id else "retry_later"
     if reply.code == "job_not_completed":
         return errors.APIError, "poll_first"
     if reply.status in (401, 403):
@@ -128,6 +160,14 @@ def _classify(reply: Reply) -> tuple[type[errors.APIError], Action]:
         return errors.APIError, "fix_input"
     passing = {"next_action": "retry_later"} if reply.status >= 500 or reply.status == 408 else {}
     return errors.APIError, next_step(passing | {k: v for k, v in reply.error.items() if v != ""})
+
+
+def _ids(job_id: str | None, record: Record | None) -> dict[str, Any]:
+    return {
+        "job_id": job_id,
+        "idempotency_key": record and record.key,
+        "submit_request_id": record and record.request_id,
+    }
 
 
 def _facts(error: Mapping[str, Any], *names: str) -> dict[str, Any]:
@@ -142,4 +182,6 @@ def _sentences(what: str, facts: Mapping[str, Any], advice: str | None = None) -
     advice = advice or _ADVICE[facts["action"]]
     if facts.get("retry_after"):
         advice += f" (not within {facts['retry_after']:g} s)"
-    return f"{what.rstrip('.')}{f' ({ids})' if ids else ''}. Next step, {facts['action']}: {advice}."
+    return (
+        f"{what.rstrip('.')}{f' ({ids})' if ids else ''}. Next step, {facts['action']}: {advice}."
+    )

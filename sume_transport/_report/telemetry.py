@@ -1,7 +1,8 @@
 """Spans and metrics, through the OpenTelemetry API alone."""
 
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
 _SCOPE = "sume_transport"
+_NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
 _DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
@@ -42,19 +44,28 @@ class Telemetry:
         self.takeovers = meter.create_counter("sume.takeovers", "{key}", "Open keys taken over.")
         self.failures = meter.create_counter("sume.job.failures", "{job}", "Jobs seen to fail.")
 
-    def start(self, name: str) -> "Trace":
-        provider = self._tracers or trace.get_tracer_provider()
-        if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-            return Trace(self, None, trace.INVALID_SPAN)
-        return Trace(self, self._tracer, self._tracer.start_span(f"sume.{name}"))
+    def start(self, name: str, now: Callable[[], float], *, for_caller: bool = True) -> "Trace":
+        """`for_caller` is False under wait and run, which report what reaches the caller."""
+        if isinstance(self._tracers or trace.get_tracer_provider(), _NO_SDK):
+            return Trace(self, None, trace.INVALID_SPAN, now, for_caller)
+        return Trace(self, self._tracer, self._tracer.start_span(f"sume.{name}"), now, for_caller)
 
 
 class Trace:
     """The INTERNAL span of one call, and all that is reported under it."""
 
-    __slots__ = ("_span", "_telemetry", "_tracer")
+    __slots__ = ("_for_caller", "_now", "_span", "_telemetry", "_tracer")
 
-    def __init__(self, telemetry: Telemetry, tracer: trace.Tracer | None, span: trace.Span) -> None:
+    def __init__(
+        self,
+        telemetry: Telemetry,
+        tracer: trace.Tracer | None,
+        span: trace.Span,
+        now: Callable[[], float],
+        for_caller: bool,
+    ) -> None:
+        self._now = now
+        self._for_caller = for_caller
         self._telemetry = telemetry
         self._tracer = tracer
         self._span = span
@@ -91,10 +102,16 @@ class Trace:
         if self._span.is_recording():
             self._span.set_attributes(_attributes(facts))
 
-    def waited(self, reason: str, seconds: float, began: float) -> None:
-        facts = {"sume.wait.reason": reason, "sume.wait.seconds": round(seconds, 3)}
-        self._span.add_event("sume.wait", facts, timestamp=int(began * 1e9))
-        self._telemetry.waited.add(seconds, {"sume.wait.reason": reason})
+    @contextmanager
+    def waiting(self, reason: str) -> Iterator[None]:
+        timestamp, began = time.time_ns(), self._now()
+        try:
+            yield
+        finally:
+            seconds = self._now() - began
+            facts = _attributes({"reason": reason, "seconds": round(seconds, 3)}, "sume.wait.")
+            self._span.add_event("sume.wait", facts, timestamp)
+            self._telemetry.waited.add(seconds, {"sume.wait.reason": reason})
 
     def retried(self, reason: str) -> None:
         self._telemetry.retries.add(1, {"sume.retry.reason": reason})
@@ -104,12 +121,15 @@ class Trace:
         self._span.add_event("sume.takeover", _attributes({"idempotency_key": key, "state": state}))
         self._telemetry.takeovers.add(1, {"sume.state": state})
 
+    def spent(self, key: str) -> None:
+        self._span.add_event("sume.key_spent", _attributes({"idempotency_key": key}))
+
     def count_failure(self, job: Job) -> None:
         category = str(job.error.get("category"))
         facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
 
-    def fail(self, error: BaseException, *, reaches_caller: bool = True) -> None:
+    def fail(self, error: BaseException) -> None:
         span = self._span
         if not span.is_recording():
             return
@@ -123,7 +143,7 @@ class Trace:
         span.set_attribute("error.type", type(error).__name__)
         message = printable(" ".join([str(error), *getattr(error, "__notes__", ())]), 1000)
         span.set_status(trace.StatusCode.ERROR, message)
-        if reaches_caller:  # not record_exception, which would export the raw text
+        if self._for_caller:  # not record_exception, which would export the raw text
             event = {
                 "exception.type": f"{type(error).__module__}.{type(error).__qualname__}",
                 "exception.message": message,
@@ -131,8 +151,10 @@ class Trace:
             }
             span.add_event("exception", event)
 
-    def attempt(self, method: str, origin: str, path: str, resends: int, private: bool) -> "Attempt":
-        """Start the CLIENT span of one request. A `private` URL is hidden from other tracers too."""
+    def attempt(
+        self, method: str, origin: str, path: str, resends: int, private: bool
+    ) -> "Attempt":
+        """Start a request's CLIENT span. A `private` URL is hidden from other tracers too."""
         server = urlsplit(origin)
         labels: dict[str, Any] = {
             "http.request.method": method if method in _METHODS else "_OTHER",

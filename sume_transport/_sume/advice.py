@@ -17,6 +17,8 @@ Action = Literal[
 
 WORTH_A_RETRY: frozenset[Action] = frozenset({"retry_later", "retry_slowly", "poll_first"})
 
+TIMEOUTS = ("generation_timeout", "worker_timeout")
+
 BY_CATEGORY: dict[str, Action] = {
     "validation": "fix_input",
     "generation_rejected": "read_events",

@@ -36,6 +36,11 @@ class Job:
         return self.status == "failed"
 
     @property
+    def tells_its_end(self) -> bool:
+        """False where a reply gave the final status alone, with no result or reason."""
+        return bool(self.raw.get("result") or self.error) or self.status == "canceled"
+
+    @property
     def error(self) -> dict[str, Any]:
         return as_object(self.raw.get("error"))
 
@@ -61,8 +66,6 @@ class Limits(NamedTuple):
 class Reply:
     """One HTTP response. `body` is its JSON, if it had any; `response` is the client's object."""
 
-    __slots__ = ("body", "data", "error", "headers", "job", "response", "status", "streaming")
-
     def __init__(
         self,
         route: Route,
@@ -72,12 +75,14 @@ class Reply:
         *,
         response: Any = None,
         streaming: bool = False,
+        not_sent: bool = False,
     ) -> None:
         self.status = status
         self.headers = headers
         self.body = body
         self.response = response
         self.streaming = streaming  # handed on unread: a transfer, or too large to inspect
+        self.not_sent = not_sent  # our own refusal, in Sume's shape
         self.data = as_object(as_object(body).get("data"))
         self.error = {} if self.ok else as_object(as_object(body).get("error"))
         self.job = self._job_in_success(route) if self.ok else self._job_in_error(route)
@@ -85,6 +90,12 @@ class Reply:
     @property
     def ok(self) -> bool:
         return 200 <= self.status < 300
+
+    @property
+    def legible(self) -> bool:
+        """Sume's own answer, and not a blank or a gateway's page."""
+        media = self.headers.get("content-type", "").startswith(("image/", "video/", "audio/"))
+        return isinstance(self.body, dict) or media or self.streaming
 
     @property
     def code(self) -> str | None:

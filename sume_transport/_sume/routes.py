@@ -43,7 +43,7 @@ class Route(NamedTuple):
 
 def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route | None:
     """The route of a request to an API origin, or None outside /v1."""
-    path = "/" + "/".join(filter(None, path.split("/")))
+    path = tidy(path)
     if not path.startswith("/v1/"):
         return None
     job = _JOB.fullmatch(path)
@@ -63,6 +63,11 @@ def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route
     # Sume has hundreds of routes, so any other POST is taken to cost money.
     honours_key = _HONOURS_KEY.fullmatch(path) or any(fnmatchcase(path, p) for p in submit_paths)
     return Route("submit", bool(honours_key))
+
+
+def tidy(path: str) -> str:
+    """Without doubled or trailing slashes, which servers ignore."""
+    return "/" + "/".join(filter(None, path.split("/")))
 
 
 def transfer_route(method: str) -> Route:

@@ -10,6 +10,7 @@ from ._memory import MemoryJournal
 from ._protocol import Journal
 
 Place = TypeVar("Place", str, Path)
+Where = str | os.PathLike[str] | Journal | None
 
 VARIABLE = "SUME_TRANSPORT_JOURNAL"
 
@@ -31,10 +32,9 @@ _PLATFORMS_WITHOUT_LASTING_DISK = {
 _journals: dict[str | Path, Journal] = {}
 
 
-def open_journal(where: str | os.PathLike[str] | Journal | None) -> Journal:
+def open_journal(where: Where) -> Journal:
     """This process's one journal for that place. None or "" stands for `default_location()`."""
-    if where is None or isinstance(where, str):
-        where = _parse(where or "") or default_location()
+    where = _located(where)
     if isinstance(where, os.PathLike):
         return _open_file(where)
     if isinstance(where, str):
@@ -42,6 +42,13 @@ def open_journal(where: str | os.PathLike[str] | Journal | None) -> Journal:
     if isinstance(where, Journal) and not isinstance(where, type):
         return where
     raise TypeError(f"journal must be {_CHOICES}, not {type(where).__name__}.")
+
+
+def missing_file(where: Where) -> Path | None:
+    """The journal's path, if it is a file that does not exist yet."""
+    place = _located(where)
+    path = Path(os.path.expanduser(place)) if isinstance(place, os.PathLike) else None  # noqa: PTH111
+    return path if path and not os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
 
 
 def default_location() -> str | Path:
@@ -59,6 +66,12 @@ def disk_will_not_last() -> str | None:
         return None
     platforms = _PLATFORMS_WITHOUT_LASTING_DISK.items()
     return next((name for variable, name in platforms if os.environ.get(variable)), None)
+
+
+def _located(where: Where) -> Where:
+    if where is None or isinstance(where, str):
+        return _parse(where or "") or default_location()
+    return where
 
 
 def _configured() -> str | Path | None:

@@ -1,6 +1,7 @@
-"""A local stand-in for Sume, for tests that must not cost money."""
+"""For tests that must cost no money and no time: a local stand-in for Sume, and isolation."""
 
 from . import faults
+from ._isolation import isolated
 from ._sandbox import Readings, Sandbox
 
-__all__ = ["Readings", "Sandbox", "faults"]
+__all__ = ["Readings", "Sandbox", "faults", "isolated"]

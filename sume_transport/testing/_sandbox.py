@@ -443,13 +443,10 @@ class Sandbox:
 
     def _list(self, request: Request, view: View) -> Answer:
         limit = request.query.get("limit", "20")
-        cursor = request.query.get("cursor", str(len(self._listed)))
-        for name, value in (("limit", limit), ("cursor", cursor)):
-            if not re.fullmatch(r"[0-9]{1,9}", value):
-                return _shapes.invalid(name, "Expected a whole number.")
-        start = max(0, int(cursor) - int(limit))
-        jobs = [_shapes.record(job, view) for job in reversed(self._listed[start : int(cursor)])]
-        return _shapes.ok({"jobs": jobs, "next_cursor": str(start) if start else None})
+        if not re.fullmatch(r"[0-9]{1,9}", limit):
+            return _shapes.invalid("limit", "Expected a whole number.")
+        latest = itertools.islice(reversed(self._listed), int(limit))
+        return _shapes.ok({"jobs": [_shapes.record(job, view) for job in latest]})
 
     def _about(self, job: Job, request: Request, view: View) -> Answer:
         match request.kind, job.status:

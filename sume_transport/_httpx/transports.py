@@ -1,0 +1,102 @@
+"""The two transports."""
+
+import threading
+from typing import Any, Self, Unpack
+
+import httpx
+
+from .._report.errors import library_of
+from .._rules import process
+from .._settings import Options, Settings
+from .drivers import drive, drive_async
+from .guard import Guard
+from .wire import Wire
+
+
+class Guarded:
+    """Any transport behind a guard. Cheap to make, and owns nothing."""
+
+    def __init__(self, inner: Any, guard: Guard) -> None:
+        self.inner = inner
+        self.guard = guard
+
+    def handle_request(self, request: Any) -> Any:
+        inner = self._inner_for(request, "Client")
+        wire = self.guard.admit(inner, request)
+        if not isinstance(wire, Wire):
+            return inner.handle_request(wire)
+        try:
+            return drive(self.guard.serve(wire), process.current().clock, wire.perform)
+        except BaseException:
+            wire.close()
+            raise
+
+    async def handle_async_request(self, request: Any) -> Any:
+        inner = self._inner_for(request, "AsyncClient")
+        wire = self.guard.admit(inner, request)
+        if not isinstance(wire, Wire):
+            return await inner.handle_async_request(wire)
+        try:
+            flow = self.guard.serve(wire)
+            return await drive_async(flow, process.current().clock, wire.perform_async)
+        except BaseException:
+            await wire.close_async()
+            raise
+
+    def _inner_for(self, request: Any, client_class: str) -> Any:
+        return self.inner
+
+
+class _Transport(Guarded):
+    _sends_with: str
+
+    def __init__(self, inner: Any = None, **settings: Unpack[Options]) -> None:
+        if inner is not None and not hasattr(inner, self._sends_with):
+            raise TypeError(
+                f"inner must be a transport with {self._sends_with}(), not {type(inner).__name__}."
+                " For a client, use enable(client)."
+            )
+        super().__init__(inner, Guard(Settings(), settings, "transport"))
+        self._client: Any = None
+        self._making_client = threading.Lock()
+
+    def _inner_for(self, request: Any, client_class: str) -> Any:
+        if self.inner is not None:
+            return self.inner
+        # A client that is given a transport ignores HTTPS_PROXY and NO_PROXY. This one reads them.
+        with self._making_client:
+            self._client = self._client or getattr(library_of(request), client_class)()
+        return self._client._transport_for_url(request.url)
+
+
+class SumeTransport(_Transport, httpx.BaseTransport):
+    """Makes a client's Sume calls safe: `httpx.Client(transport=SumeTransport(inner))`.
+
+    It takes the settings of `enable`, which is simpler where you have the client.
+    """
+
+    _sends_with = "handle_request"
+
+    def __enter__(self) -> Self:
+        if self.inner is not None:
+            self.inner.__enter__()
+        return self
+
+    def close(self) -> None:
+        if owned := self.inner or self._client:
+            owned.close()
+
+
+class AsyncSumeTransport(_Transport, httpx.AsyncBaseTransport):
+    """`SumeTransport` for an `AsyncClient`, on asyncio or trio."""
+
+    _sends_with = "handle_async_request"
+
+    async def __aenter__(self) -> Self:
+        if self.inner is not None:
+            await self.inner.__aenter__()
+        return self
+
+    async def aclose(self) -> None:
+        if owned := self.inner or self._client:
+            await owned.aclose()

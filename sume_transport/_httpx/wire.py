@@ -1,0 +1,151 @@
+"""The steps that touch a request or a response, carried out on the wrapped transport."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._report.errors import library_of, scrub
+from .._rules.call import Target
+from .._rules.identity import Body
+from .._rules.steps import Lost, Result, Send, Step
+from .._sume.replies import Reply
+from .._sume.routes import KEY_HEADER
+from .._sume.values import parse_json
+from .streams import MOST_HELD, Held, decoded, rest_type, scrubbing
+
+HANDLED = "sume.handled"  # a request extension: a transport further in must leave it alone
+
+SUBMIT_READ_TIMEOUT = 60.0  # seconds; a sync submit holds its reply for up to 30
+_DEFAULT_TIMEOUT = {"connect": 5.0, "read": 5.0, "write": 5.0, "pool": 5.0}
+_BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-encoding")
+
+
+class Wire:
+    def __init__(
+        self, inner: Any, request: Any, target: Target, rewind: Callable[[], object] | None
+    ) -> None:
+        self.library = library_of(request)
+        self.request = request
+        self.target = target
+        self.unread: Any = None  # a response that is still open
+        self._inner = inner
+        self._rewind = rewind
+
+    def perform(self, step: Step) -> Result | Body:
+        with scrubbing(self.library):
+            if not isinstance(step, Send):
+                chunks = iter(self.request.stream)
+                return self._body(Held().fill(chunks), chunks)
+            try:
+                self.unread = response = self._inner.handle_request(self._outgoing(step))
+                chunks = iter(response.stream)
+                held = Held().fill(chunks) if self._inspects(step, response) else None
+                if step.aside or (held and held.whole):
+                    self.close()
+                return self._reply(step, response, held, chunks)
+            except transient_errors(self.library) as error:
+                self.close()
+                return self._lost(error)
+
+    async def perform_async(self, step: Step) -> Result | Body:
+        with scrubbing(self.library):
+            if not isinstance(step, Send):
+                chunks = aiter(self.request.stream)
+                return self._body(await Held().fill_async(chunks), chunks)
+            try:
+                self.unread = response = await self._inner.handle_async_request(
+                    self._outgoing(step)
+                )
+                chunks = aiter(response.stream)
+                held = await Held().fill_async(chunks) if self._inspects(step, response) else None
+                if step.aside or (held and held.whole):
+                    await self.close_async()
+                return self._reply(step, response, held, chunks)
+            except transient_errors(self.library) as error:
+                await self.close_async()
+                return self._lost(error)
+
+    def close(self) -> None:
+        if self.unread:
+            response, self.unread = self.unread, None
+            response.stream.close()
+
+    async def close_async(self) -> None:
+        if self.unread:
+            response, self.unread = self.unread, None
+            await response.stream.aclose()
+
+    def _body(self, held: Held, chunks: Any) -> Body:
+        """The stream is replaced on the caller's request too, for a redirect or an auth flow."""
+        request, content = self.request, held.content
+        content_type = request.headers.get("content-type", "")
+        if held.whole or isinstance(request.stream, self.library.ByteStream):
+            request.stream = self.library.ByteStream(content)
+            return Body(content, content_type)
+        request.stream = rest_type(self.library)(content, chunks, request.stream)
+        length = request.headers.get("content-length", "").encode()
+        return Body(length + content[:MOST_HELD], content_type, whole=False)
+
+    def _outgoing(self, step: Send) -> Any:
+        """A copy, so that our key never stays on a request that may be sent again or redirected."""
+        request = self.request
+        extensions = {**request.extensions, HANDLED: True}
+        if timeout := _timeout(request.extensions.get("timeout"), step):
+            extensions["timeout"] = timeout
+        method, url, stream = request.method, request.url, request.stream
+        if step.aside:
+            method, url = "GET", f"{self.target.root}/v1/jobs/{step.route.job_id}"
+            stream = self.library.ByteStream(b"")
+        elif self._rewind:
+            self._rewind()
+        copy = self.library.Request(
+            method, url, headers=request.headers, stream=stream, extensions=extensions
+        )
+        if isinstance(stream, self.library.ByteStream):
+            copy.read()  # for an inner transport that looks at .content
+        if step.aside:
+            for name in (*_BODY_HEADERS, KEY_HEADER):
+                copy.headers.pop(name, None)
+        if step.key:
+            copy.headers[KEY_HEADER] = step.key
+        if step.headers:
+            copy.headers.update(step.headers)
+        return copy
+
+    def _inspects(self, step: Send, response: Any) -> bool:
+        if response.status_code >= 400:
+            return True
+        if step.route.name == "read":  # some of Sume's many routes may serve files
+            return "json" in response.headers.get("content-type", "")
+        return not step.route.transfer
+
+    def _reply(self, step: Send, response: Any, held: Held | None, chunks: Any) -> Reply:
+        raw = held.content if held else b""
+        content, whole = b"", bool(held and held.whole)
+        if whole:
+            response.stream = self.library.ByteStream(raw)
+            content = getattr(response, "_content", None) or decoded(  # a mock's comes decoded
+                self.library, raw, response.headers.get("content-encoding")
+            )
+        else:
+            response.stream = rest_type(self.library)(raw, chunks, response.stream)
+        body = parse_json(content) if content else None
+        status, headers = response.status_code, response.headers
+        return Reply(step.route, status, headers, body, response=response, streaming=not whole)
+
+    def _lost(self, error: Exception) -> Lost:
+        scrub(error)
+        library = self.library
+        unsent = (library.ConnectError, library.ConnectTimeout, library.PoolTimeout)
+        return Lost(error, sent=not isinstance(error, unsent))
+
+
+def transient_errors(library: Any) -> tuple[type[Exception], ...]:
+    return library.TimeoutException, library.NetworkError, library.RemoteProtocolError
+
+
+def _timeout(timeout: dict[str, Any] | None, step: Send) -> dict[str, Any] | None:
+    if step.route.paid and timeout == _DEFAULT_TIMEOUT:
+        timeout = {**_DEFAULT_TIMEOUT, "read": SUBMIT_READ_TIMEOUT}
+    if timeout and (limit := step.time_limit):
+        return {name: limit if own is None else min(own, limit) for name, own in timeout.items()}
+    return timeout

@@ -1,0 +1,69 @@
+"""One process's work on one journal: in order, and never dropped because the journal was away."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from .._report.errors import JournalError
+from .._report.logs import logger
+from .._report.redaction import printable
+from .clock import Clock
+from .steps import Flow, Work
+
+T = TypeVar("T")
+
+MOST_OWED = 10_000  # chores; past this the oldest go, and their keys stay as they were
+REST = 10.0  # seconds after a failure in which only a submit tries the journal
+
+
+class Clerk:
+    """To owe a chore never blocks, so a cancelled call can. Any later call may carry it out."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._owed: deque[Callable[[], object]] = deque(maxlen=MOST_OWED)
+        self._problem: str | None = None
+        self._failed_at = -math.inf
+
+    def owe(self, chore: Callable[[], object]) -> None:
+        self._owed.append(chore)
+
+    def flush(self) -> Flow[None]:
+        """Catch up now if the journal is well. Its trouble never reaches this caller."""
+        if self._owed and not (self._problem and self._clock.monotonic() < self._failed_at + REST):
+            yield Work(self.catch_up)
+
+    def catch_up(self) -> None:
+        if self._owed:
+            with suppress(JournalError):
+                self.do(lambda: None)
+
+    def do(self, task: Callable[[], T]) -> T:
+        """Carry out what is owed, and then the task."""
+        asked_at = self._clock.monotonic()
+        with self._lock:
+            if self._problem and self._failed_at > asked_at:  # spares each waiter its own timeout
+                raise JournalError(self._problem)
+            try:
+                while self._owed:
+                    self._owed[0]()
+                    self._owed.popleft()
+                result = task()
+            except JournalError as error:
+                self._note_failure(str(error))
+                raise
+            except Exception as error:
+                problem = f"The journal failed ({printable(repr(error))}). Check journal=."
+                self._note_failure(problem)
+                raise JournalError(problem) from error
+            self._problem = None
+            return result
+
+    def _note_failure(self, problem: str) -> None:
+        if not self._problem and self._owed:
+            logger.warning("%s Keys will be brought up to date when it is back.", problem)
+        self._problem, self._failed_at = problem, self._clock.monotonic()

@@ -1,0 +1,155 @@
+"""The settings, and the checks that make a wrong one fail at once, by name."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from ._report.redaction import printable
+from .journals._open import Where
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+RaiseOn = Literal["job", "any", "never"]
+CallerKeys = Literal["keep", "replace"]
+
+LONGEST = 10 * 365 * 24 * 3600.0  # what an infinite time becomes, so that any timer can hold it
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `enable`, `install` and the transports."""
+
+    base_url: str | Iterable[str] | None
+    journal: Where
+    raise_on: RaiseOn
+    max_attempts: int
+    max_wait: float | timedelta
+    caller_keys: CallerKeys
+    resume: bool
+    recovery_window: float | timedelta
+    submit_paths: str | Iterable[str]
+    redact_logs: bool
+    tracer_provider: "TracerProvider | None"
+    meter_provider: "MeterProvider | None"
+
+
+@dataclass(frozen=True, slots=True, repr=False)  # a journal's URL may hold a password
+class Settings:
+    base_url: tuple[str, ...] = ()
+    journal: Where = None
+    raise_on: RaiseOn = "job"
+    max_attempts: int = 6
+    max_wait: float = 600.0
+    caller_keys: CallerKeys = "keep"
+    resume: bool = True
+    recovery_window: float = 24 * 3600.0
+    submit_paths: tuple[str, ...] = ()
+    redact_logs: bool = True
+    tracer_provider: "TracerProvider | None" = None
+    meter_provider: "MeterProvider | None" = None
+    fresh: bool = False
+
+    def updated(self, options: Mapping[str, Any]) -> "Settings":
+        return replace(self, **_checked(options, Options.__annotations__, "setting"))
+
+    def for_request(self, overrides: object) -> "Settings":
+        if overrides is None:
+            return self
+        if not isinstance(overrides, Mapping):
+            raise TypeError('extensions["sume"] must be a dict, such as {"max_wait": 5}')
+        return replace(self, **_checked(overrides, _PER_REQUEST, "setting for one request"))
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(_must_be(name, "a number of seconds or a timedelta", value))
+    if not value >= 0:
+        raise ValueError(_must_be(name, "zero or more seconds", value))
+    return float(min(value, LONGEST))
+
+
+def count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(_must_be(name, "a whole number", value))
+    if value < least:
+        raise ValueError(_must_be(name, f"{least} or more", value))
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(_must_be(name, "True or False", value))
+    return value
+
+
+def _one_of(*choices: str) -> Callable[[str, object], object]:
+    def check(name: str, value: object) -> object:
+        if value not in choices:
+            raise ValueError(_must_be(name, " or ".join(map(repr, choices)), value))
+        return value
+
+    return check
+
+
+def _provider(method: str) -> Callable[[str, object], object]:
+    def check(name: str, value: object) -> object:
+        if value is not None and not hasattr(value, method):
+            raise TypeError(_must_be(name, f"an OpenTelemetry provider, with {method}()", value))
+        return value
+
+    return check
+
+
+def _texts(name: str, value: object) -> tuple[str, ...]:
+    values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    texts = []
+    for item in values:
+        if isinstance(item, str) or hasattr(item, "netloc"):  # a client's own base_url will do
+            texts.append(str(item).strip())
+        elif item is not None:
+            raise TypeError(_must_be(name, "a string or a list of strings", value))
+    return tuple(filter(None, texts))
+
+
+def _paths(name: str, value: object) -> tuple[str, ...]:
+    paths = tuple("/" + path.strip("/") for path in _texts(name, value))
+    for path in paths:
+        if not path.startswith("/v1/"):
+            raise ValueError(_must_be(name, "paths under /v1, such as '/v1/images'", path))
+    return paths
+
+
+_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "base_url": _texts,
+    "journal": lambda _name, value: value,  # checked as it is opened
+    "raise_on": _one_of("job", "any", "never"),
+    "max_attempts": count,
+    "max_wait": seconds,
+    "caller_keys": _one_of("keep", "replace"),
+    "resume": flag,
+    "recovery_window": seconds,
+    "submit_paths": _paths,
+    "redact_logs": flag,
+    "tracer_provider": _provider("get_tracer"),
+    "meter_provider": _provider("get_meter"),
+    "fresh": flag,
+}
+_PER_REQUEST = (
+    *("raise_on", "max_attempts", "max_wait", "caller_keys"),
+    *("resume", "recovery_window", "fresh"),
+)
+
+
+def _checked(options: Mapping[str, Any], allowed: Iterable[str], kind: str) -> dict[str, Any]:
+    for name in options:
+        if name not in allowed:
+            raise TypeError(f"{name!r} is not a {kind}. Choose from: {', '.join(allowed)}.")
+    return {name: _CHECKS[name](name, value) for name, value in options.items()}
+
+
+def _must_be(name: str, expected: str, value: object) -> str:
+    return f"{name} must be {expected}, not {printable(repr(value), 80)}"
