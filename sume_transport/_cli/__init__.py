@@ -1,0 +1,71 @@
+"""The `sume-transport` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from .. import SumeError
+from . import demo, on_call, serve
+from .console import Failure
+
+_EXIT_CODES = (
+    "Exit codes: 0 done; 1 not found, or Sume could not be asked; 2 wrong usage, or the journal or"
+    " SUME_API_KEY is missing."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    try:
+        arguments.pop("command")(**arguments)
+    except (Failure, SumeError, ValueError) as error:
+        print(f"sume-transport: {error}", file=sys.stderr)
+        return error.exit_code if isinstance(error, Failure) else 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sume-transport", epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=version("sume-transport"))
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def command(name: str, action: object, *, journal: bool = False) -> argparse.ArgumentParser:
+        summary = (action.__doc__ or "").partition("\n")[0]
+        sub = commands.add_parser(name, help=summary, description=action.__doc__)
+        sub.set_defaults(command=action)
+        if journal:
+            sub.epilog = _EXIT_CODES
+            default = "SUME_TRANSPORT_JOURNAL, else this user's journal"
+            sub.add_argument("--journal", help=f"a path or a Redis URL (default: {default})")
+        return sub
+
+    command("demo", demo.demo)
+
+    sandbox = command("sandbox", serve.serve)
+    sandbox.add_argument("--port", type=int, default=8787, help="0 picks one (default: 8787)")
+    for option, kind, default, meaning in (
+        ("--job-seconds", float, 5.0, "how long a job takes (default: 5)"),
+        ("--latency", float, 0.0, "seconds from making a job to replying"),
+        ("--queue-places", int, None, "unfinished jobs allowed"),
+        ("--rate-limit", int, None, "writes allowed a minute"),
+        ("--balance-usd", float, None, "funds; a job costs 0.99"),
+    ):
+        sandbox.add_argument(option, type=kind, default=default, metavar="N", help=meaning)
+    faults = f"{', '.join(serve.BREAKS)}, or an error code such as queue_full"
+    for option, name, meaning in (
+        ("--faults", "script", f"one for each of the first submits: {faults}"),
+        ("--fail", "failures", "one category for each of the first jobs, such as worker_timeout"),
+    ):
+        sandbox.add_argument(option, dest=name, default="", metavar="A,B", help=meaning)
+
+    pending = command("pending", on_call.pending, journal=True)
+    pending.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    pending.add_argument(
+        "--check", action="store_true", help="ask Sume what became of each; needs SUME_API_KEY"
+    )
+    command("forget", on_call.forget, journal=True).add_argument("key", metavar="KEY")
+    command("report", on_call.report, journal=True).add_argument("job_id", metavar="JOB_ID")
+    return parser
