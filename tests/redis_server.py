@@ -113,6 +113,20 @@ def redis_server(tmp_path: Path) -> Iterator[RedisServer]:
         yield server
 
 
+@pytest.fixture(scope="session")
+def lasting_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("lasting")) as server:
+        yield server
+
+
+@pytest.fixture
+def empty_redis(lasting_redis):
+    """One server for many tests, since a new one takes nobody for dead in its first seconds."""
+    lasting_redis.client.flushall()
+    yield lasting_redis
+    lasting_redis.close_journals()
+
+
 def _require_redis() -> None:
     if shutil.which("redis-server"):
         return

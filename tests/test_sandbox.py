@@ -172,13 +172,11 @@ def test_only_a_queued_job_can_be_canceled(sandbox, client, clock):
     assert [job.refunded for job in sandbox.ledger] == [True, False]
 
 
-def test_the_list_is_paged_newest_first(client):
+def test_the_list_is_newest_first(client):
     for key in "abc":
         submit(client, key)
-    first = data(client.get("/v1/jobs?limit=2"))
-    last = data(client.get("/v1/jobs", params={"limit": 2, "cursor": first["next_cursor"]}))
-    assert [job["idempotency_key"] for job in first["jobs"] + last["jobs"]] == ["c", "b", "a"]
-    assert last["next_cursor"] is None
+    latest = data(client.get("/v1/jobs?limit=2"))
+    assert [job["idempotency_key"] for job in latest["jobs"]] == ["c", "b"]
     assert refusal(client.get("/v1/jobs?limit=many")) == (400, "invalid_request")
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from sume_transport.journals import _open
 from sume_transport.journals._open import open_journal
-from tests.redis_server import RedisServer, redis_server  # noqa: F401
 
 from .workers import Worker
 
@@ -12,20 +11,6 @@ from .workers import Worker
 @pytest.fixture(autouse=True)
 def no_journal_is_open(monkeypatch):
     monkeypatch.setattr(_open, "_journals", {})
-
-
-@pytest.fixture(scope="session")
-def lasting_redis(tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("lasting")) as server:
-        yield server
-
-
-@pytest.fixture
-def empty_redis(lasting_redis):
-    """One server for many tests, since a new one takes nobody for dead in its first seconds."""
-    lasting_redis.client.flushall()
-    yield lasting_redis
-    lasting_redis.close_journals()
 
 
 @pytest.fixture(params=["memory", "sqlite", "redis"])

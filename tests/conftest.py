@@ -1,0 +1,108 @@
+import os
+from contextlib import ExitStack
+
+import anyio.from_thread
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+import sume_transport
+from sume_transport._report.logs import stop_redacting
+from sume_transport._rules import process
+from sume_transport.testing import Sandbox, isolated
+
+from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
+from .support import AUTH, Caller, Scripts, http
+
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch, tmp_path):
+    """No test sees the machine's settings, its journal, or what another test left."""
+    for name in os.environ:
+        if name.lower().endswith("_proxy") or name.startswith(("SUME_API", "OTEL_", "KUBERNETES_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("SUME_TRANSPORT_JOURNAL", str(tmp_path / "journal.sqlite3"))
+    monkeypatch.setattr(process, "_current", process.Process())
+    yield
+    sume_transport.uninstall()
+    stop_redacting("transport")
+
+
+@pytest.fixture
+def journal_path(tmp_path):
+    return tmp_path / "journal.sqlite3"
+
+
+@pytest.fixture
+def skipping(journal_path):
+    """Waits take no time, and the journal is a real file."""
+    with isolated(journal_path):
+        yield
+
+
+@pytest.fixture
+def sandbox():
+    return Sandbox()
+
+
+@pytest.fixture
+def url(sandbox):
+    with sandbox.serve() as address:
+        yield address
+
+
+@pytest.fixture(params=["sync", "asyncio", "trio"])
+def portal(request):
+    if request.param == "sync":
+        yield None
+    else:
+        with anyio.from_thread.start_blocking_portal(request.param) as running:
+            yield running
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def connect_in_real_time(url, portal):
+    """Makes enabled clients that reach the sandbox over a socket. `options` are httpx's."""
+    with ExitStack() as callers:
+
+        def connect(options=(), **settings):
+            kind = http.AsyncClient if portal else http.Client
+            # verify=False spares each client from loading certificates that loopback never uses.
+            client = kind(**{"base_url": url, "headers": AUTH, "verify": False, **dict(options)})
+            caller = Caller(sume_transport.enable(client, base_url=url, **settings), portal)
+            callers.callback(caller.close)
+            return caller
+
+        yield connect
+
+
+@pytest.fixture
+def connect(skipping, connect_in_real_time):
+    return connect_in_real_time
+
+
+@pytest.fixture
+def caller(connect):
+    return connect()
+
+
+@pytest.fixture
+def scripts(url, journal_path):
+    return Scripts(url, journal_path)
+
+
+@pytest.fixture
+def spans():
+    """An exporter, whose `provider` feeds it."""
+    exporter = InMemorySpanExporter()
+    exporter.provider = TracerProvider(shutdown_on_exit=False)
+    exporter.provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return exporter
