@@ -1,56 +1,74 @@
 """Redaction for the standard logging module.
 
-A filter on the root logger misses its children, and a record factory misses `extra`. Every record
-passes through `Logger.callHandlers`, so that is where we stand.
+A filter on the root logger misses its children, and a record factory misses `extra`. Every logger
+and every handler passes its records through `Filterer.filter`, so that is where we stand.
 """
 
 import logging
 import threading
 import traceback
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from .redaction import MASK, may_hold_secret, redact, redact_text
+from .redaction import MASK, printed_forms, redact, redact_text
+
+Filter = Callable[[logging.Filterer, logging.LogRecord], Any]
 
 logger = logging.getLogger("sume_transport")
 
-_STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
+MAX_CAUSES = 8  # links that a stand-in exception keeps; the record's text has them all
+
 # HTTP/2 header blocks: compressed, so no rule can see inside, yet anyone can decode them.
 _HEADER_BLOCKS = ("Encoded header block to %s", "Decoding %s")
 
 _lock = threading.Lock()
 _wanted_by: set[str] = set()
-_call_handlers: Any = None
+_replaced: dict[Filter, Filter] = {}  # each filter of ours, and the one whose place it took
 
 
 def start_redacting(wanted_by: str) -> None:
-    global _call_handlers
+    """Redact every record until all who asked for it have called `stop_redacting`."""
     with _lock:
+        current = logging.Filterer.filter
+        if not _wanted_by and current not in _replaced:
+            ours = _redacting(current)
+            _replaced[ours] = current
+            logging.Filterer.filter = ours  # type: ignore[method-assign, assignment]
         _wanted_by.add(wanted_by)
-        if _call_handlers is None:
-            _call_handlers = logging.Logger.callHandlers
-            logging.Logger.callHandlers = _redact_and_call_handlers  # type: ignore[method-assign]
 
 
 def stop_redacting(wanted_by: str) -> None:
-    global _call_handlers
     with _lock:
         _wanted_by.discard(wanted_by)
         # If another library has wrapped ours since, we stay in its chain and do nothing.
-        if not _wanted_by and logging.Logger.callHandlers is _redact_and_call_handlers:
-            logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign]
-            _call_handlers = None
+        if not _wanted_by and (original := _replaced.pop(logging.Filterer.filter, None)):
+            logging.Filterer.filter = original  # type: ignore[method-assign, assignment]
 
 
-def _redact_and_call_handlers(self: logging.Logger, record: logging.LogRecord) -> None:
-    if _wanted_by:
+def _redacting(original: Filter) -> Filter:
+    last_logged: weakref.ref[logging.LogRecord] | None = None  # a record can hold a whole stack
+
+    def filter(self: logging.Filterer, record: logging.LogRecord) -> Any:
+        nonlocal last_logged
+        verdict = original(self, record)
+        if not verdict or not _wanted_by:
+            return verdict
+        if verdict is not True and isinstance(verdict, logging.LogRecord):
+            record = verdict  # since Python 3.12, a filter may swap the record
+        if isinstance(self, logging.Logger):
+            last_logged = weakref.ref(record)
+        elif last_logged and last_logged() is record and not self.filters:
+            return verdict  # straight from its logger, and nothing has been added
         try:
             _redact_record(record)
         except Exception:
-            # A record that we cannot check is not let through.
-            record.msg, record.args = f"{MASK} (this record could not be checked for secrets)", ()
-            record.exc_info = record.exc_text = None
-    (_call_handlers or logging.Logger.callHandlers)(self, record)
+            _withhold(record)
+        return verdict
+
+    return filter
 
 
 def _redact_record(record: logging.LogRecord) -> None:
@@ -61,72 +79,94 @@ def _redact_record(record: logging.LogRecord) -> None:
     except Exception:  # logging will report the mistake, and print both parts
         record.msg, record.args = redact(record.msg), redact(record.args)
     else:
-        if may_hold_secret(message) and (clean := redact_text(message)) != message:
+        if (clean := redact_text(message)) is not message:
             _redact_message(record, message, clean)
-    if isinstance(record.args, dict):  # the message need not show every entry
-        record.args = redact(record.args)
+        elif record.args and not isinstance(record.args, tuple):
+            record.args = redact(record.args)  # the message need not show every entry
     if record.exc_info:
         _redact_exception(record)
     if record.exc_text:
         record.exc_text = redact_text(record.exc_text)
     if record.stack_info:
         record.stack_info = redact_text(record.stack_info)
-    fields = vars(record)
-    if len(fields) > len(_STANDARD_FIELDS):
-        for name in fields.keys() - _STANDARD_FIELDS:
-            if _shows_secret({name: fields[name]}):
-                fields[name] = redact((name, fields[name]))[1]
+    fields = record.__dict__
+    if len(fields) > len(_standard_fields()):
+        for name in fields.keys() - _standard_fields():
+            # As a pair, since the name may be a header's.
+            pair = redact((name, fields[name]))
+            fields[name] = pair[1] if isinstance(pair, tuple) else MASK
 
 
 def _redact_message(record: logging.LogRecord, message: str, clean: str) -> None:
     """Make the record read as `clean`. `args` keeps its shape: some formatters unpack it."""
 
     def hide(argument: object) -> object:
-        masked = redact(argument)
-        if masked is not argument or isinstance(argument, int | float):
+        if (masked := redact(argument)) is not argument:
             return masked
         # Some values are secret only by where they stand, as in "?token=%s".
-        shown = str(argument)
-        return MASK if shown in message and shown not in clean else argument
+        vanished = any(form in message and form not in clean for form in printed_forms(argument))
+        return MASK if vanished else argument
 
-    record.msg = redact(record.msg)
+    if not record.args:
+        masked = redact(record.msg)  # a dict stays a dict, for the formatters that expect one
+        record.msg = masked if redact_text(text := str(masked)) is text else clean
+        return
     if isinstance(record.args, Mapping):
-        record.args = {name: hide(value) for name, value in record.args.items()}
-    elif record.args:
+        template = str(record.msg)
+        shown = {name: hide(record.args[name]) for name in record.args if f"%({name})" in template}
+        record.args = redact({**record.args, **shown})
+        unused = ""
+    else:
         record.args = tuple(map(hide, record.args))
-    try:
-        rendered = record.getMessage()
-    except (TypeError, ValueError):  # a mask stands where a number or a placeholder stood
-        rendered = message
-    if redact_text(rendered) != rendered:
-        unused = "%.0s" * len(record.args) if isinstance(record.args, tuple) else ""
-        record.msg = clean.replace("%", "%%") + unused if record.args else clean
+        unused = "%.0s" * len(record.args)
+    with suppress(Exception):  # a mask may stand where a number stood
+        if record.getMessage() == clean:
+            return
+    record.msg = clean.replace("%", "%%") + unused
 
 
 def _redact_exception(record: logging.LogRecord) -> None:
-    error = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
-    if error is None:
+    if not isinstance(record.exc_info, tuple) or record.exc_info[1] is None:
         return
-    text = "".join(traceback.format_exception(error)).removesuffix("\n")
-    if (clean := redact_text(text)) != text:
-        stand_in = _stand_in(error, causes=8)
+    text = "".join(traceback.format_exception(*record.exc_info)).removesuffix("\n")
+    if (clean := redact_text(text)) is not text:
+        stand_in = _stand_in(record.exc_info[1], MAX_CAUSES)
         record.exc_info = (type(stand_in), stand_in, stand_in.__traceback__)
         record.exc_text = clean
 
 
-def _stand_in(error: BaseException, causes: int) -> BaseException:
+def _stand_in(error: BaseException, causes: int) -> Exception:
     """A look-alike for handlers that format `exc_info` themselves; the original is the caller's."""
-    kind = type(type(error).__name__, (Exception,), {"__module__": type(error).__module__})
-    copy: BaseException = kind(redact_text(str(error)))
-    if not _shows_secret("".join(traceback.format_tb(error.__traceback__))):
+
+    def imitate(base: type[Exception], message: str, *rest: object) -> Exception:
+        kind: type[Exception] = type(type(error).__name__, (base,), {})
+        kind.__module__ = type(error).__module__
+        return kind(redact_text(message), *rest)
+
+    if isinstance(error, BaseExceptionGroup) and causes:
+        members = [_stand_in(member, causes - 1) for member in error.exceptions]
+        copy = imitate(ExceptionGroup, error.message, members)
+    else:
+        copy = imitate(Exception, next(printed_forms(error), ""))
+    for note in getattr(error, "__notes__", ()):
+        copy.add_note(redact_text(str(note)))
+    source = "".join(traceback.format_tb(error.__traceback__))
+    if redact_text(source) is source:
         copy.__traceback__ = error.__traceback__
-    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    if cause and causes:
-        copy.__cause__ = _stand_in(cause, causes - 1)
+    if causes and error.__cause__ is not None:
+        copy.__cause__ = _stand_in(error.__cause__, causes - 1)
+    elif causes and error.__context__ is not None and not error.__suppress_context__:
+        copy.__context__ = _stand_in(error.__context__, causes - 1)
     return copy
 
 
-def _shows_secret(value: object) -> bool:
-    clean = redact(value)
-    # A cycle is cut even where it holds no secret; then there is no need to touch the record.
-    return clean is not value and (MASK in str(clean) or not isinstance(value, dict))
+def _withhold(record: logging.LogRecord) -> None:
+    record.msg, record.args = f"{MASK} (this record could not be checked for secrets)", ()
+    record.exc_info = record.exc_text = record.stack_info = None
+    record.__dict__.update(dict.fromkeys(record.__dict__.keys() - _standard_fields(), MASK))
+
+
+@cache
+def _standard_fields() -> frozenset[str]:
+    """Asked of `logging`, since they differ between versions of Python."""
+    return frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))

@@ -1,0 +1,57 @@
+import io
+import logging
+from collections.abc import Iterator
+
+import pytest
+
+from sume_transport._report import logs, redaction
+
+
+class Capture(logging.StreamHandler):
+    """Keeps what a handler is given, and what it writes."""
+
+    def __init__(self) -> None:
+        super().__init__(io.StringIO())
+        self.records: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
+        super().emit(record)
+
+    @property
+    def text(self) -> str:
+        return self.stream.getvalue()
+
+    @property
+    def everything(self) -> str:
+        return self.text + "".join(str(vars(record)) for record in self.records)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Set aside whatever other tests' transports have switched on or taught."""
+    current = logging.Filterer.filter
+    monkeypatch.setattr(logging.Filterer, "filter", logs._replaced.get(current, current))
+    monkeypatch.setattr(logs, "_wanted_by", set())
+    monkeypatch.setattr(logs, "_replaced", {})
+    monkeypatch.setattr(redaction, "_credentials", {})
+
+
+@pytest.fixture
+def redacting(_fresh_process: None) -> Iterator[None]:
+    logs.start_redacting("test")
+    yield
+    logs.stop_redacting("test")
+
+
+@pytest.fixture
+def capture() -> Capture:
+    return Capture()
+
+
+@pytest.fixture
+def log(capture: Capture) -> logging.Logger:
+    """A logger outside the process's tree, so that nothing is left behind."""
+    logger = logging.Logger("app")
+    logger.addHandler(capture)
+    return logger

@@ -1,0 +1,100 @@
+"""Runs the very lines that docs/redaction.md shows, against the real packages."""
+
+import doctest
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import loguru
+import pytest
+import structlog
+
+import sume_transport
+
+from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "redaction.md").read_text(encoding="utf-8")
+
+
+def hook(library):
+    return re.search(rf"### {library}\n\n```python\n(.+)\n```", PAGE)[1]
+
+
+def upload(url):
+    raise ValueError(f"{MEDIA_URL} is gone", len(url))
+
+
+def test_the_table_of_what_is_hidden():
+    rows = re.findall(r"\| `([^`]+)` \| `([^`]+)` \|$", PAGE, re.MULTILINE)
+    assert len(rows) == 10
+    assert [(written, sume_transport.redact(written)) for written, _ in rows] == rows
+
+
+def test_the_example_of_redact():
+    example = doctest.DocTestParser().get_doctest(PAGE, globals(), "redaction.md", None, 0)
+    assert doctest.DocTestRunner().run(example) == (0, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Remove `format_exc_info`")
+@pytest.mark.parametrize(
+    "chain",
+    [
+        [structlog.processors.dict_tracebacks, structlog.processors.JSONRenderer()],
+        [structlog.processors.format_exc_info, structlog.dev.ConsoleRenderer(colors=False)],
+    ],
+    ids=["json", "console"],
+)
+def test_structlog(chain):
+    output, processors = io.StringIO(), list(chain)
+    exec(hook("structlog"), {"sume_transport": sume_transport, "processors": processors})
+    log = structlog.wrap_logger(structlog.PrintLogger(output), processors).bind(key=KEY)
+    try:
+        upload(SIGNED_URL)
+    except ValueError:
+        log.exception("failed", job="job_42", headers={"x-api-key": OPAQUE})
+
+    assert "job_42" in output.getvalue()
+    assert "https://media.sume.com/[redacted] is gone" in output.getvalue()
+    assert SECRET not in output.getvalue()
+
+
+def test_loguru(capsys, monkeypatch):
+    logger = loguru.logger
+    monkeypatch.setattr(logger, "_core", type(logger._core)())  # the process's sinks stay as is
+    exec(hook("loguru"), {"sume_transport": sume_transport, "sys": sys, "logger": logger})
+    try:
+        upload(SIGNED_URL)
+    except ValueError:
+        logger.exception("job_42 failed with {}", KEY)
+
+    output = capsys.readouterr().err
+    assert "job_42 failed with sume_live_[redacted]" in output
+    assert "'https://r2.example/in.png?[redacted]'" in output  # a local, shown by `diagnose`
+    assert SECRET not in output
+
+
+def sentry_events(*set_up):
+    """Sentry patches the standard library for good, so it runs in a process of its own."""
+    command = [sys.executable, "-m", "tests.redaction.sentry_app", *set_up]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=60))
+
+
+def test_sentry():
+    _, crash = events = sentry_events(hook("Sentry"))
+    error = crash["exception"]["values"][-1]
+    assert error["value"] == "https://media.sume.com/[redacted] is gone"
+    assert "r2.example/in.png?[redacted]" in error["stacktrace"]["frames"][-1]["vars"]["url"]
+    assert "sending sume_live_[redacted]" in str(crash["breadcrumbs"])
+    assert crash["request"]["data"] == {"job": "job_42", "key": "sume_live_[redacted]"}
+    assert SECRET not in json.dumps(events)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["sentry first", "sentry last"])
+def test_sentry_gets_redacted_records_from_logging_without_the_hook(order):
+    logged, _ = sentry_events(*["sentry_sdk.init(**options)", "start_redacting('test')"][::order])
+    assert logged["logentry"]["formatted"] == "refused sume_live_[redacted]"
+    assert logged["logentry"]["params"] == ["sume_live_[redacted]"]

@@ -1,0 +1,118 @@
+import json
+from urllib.parse import quote, quote_plus
+
+import pytest
+
+from sume_transport._report.redaction import (
+    MASK,
+    MAX_CREDENTIALS,
+    learn_credential,
+    printable,
+    redact_text,
+)
+
+from .hostile import HOSTILE
+from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
+
+HEX = "0123456789abcdef"
+
+
+@pytest.mark.parametrize(
+    ("written", "logged"),
+    [
+        (f"key={KEY}, job_42", "key=sume_live_#, job_42"),
+        (f"Refreshed mcp_rt_{SECRET}.", "Refreshed mcp_rt_#."),
+        (f"[video]({MEDIA_URL}), job_42", "[video](https://media.sume.com/#), job_42"),
+        (f'PUT {SIGNED_URL} "200 OK"', 'PUT https://r2.example/in.png?# "200 OK"'),
+        ("https://me@corp.example:p@ss@proxy:3128", "https://me@corp.example:#@proxy:3128"),
+        ("[(b'X-API-Key', b'abc'), (b'A', b'b')]", "[(b'X-API-Key', b'#'), (b'A', b'b')]"),
+        ("{'HTTP_X_API_KEY': 'abc'}", "{'HTTP_X_API_KEY': '#'}"),
+        ("authorization='Bearer abc'", "authorization='Bearer #'"),
+        ("AUTHORIZATION: BEARER abcdef", "AUTHORIZATION: BEARER #"),
+        (f"x-sume-webhook-signature: t=1,v1={HEX}", "x-sume-webhook-signature: #"),
+        (quote(SIGNED_URL, safe=""), "https%3A%2F%2Fr2.example%2Fin.png%3F#"),
+        (quote_plus(f"Authorization: Bearer {SECRET}"), "Authorization%3A+Bearer+#"),
+        (r'"{\"x-api-key\": \"abc\"}"', r'"{\"x-api-key\": \"#\"}"'),
+        (r'"https://h/?a=1\u0026sig=abc\njob_42"', r'"https://h/?#\njob_42"'),
+        # Undoing both kinds of escape at once would end this password at its slash.
+        (r"https:\/\/app:a%2Fb@db", r"https:\/\/app:#@db"),
+        # One secret's lead inside another secret.
+        (f"x-api-key: x-api-key: {SECRET}", "x-api-key: # #"),
+        (f"asset_{HEX}asset_{HEX}", "asset_#sset_#"),
+        ("://a://app:pw@db", "://a://app:#@db"),
+        # The first mask uncovers the second secret's lead.
+        (f"asset_{HEX}sig={SECRET}", "asset_#sig=#"),
+        (f"\u0130\u0130 {KEY}", "\u0130\u0130 sume_live_#"),
+    ],
+)
+def test_only_the_secret_is_masked(written, logged):
+    assert redact_text(written) == logged.replace("#", MASK)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        f"job_{SECRET} req_{SECRET} op-{HEX * 2} 0b0e7c1e-6f0a-4c55-9d53-3f1d8f6a2b7c",
+        "{'Idempotency-Key': '0b0e7c1e-6f0a-4c55-9d53-3f1d8f6a2b7c'}",
+        "resume_live_stream_after_a_disconnect",
+        "Set SUME_LIVE_KEY_FOR_THE_STAGING_SITE",
+        f"https://api.sume.com/v1/jobs?limit=5&page_token={SECRET}",
+        "https://example.com:8443/people/ann@example.com?q=a%20b",
+        "Authorization: denied. Use bearer authentication.",
+        "connect(password=password, token=self.token)",
+        "asset_id, asset_type",
+        r"100% of C:\new\table",
+    ],
+)
+def test_clean_text_comes_back_as_it_is(text):
+    assert redact_text(text) is text
+
+
+def test_a_credential_of_any_shape_is_hidden_once_learned():
+    text = f"sent {OPAQUE}/+ and {quote(OPAQUE + '/+', safe='')}"
+    assert redact_text(text) == text
+    learn_credential(OPAQUE + "/+")
+    assert redact_text(text) == f"sent {MASK} and {MASK}"
+
+
+def test_a_short_credential_is_not_learned():
+    learn_credential("test")
+    assert redact_text("a test") == "a test"
+
+
+def test_the_oldest_credential_is_forgotten_until_it_is_sent_again():
+    learn_credential(OPAQUE)
+    for number in range(MAX_CREDENTIALS):
+        learn_credential(f"credential-{number:08}")
+    assert redact_text(f"{OPAQUE} credential-00000000") == f"{OPAQUE} {MASK}"
+    learn_credential(OPAQUE)
+    assert redact_text(OPAQUE) == MASK
+
+
+def test_sume_keys_do_not_crowd_out_other_credentials():
+    learn_credential(OPAQUE)
+    for number in range(MAX_CREDENTIALS):
+        learn_credential(f"{KEY}{number}")
+    assert redact_text(OPAQUE) == MASK
+
+
+def test_json_is_still_json():
+    body = json.dumps({"job": "job_42", "inner": json.dumps({"url": SIGNED_URL, "n": 1})})
+    inner = json.loads(json.loads(redact_text(body))["inner"])
+    assert inner == {"url": f"https://r2.example/in.png?{MASK}", "n": 1}
+
+
+def test_printable_text_is_one_short_line_and_is_masked_before_it_is_cut():
+    assert printable("a\nb\x1b[0m") == "a b [0m"
+    assert printable(f"{KEY} and more", limit=20) == f"sume_live_{MASK}..."
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_hostile_text_hides_no_secret_and_costs_no_id(name):
+    hostile = HOSTILE[name](5_000)
+    clean = redact_text(f"req_42 {KEY}\n{hostile}\n{SIGNED_URL} job_42")
+    assert len(hostile) == pytest.approx(5_000, rel=0.02)
+    assert clean.startswith(f"req_42 sume_live_{MASK}\n")
+    assert clean.endswith(f"\nhttps://r2.example/in.png?{MASK} job_42")
+    assert redact_text(clean) is clean
