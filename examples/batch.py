@@ -71,33 +71,36 @@ class Animator:
         unfinished.replace(video)
 
 
-async def animate_all(images: list[Path], options: argparse.Namespace, api_key: str) -> int:
-    """Returns how many images failed."""
+def connect(api_key: str, options: argparse.Namespace) -> Animator:
+    storage = sume_transport.enable(httpx.AsyncClient(timeout=60))
     base_url = os.environ.get("SUME_API_BASE_URL") or "https://api.sume.com"
     api = httpx.AsyncClient(
         base_url=base_url.rstrip("/").removesuffix("/v1"),
         headers={"Authorization": f"Bearer {api_key}"},
         timeout=60,
     )
-    storage = httpx.AsyncClient(timeout=60)
     settings = {"model": options.model, "prompt": options.prompt, "duration": options.duration}
-    animator = Animator(api, storage, settings, options.take)
-    places = asyncio.Semaphore(options.jobs)
+    return Animator(sume_transport.enable(api), storage, settings, options.take)
+
+
+async def animate_all(animator: Animator, images: list[Path], videos: Path, at_once: int) -> int:
+    """Returns how many images failed."""
+    places = asyncio.Semaphore(at_once)
 
     async def succeeds(image: Path, progress: tqdm) -> bool:
         async with places:
             try:
                 # The whole name, so that cat.jpg and cat.png do not share a video.
-                await animator.animate(image, options.videos / f"{image.name}.mp4")
+                await animator.animate(image, videos / f"{image.name}.mp4")
                 succeeded = True
-            except (sume_transport.SumeError, httpx.HTTPError, OSError) as error:
+            except Exception as error:  # one image must not stop the rest
                 reason = "".join(traceback.format_exception_only(error))  # str() omits the notes
                 progress.write(f"{image.name}: {reason.strip()}", file=sys.stderr)
                 succeeded = False
         progress.update()
         return succeeded
 
-    async with sume_transport.enable(api), sume_transport.enable(storage):
+    async with animator.api, animator.storage:
         with tqdm(total=len(images), unit="video") as progress, logging_redirect_tqdm():
             outcomes = await asyncio.gather(*(succeeds(image, progress) for image in images))
     return outcomes.count(False)
@@ -135,13 +138,17 @@ def main() -> int:
     if not (api_key := os.environ.get("SUME_API_KEY", "").strip()):
         sys.exit("Set SUME_API_KEY to your Sume API key.")
     try:
+        animator = connect(api_key, options)
+    except ValueError as error:
+        sys.exit(str(error))
+    try:
         if not (images := images_in(options.images)):
             sys.exit(f"There is no JPEG, PNG or WebP file in {options.images}.")
         options.videos.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         sys.exit(f"Cannot use the folder {error.filename}: {error.strerror}.")
     try:
-        failed = asyncio.run(animate_all(images, options, api_key))
+        failed = asyncio.run(animate_all(animator, images, options.videos, options.jobs))
     except KeyboardInterrupt:
         print("Stopped. Jobs already sent still run: rerun to collect them.", file=sys.stderr)
         return 130

@@ -155,15 +155,16 @@ def test_odd_file_names_each_get_their_own_video(sandbox, batch, photos):
 
 
 @pytest.mark.parametrize(
-    ("api_key", "files", "complaint"),
+    ("environment", "files", "complaint"),
     [
-        ("", ["a.jpg"], "Set SUME_API_KEY"),
-        ("a-key", None, "photos: No such file or directory"),
-        ("a-key", ["notes.txt"], "no JPEG, PNG or WebP file"),
+        ({"SUME_API_KEY": ""}, ["a.jpg"], "Set SUME_API_KEY"),
+        ({"SUME_API_BASE_URL": "no scheme"}, ["a.jpg"], "SUME_API_BASE_URL must be a URL"),
+        ({}, None, "photos: No such file or directory"),
+        ({}, ["notes.txt"], "no JPEG, PNG or WebP file"),
     ],
 )
-def test_a_missing_key_or_folder_is_one_line(sandbox, batch, photos, api_key, files, complaint):
-    batch.environment["SUME_API_KEY"] = api_key
+def test_a_wrong_setting_or_folder_is_a_line(sandbox, batch, photos, environment, files, complaint):
+    batch.environment |= environment
     if files:
         fill(photos, *files)
 
