@@ -48,7 +48,7 @@ _SIGNING = (
 _RULES = (
     _Rule(
         ("sume_",),
-        r"sume_(?<!resume_)(?<!assume_)(?<!consume_)(?:live|test)_",
+        r"sume_(?<!(?<![a-z])(?:re|as)sume_)(?<!(?<![a-z])consume_)(?:live|test)_",
         r"(?<=[a-z]_)[\w-]{16,}",  # in capitals, it is the name of a variable
     ),
     _Rule(("mcp_", "whsec_"), r"mcp_(?:at|rt|ac|dc)_|whsec_", r"(?<=[a-z]_)[\w.~+/=-]{8,}(?<!\.)"),

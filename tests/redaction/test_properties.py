@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import string
 from functools import reduce
 from unittest.mock import patch
@@ -90,7 +91,7 @@ def shows_secret(text):
 @quickly
 @given(noise, planted, noise, layers, noise, noise)
 def test_no_secret_survives(before, secret, after, encodings, outside_before, outside_after):
-    if before.lower().endswith(("re", "as", "con")):
+    if re.search(r"(?<![a-z])(re|as|con)\Z", before.lower()):
         before += " "  # or it would spell a word such as "resume_live_"
     text = f"{outside_before} {encoded(before + secret + after, encodings)}{outside_after}"
     assert not shows_secret(redact_text(text))
