@@ -78,7 +78,7 @@ def report(journal: str | None, job_id: str) -> None:
             raise Failure(f"Sume has no job {job_id} for this API key.")
         events = sume.get(root, f"/v1/jobs/{job_id}/events")
     job = reply.job
-    facts: dict[str, Any] = vars(explain.job_failed(job, reply, None)) if job.failed else {}
+    facts: dict[str, Any] = vars(explain.job_failed(job, reply, {})) if job.failed else {}
     facts |= {
         "job_id": job_id,
         "status": job.status,

@@ -32,11 +32,10 @@ _attached_by_install: "weakref.WeakSet[Any]" = weakref.WeakSet()
 class _Router:
     def __init__(self, client: Any, guard: Guard | None) -> None:
         self.guard = guard  # None: whichever `install` has set
-        self._client = weakref.ref(client)
+        self._client = client
 
     def __call__(self, url: Any) -> Any:
-        client = self._client()
-        inner = getattr(client.__class__, _ROUTES)(client, url)
+        inner = getattr(self._client.__class__, _ROUTES)(self._client, url)
         guard = self.guard or (None if isinstance(inner, Guarded) else _installed)
         return Guarded(inner, guard) if guard else inner
 

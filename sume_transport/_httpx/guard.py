@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from .._report.errors import APIError, library_of, with_response
+from .._report.errors import APIError, library_of, scrub, with_response
 from .._report.logs import start_redacting
 from .._report.redaction import learn_credential
 from .._report.telemetry import Telemetry
@@ -101,11 +101,13 @@ def _credential(request: Any) -> str:
             secret = value.decode("latin-1").strip().rpartition(" ")[2]
             learn_credential(secret)
             if not _HEADER_VALUE.fullmatch(value):
-                raise library_of(request).LocalProtocolError(
+                error = library_of(request).LocalProtocolError(
                     f"The {name.decode()} header was not sent: its key is empty, or has a line"
                     " break, a stray space or a character that is not ASCII. If you read the key"
                     " from a file, strip() it."
                 )
+                scrub(error)
+                raise error
             secrets.append(secret)
     return digest(*secrets)
 
@@ -133,7 +135,8 @@ def _deliver(outcome: Outcome, request: Any, settings: Settings) -> Any:
         request.extensions[REDIRECTED] = True  # httpx hands these on to the next request
     if outcome.error:
         response.raise_for_status = partial(_raise, outcome.error, response)
-    raises_error = reply.not_sent or (settings.raise_on == "any" and reply.status >= 400)
+    gave_up_waiting = reply.not_sent and not reply.named_job_id  # Sume has said nothing at all
+    raises_error = gave_up_waiting or (settings.raise_on == "any" and reply.status >= 400)
     error = outcome.failure or (outcome.error if raises_error else None)
     if error is None or settings.raise_on == "never":
         return response

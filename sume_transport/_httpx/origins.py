@@ -63,7 +63,7 @@ def origin_of(url: Any) -> str:
 def _root(setting: str, text: str) -> tuple[str, str]:
     """The origin, and the path that a gateway may put before /v1."""
     try:
-        url = httpx.URL(text.strip("'\""))
+        url = httpx.URL(str(httpx.URL(text.strip("'\""))))  # twice, for HTTPS://host:443
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host:

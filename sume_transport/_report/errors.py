@@ -40,6 +40,7 @@ class SumeError(Exception):
     job_id: str | None = None
     idempotency_key: str | None = None
     action: Action | None = None
+    retry_after: float | None = None
 
     def __init__(self, message: str = "", **facts: Any) -> None:
         Exception.__init__(self, message)
@@ -59,7 +60,6 @@ class JobFailed(SumeError):
     category: str | None = None
     stage: str | None = None
     retryable: bool | None = None
-    retry_after: float | None = None
     public_reason: str | None = None
     next_action: str | None = None
     submit_request_id: str | None = None
@@ -86,7 +86,6 @@ class APIError(SumeError, httpx.HTTPStatusError):
     status_code: int | None = None
     code: str | None = None
     category: str | None = None
-    retry_after: float | None = None
 
 
 class InsufficientCredits(APIError):

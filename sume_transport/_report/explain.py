@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._sume.advice import Action, next_step
+from .._sume.advice import WORTH_A_RETRY, Action, next_step
 from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
 from .._sume.values import as_amount, as_objects, as_text
-from ..journals import Record
 from . import errors
 from .redaction import printable
 
@@ -35,6 +34,10 @@ _CONFLICT = (
     " The key belongs to a request with another body. Read that job, or use a new key: your own,"
     ' or extensions={"sume": {"fresh": True}}.'
 )
+_CHARGED = (
+    "Sume has kept the charge, so the same request gets this job back. To pay for another, send it"
+    ' with extensions={"sume": {"fresh": True}}, or under a new operation name'
+)
 _STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
 
 OPERATION_IN_USE = "Another call was still sending this operation when max_wait ran out"
@@ -48,22 +51,24 @@ THROWAWAY_KEYS = (
 )
 
 
-def job_failed(job: Job, reply: Reply, record: Record | None) -> errors.JobFailed:
+def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> errors.JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
-    facts |= {"request_id": reply.request_id, "action": job.action, **_ids(job.id, record)}
+    facts |= {"request_id": reply.request_id, "action": job.action, **ids}
     reasons = (facts["public_reason"], _facts(job.error, "message")["message"])
     what = f"Sume job failed with {facts['category'] or 'no category given'}"
     what += f" at stage {facts['stage']}" if facts["stage"] else ""
     news = dict.fromkeys(text for text in reasons if text not in (None, facts["category"]))
     what += "".join(f": {reason}" for reason in news)
-    return errors.JobFailed(_sentences(what, facts), **facts)
+    advice = _CHARGED if job.charged and job.action in WORTH_A_RETRY else None
+    return errors.JobFailed(_sentences(what, facts, advice), **facts)
 
 
 def api_error(
     reply: Reply, now: float, *, key: str | None, named: bool, transfer: bool
 ) -> errors.APIError:
     kind, action = _classify(reply)
+    stale_link = transfer and reply.status in (403, 404)
     facts = _facts(reply.error, "code", "category", "stage", "next_action")
     facts |= {
         "status_code": reply.status,
@@ -71,7 +76,7 @@ def api_error(
         "job_id": reply.job.id if reply.job else reply.named_job_id,
         "idempotency_key": key,
         "retry_after": reply.retry_after(now),
-        "action": action,
+        "action": "fix_input" if stale_link else action,
     }
     who = "Sume's storage" if transfer else "Sume"
     what = f"{who} answered {reply.status} {facts['code'] or ''}".rstrip()
@@ -81,7 +86,7 @@ def api_error(
         what += f": {printable(message)}"
     for field in as_objects(reply.details.get("errors"))[:5]:
         what += f" [{printable(field.get('path'), 60)}: {printable(field.get('message'), 120)}]"
-    text = _sentences(what, facts, _STALE_LINK if transfer and reply.status in (403, 404) else None)
+    text = _sentences(what, facts, _STALE_LINK if stale_link else None)
     if reply.conflict and facts["job_id"]:
         text += _NAMED_CONFLICT if named else _CONFLICT
     elif reply.out_of_funds and named:
@@ -89,15 +94,14 @@ def api_error(
     return kind(text, **facts)
 
 
-def job_canceled(job: Job, reply: Reply, record: Record | None) -> errors.JobCanceled:
-    facts = {"request_id": reply.request_id, "action": "stop", **_ids(job.id, record)}
+def job_canceled(reply: Reply, ids: Mapping[str, Any]) -> errors.JobCanceled:
+    facts = {"request_id": reply.request_id, "action": "stop", **ids}
     advice = "submit a new job if you still want the result"
     return errors.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 
-def wait_timeout(timeout: float, job_id: str, record: Record | None) -> errors.WaitTimeout:
-    facts = {"action": "poll_first", **_ids(job_id, record)}
-    facts["request_id"] = facts["submit_request_id"]
+def wait_timeout(timeout: float, ids: Mapping[str, Any]) -> errors.WaitTimeout:
+    facts = {"action": "poll_first", "request_id": ids.get("submit_request_id"), **ids}
     what = f"Stopped waiting after {timeout:g} s. The job still runs, and still bills"
     advice = "call wait() with this job id, or cancel the job"
     return errors.WaitTimeout(_sentences(what, facts, advice), **facts)
@@ -123,13 +127,14 @@ def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
     return f"The job may exist (Idempotency-Key {key}). {advice}"
 
 
-def takeover(key: str, state: str, job_id: str | None) -> str:
+def takeover(key: str, state: str, job_id: str | None, operation: str | None) -> str:
     earlier = {
         "failed": f"whose job failed ({job_id})",
         "waiting": f"whose process ended while it waited ({job_id})",
         "abandoned": f"whose wait was cut short ({job_id})",
     }.get(state, "that got no answer")
-    return f"Taking over Idempotency-Key {printable(key)} from an identical submit {earlier}."
+    submit = f"a submit of operation {operation!r}" if operation else "an identical submit"
+    return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
 
 
 def history(job: Job, reply: Reply | None) -> dict[str, Any]:
@@ -160,14 +165,6 @@ def _classify(reply: Reply) -> tuple[type[errors.APIError], Action]:
         return errors.APIError, "fix_input"
     passing = {"next_action": "retry_later"} if reply.status >= 500 or reply.status == 408 else {}
     return errors.APIError, next_step(passing | {k: v for k, v in reply.error.items() if v != ""})
-
-
-def _ids(job_id: str | None, record: Record | None) -> dict[str, Any]:
-    return {
-        "job_id": job_id,
-        "idempotency_key": record and record.key,
-        "submit_request_id": record and record.request_id,
-    }
 
 
 def _facts(error: Mapping[str, Any], *names: str) -> dict[str, Any]:

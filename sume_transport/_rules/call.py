@@ -112,7 +112,8 @@ class Call:
     def with_reason(self, result: Result) -> Flow[Job | None]:
         """The job that a reply shows, read again if it has failed with no reason given."""
         job = job_in(result)
-        if job and job.id and job.failed and not job.error and self.target.route.shows_failure:
+        asks = self.target.route.shows_failure and not self.watch  # wait makes that read itself
+        if asks and job and job.id and job.failed and not job.error:
             fuller = job_in((yield from self.read_job(job.id)))
             return fuller if fuller and fuller.failed else job
         return job
@@ -147,7 +148,7 @@ class Call:
         )
         failure = error = None
         if job and job.failed and route.shows_failure:
-            failure = explain.job_failed(job, result, record)
+            failure = explain.job_failed(job, result, self.process.ids_of(job_id))
             self._count_failure(job, known)
         if not result.ok:
             now = self.clock.now()
@@ -160,7 +161,7 @@ class Call:
         return Outcome(result, info, job, failure, error)
 
     def _count_failure(self, job: Job, known: KnownJob | None) -> None:
-        if known and not known.counted:
+        if known and not known.counted and (job.error or not self.watch):
             known.counted = True
             self.trace.count_failure(job)
 
@@ -256,4 +257,4 @@ def job_in(result: Result) -> Job | None:
 def _not_sent(hold: Hold, now: float) -> Reply:
     code = "queue_full" if hold.reason == "queue_full" else "rate_limited"
     retry_after = 0 if hold.on_others else hold.until - now
-    return stand_ins.not_sent(code, _OUT_OF_TIME[hold.reason], retry_after=retry_after)
+    return stand_ins.gave_up(code, _OUT_OF_TIME[hold.reason], retry_after)

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from .._report.errors import JournalError
@@ -16,7 +17,8 @@ from .steps import Flow, Work
 T = TypeVar("T")
 
 MOST_OWED = 10_000  # chores; past this the oldest go, and their keys stay as they were
-REST = 10.0  # seconds after a failure in which only a submit tries the journal
+REST = 10.0  # seconds after a failure in which no call but a submit waits on the journal
+FIRST_RETURN = 0.5  # seconds until chores are tried again unasked; doubles up to REST
 
 
 class Clerk:
@@ -28,13 +30,15 @@ class Clerk:
         self._owed: deque[Callable[[], object]] = deque(maxlen=MOST_OWED)
         self._problem: str | None = None
         self._failed_at = -math.inf
+        self._coming_back = False
 
     def owe(self, chore: Callable[[], object]) -> None:
         self._owed.append(chore)
 
-    def flush(self) -> Flow[None]:
+    def flush(self, unwinding: BaseException | None = None) -> Flow[None]:
         """Catch up now if the journal is well. Its trouble never reaches this caller."""
-        if self._owed and not (self._problem and self._clock.monotonic() < self._failed_at + REST):
+        resting = self._problem and self._clock.monotonic() < self._failed_at + REST
+        if self._owed and not resting and not isinstance(unwinding, GeneratorExit):
             yield Work(self.catch_up)
 
     def catch_up(self) -> None:
@@ -67,3 +71,15 @@ class Clerk:
         if not self._problem and self._owed:
             logger.warning("%s Keys will be brought up to date when it is back.", problem)
         self._problem, self._failed_at = problem, self._clock.monotonic()
+        if self._owed and not self._coming_back:
+            self._coming_back = True
+            self._clock.call_later(FIRST_RETURN, partial(self._come_back, FIRST_RETURN))
+
+    def _come_back(self, waited: float) -> None:
+        """An idle process must not keep a key from others for longer than the outage."""
+        self.catch_up()
+        with self._lock:
+            self._coming_back = bool(self._owed and self._problem)
+            if self._coming_back:
+                pause = min(waited * 2, REST)
+                self._clock.call_later(pause, partial(self._come_back, pause))

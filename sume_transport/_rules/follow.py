@@ -7,7 +7,7 @@ from .._report.errors import JobCanceled, JobFailed, SumeError, with_response
 from .._report.telemetry import Trace
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
 from .._sume.replies import Job, Reply
-from ..journals import Record, State
+from ..journals import State
 from .call import Outcome, Watch
 from .keys import Keys, Ticket, state_after
 from .process import KnownJob, Process
@@ -41,6 +41,7 @@ class Follower:
         self._released: Ticket | None = None
 
     def wait(self, job_id: str) -> Flow[Job]:
+        self._job_id = job_id
         return self._watching(self._wait(job_id))
 
     def run(self, resubmits: int) -> Flow[Job]:
@@ -60,8 +61,7 @@ class Follower:
             yield from clerk.flush()
         except BaseException as error:
             clerk.owe(partial(self._stop_watching, self._state_after(error)))
-            if not isinstance(error, GeneratorExit):
-                yield from clerk.flush()
+            yield from clerk.flush(error)
             raise
         return job
 
@@ -73,14 +73,14 @@ class Follower:
         return state_after(self._failed) if self._failed else "abandoned"
 
     def _stop_watching(self, state: State) -> None:
-        submitted = self.watch.ticket and self.watch.ticket.stored
-        if self._released:
-            self._keys.settle(self._released, state)
-        elif job_id := submitted.job_id if submitted else self._job_id:
+        ticket = self.watch.ticket
+        job_id = ticket.stored.job_id if ticket and ticket.stored else self._job_id
+        if job_id and not self._released:
             self._released = self._keys.stop_watching(job_id, state)
+        elif ticket := self._released or (ticket if self._job_id is None else None):
+            self._keys.settle(ticket, state)  # to open it again, or for a result with no job
 
     def _wait(self, job_id: str) -> Flow[Job]:
-        self._job_id = job_id
         known = self._process.jobs.ensure(job_id, KnownJob)
 
         def take_up() -> None:
@@ -101,7 +101,7 @@ class Follower:
                 slow = failure.action == "retry_slowly"
                 backoff = (FIRST_SLOW_RESUBMIT if slow else FIRST_RESUBMIT) * 2 ** min(done, 8)
                 pause = max(failure.retry_after or 0, backoff if slow else 0) or backoff
-                if not (failure.action in WORTH_A_RETRY and self._confirmed and pause < self._left):
+                if not self._worth_a_retry() or pause >= self._left:
                     raise
                 reason = str(failure.action)
             jitter = self._process.random.random() * min(pause, self._left - pause) / 4
@@ -109,6 +109,10 @@ class Follower:
                 yield Pause(pause + jitter)
             self._trace.describe(resubmits=done + 1)
         return (yield from self._submit_and_follow())
+
+    def _worth_a_retry(self) -> bool:
+        job = self._failed
+        return bool(job and job.action in WORTH_A_RETRY and self._confirmed and not job.charged)
 
     def _submit_and_follow(self) -> Flow[Job]:
         self._failed = None
@@ -137,7 +141,7 @@ class Follower:
             self._failed = job
             raise (yield from self._failure(job_id, job, reply))
         if job.status == "canceled":
-            raise explain.job_canceled(job, reply, self._record(job_id))
+            raise explain.job_canceled(reply, self._process.ids_of(job_id))
         return job
 
     def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[Job, Reply]]:
@@ -161,7 +165,7 @@ class Follower:
             if left:
                 yield Pause(min(pause, left))
             if left <= floor:
-                raise explain.wait_timeout(self._timeout, job_id, self._record(job_id))
+                raise explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
             outcome = yield from self._read(path, True)
 
     def _look_again(self, job_id: str, job: Job, reply: Reply) -> Flow[tuple[Job, Reply]]:
@@ -183,7 +187,7 @@ class Follower:
         return job, reply
 
     def _failure(self, job_id: str, job: Job, reply: Reply) -> Flow[JobFailed]:
-        failure = explain.job_failed(job, reply, self._record(job_id))
+        failure = explain.job_failed(job, reply, self._process.ids_of(job_id))
         outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
@@ -202,10 +206,6 @@ class Follower:
         if job.status != self._status:
             self._status = job.status
             yield Notify(job.status)
-
-    def _record(self, job_id: str) -> Record | None:
-        known = self._process.jobs.get(job_id)
-        return known.record if known else None
 
 
 def finished_without_job(reply: Reply, key: str | None) -> Job:

@@ -26,18 +26,14 @@ class Fingerprint(NamedTuple):
     def __str__(self) -> str:
         return f"{self.credential}.{self.request}"
 
+    def of_unknown_request(self) -> "Fingerprint":
+        """For an operation's key once two bodies have used it: either may have made its job."""
+        return self._replace(request="")
+
     @classmethod
     def parse(cls, text: str) -> "Fingerprint":
         credential, _, request = text.partition(".")
         return cls(credential, request)
-
-
-class Content(NamedTuple):
-    """What we keep of a body once it has been read."""
-
-    digest: str
-    whole: bool
-    names_webhook: bool
 
 
 def digest(*parts: str | bytes) -> str:
@@ -49,8 +45,10 @@ def digest(*parts: str | bytes) -> str:
     return hashed.hexdigest()[:32]
 
 
-def examine(body: Body) -> Content:
-    """Digest a body so that the order of JSON keys and multipart boundaries do not count."""
+def examine(body: Body) -> tuple[str, bool]:
+    """A digest in which JSON key order and multipart boundaries do not count, and whether the
+    body names a webhook.
+    """
     content, fields = body.content, {}
     if boundary := _BOUNDARY.search(body.content_type):
         content = content.replace(b"--" + boundary[1].encode(), b"--")
@@ -61,13 +59,23 @@ def examine(body: Body) -> Content:
         except RecursionError:
             content = body.content
     webhook = bool(fields.get("webhook_url")) or fields.get("mode") == "webhook"
-    return Content(digest(content), body.whole, webhook)
+    return digest(content), webhook
 
 
 class Name(NamedTuple):
     parts: tuple[str, ...]
     any_body: bool
     outer: "Name | None"
+
+
+class Submission(NamedTuple):
+    """What a submit asks for, once its body has been read."""
+
+    fingerprint: Fingerprint
+    name: Name | None
+    callers_key: str | None
+    whole: bool  # the fingerprint covers all of the body
+    names_webhook: bool
 
 
 current_name: ContextVar[Name | None] = ContextVar("sume_transport.operation", default=None)

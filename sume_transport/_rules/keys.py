@@ -13,9 +13,8 @@ from .._sume.replies import Job
 from ..journals import Journal, Record, State
 from .clerk import Clerk
 from .clock import Clock
-from .identity import operation_key
+from .identity import Fingerprint, operation_key
 
-OPERATION_PATIENCE = 120.0  # seconds for which a call has its operation to itself
 MOST_ACCEPTED = 100_000  # keys that become "waiting" when their process does
 
 _OWNED = ("sending", "accepted", "waiting")
@@ -34,17 +33,14 @@ class Ticket:
     previous: Record | None = None  # what the claim replaced
     claimed: Record | None = None
     stored: Record | None = None  # what the journal holds now, unless someone has taken it
+    in_doubt: tuple[Record | None, ...] = ()  # a write that raised, and may have happened
     rival: Record | None = None  # an open key for this request, which a caller's key passed over
-    ended: bool = False
+    took_over: bool = False
+    ended: bool = False  # the call wants no more of it
 
     @property
     def inherited(self) -> bool:
         return self.previous is not None and self.previous.state != "unused"
-
-    @property
-    def took_over(self) -> bool:
-        was_open = self.previous and self.previous.state in (*_FOR_TAKING, "failed")
-        return bool(was_open) and self.previous != self.carried
 
 
 def state_after(job: Job) -> State:
@@ -69,6 +65,7 @@ class Keys:
             previous = self._predecessor(ticket)
             if ticket.kind == "named" and previous and self._in_use(previous):
                 return None
+            ticket.took_over = previous != ticket.carried and self._orphaned(previous)
             record = self._revised(_successor(previous, ticket.draft), "sending", owner)
             # Noted first: a swap that raises may still have happened, and must then be undone.
             ticket.previous, ticket.claimed, ticket.stored = previous, record, record
@@ -115,6 +112,9 @@ class Keys:
             if state == record.state or self._journal.swap(record, self._moved(record, state)):
                 break
         return record
+
+    def reopen(self, record: Record) -> None:
+        self._journal.swap(None, self._moved(record, "waiting"))
 
     def watch(self, job_id: str) -> Record | None:
         """`wait` looks after the job from now on, unless a living process is doing so."""
@@ -176,9 +176,13 @@ class Keys:
             self._journal.swap(record, None)
         return None
 
+    def _orphaned(self, record: Record | None) -> bool:
+        if record is None or record.state not in (*_FOR_TAKING, "failed"):
+            return False
+        return record.operation is None or not self._alive(record)
+
     def _in_use(self, record: Record) -> bool:
-        recent = self._clock.now() < record.updated + OPERATION_PATIENCE
-        return record.state == "sending" and recent and self._alive(record)
+        return record.state == "sending" and self._alive(record)
 
     def _alive(self, record: Record) -> bool:
         return record.owner is not None and self._journal.alive(record.owner)
@@ -187,8 +191,13 @@ class Keys:
         return record.owner == self._journal.owner()
 
     def _put(self, ticket: Ticket, record: Record | None) -> None:
+        assert ticket.claimed
+        if ticket.in_doubt and (found := self._journal.get(ticket.claimed.id)) in ticket.in_doubt:
+            ticket.stored = found
+        ticket.in_doubt = (record,)
         if (ticket.stored or record) and self._journal.swap(ticket.stored, record):
             ticket.stored = record
+        ticket.in_doubt = ()
 
     def _moved(self, record: Record, state: State) -> Record | None:
         if state in _CLOSED and record.operation is None:
@@ -226,11 +235,10 @@ def _successor(previous: Record | None, draft: Record) -> Record:
     draft = replace(draft, id=previous.id, key=previous.key, generation=previous.generation)
     if previous.state == "unused":
         return draft
-    return replace(
-        draft,
-        created=previous.created,
-        job_id=previous.job_id,
-        request_id=previous.request_id,
-        # An operation's job belongs to the body that made it, whatever is sent now.
-        fingerprint=previous.fingerprint if previous.job_id else draft.fingerprint,
-    )
+    earlier, ours = Fingerprint.parse(previous.fingerprint), Fingerprint.parse(draft.fingerprint)
+    if previous.job_id:  # the job belongs to the body that made it, whatever is sent now
+        ours = earlier
+    elif previous.state in _FOR_TAKING and earlier.request != ours.request:
+        ours = ours.of_unknown_request()
+    draft = replace(draft, created=previous.created, fingerprint=str(ours))
+    return replace(draft, job_id=previous.job_id, request_id=previous.request_id)

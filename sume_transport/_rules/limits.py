@@ -85,9 +85,12 @@ class JobQueue:
         if not self.room:
             self.refused_until = max(self.refused_until, now + hint)
 
-    def ended(self, job_id: str) -> None:
-        if self.own.discard(job_id):
-            self._ended += 1
-            self.refused_until = self.looks_full_until = -math.inf
-            # Sume's last figure may have counted this place already.
-            self.room = max(self.room, min(self.room + 1, self._places - len(self.own)))
+    def ended(self, job_id: str, now: float) -> None:
+        if not self.own.discard(job_id):
+            return
+        self._ended += 1
+        spare = self._places - len(self.own)
+        self.room = max(self.room, min(self.room + 1, spare))
+        # With no place to spare, the news is late, and Sume's last figure has counted it already.
+        doubt = min(self._last_hint, LONGEST_GUESS) if spare <= 0 else 0
+        self.refused_until, self.looks_full_until = -math.inf, now + doubt

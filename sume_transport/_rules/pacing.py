@@ -114,7 +114,7 @@ class Pacer:
 
     def job_ended(self, job_id: str) -> None:
         with self._lock:
-            self._queue.ended(job_id)
+            self._queue.ended(job_id, self._clock.monotonic())
             self._advance_line()
 
     def _land(self, turn: Turn) -> None:

@@ -24,6 +24,7 @@ class KnownJob:
     unfinished_reads: int = 0
     reported: State | None = None  # what the journal last heard of it from us
     held_elsewhere: bool = False  # by another living process, which may yet die
+    unheard: Record | None = None  # closed, though the caller who was waiting has no result yet
     counted: bool = False  # its failure is in the metrics
 
 
@@ -52,6 +53,14 @@ class Process:
         return self._keys.ensure(
             id(store), lambda: Keys(store, self.clock, self.random, waiting=self._waiting)
         )
+
+    def ids_of(self, job_id: str | None) -> dict[str, str | None]:
+        """The ids that an error about this job can give."""
+        known = self.jobs.get(job_id or "")
+        if not (known and known.record):
+            return {"job_id": job_id}
+        key, request_id = known.record.key, known.record.request_id
+        return {"job_id": job_id, "idempotency_key": key, "submit_request_id": request_id}
 
     def begin_waiting(self) -> Flow[None]:
         if not self._waiting:

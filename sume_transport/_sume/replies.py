@@ -51,8 +51,21 @@ class Job:
     @property
     def refunded(self) -> bool:
         """The charge is final, and nothing was captured."""
+        return self._final_cents == 0
+
+    @property
+    def billed(self) -> bool:
+        """Money is reserved or captured."""
+        return bool(self.raw.get("usage_summary")) and not self.refunded
+
+    @property
+    def charged(self) -> bool:
+        return bool(self._final_cents)
+
+    @property
+    def _final_cents(self) -> float | None:
         usage = as_object(self.raw.get("usage_summary"))
-        return usage.get("final") is True and as_amount(usage.get("captured_usd_cents")) == 0
+        return as_amount(usage.get("captured_usd_cents")) if usage.get("final") is True else None
 
 
 class Limits(NamedTuple):

@@ -27,9 +27,24 @@ def replay(read: Reply, root: str) -> Reply:
     return Reply(_SUBMIT, 200, headers, {"data": data})
 
 
-def not_sent(code: str, message: str, *, retry_after: float = 0, **details: Any) -> Reply:
-    """The refusal that Sume would give, for a request that never left."""
-    status = {"idempotency_conflict": 409, "job_unreadable": 502}.get(code, 429)
+def conflict(job_id: str | None) -> Reply:
+    message = "This key has a job, made by a request with another body"
+    return _refusal(409, "idempotency_conflict", message, {}, job_id=job_id)
+
+
+def unreadable_job(job_id: str | None) -> Reply:
+    message = "This key has a job, and Sume's record of it could not be read"
+    return _refusal(502, "job_unreadable", message, {}, job_id=job_id)
+
+
+def gave_up(code: str, message: str, retry_after: float = 0) -> Reply:
+    """For a request whose turn did not come in time."""
     headers = {"retry-after": str(math.ceil(retry_after))} if retry_after > 0 else {}
+    return _refusal(409 if code == "idempotency_conflict" else 429, code, message, headers)
+
+
+def _refusal(
+    status: int, code: str, message: str, headers: dict[str, str], **details: Any
+) -> Reply:
     error = {"code": code, "message": message, "details": {"not_sent": True, **details}}
     return Reply(_SUBMIT, status, headers, {"error": error}, not_sent=True)

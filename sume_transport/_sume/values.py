@@ -53,7 +53,8 @@ def parse_retry_after(value: str, date: str | None, now: float) -> float | None:
         return seconds
     if (until := _timestamp(value)) is None:
         return None
-    return max(0.0, until - (_timestamp(date or "") or now))
+    sent = _timestamp(date or "")
+    return max(0.0, until - (now if sent is None else sent))
 
 
 def _timestamp(http_date: str) -> float | None:

@@ -1,0 +1,148 @@
+"""Offering a key to Sume, and judging what it brings back from an earlier call."""
+
+from typing import NamedTuple
+
+from .._sume import stand_ins
+from .._sume.advice import WORTH_A_RETRY
+from .._sume.replies import Job, Reply
+from ..journals import Record
+from .call import Call, job_in
+from .identity import Fingerprint, Submission
+from .keys import Ticket
+from .steps import Flow, Lost, Result
+
+SURE_KEY_LIFETIME = 600.0  # seconds; the retries of one call count on as much
+SECOND_LOOK = 2.0  # seconds between two reads of a job that has timed out
+
+
+class Spent(NamedTuple):
+    """The key can only ever bring this answer back, and has cost nothing."""
+
+    answer: Result
+
+
+class Offer:
+    def __init__(
+        self, call: Call, what: Submission, ticket: Ticket, record: Record, *, renewed: bool
+    ) -> None:
+        self._call = call
+        self._what = what
+        self._ticket = ticket
+        self._record = record
+        self._renewed = renewed
+        self._any_body = bool(what.name and what.name.any_body)
+        self.borrowed = False  # the answer is a job that another body may have made
+
+    def make(self) -> Flow[Result | Spent]:
+        record, ticket = self._record, self._ticket
+        if record.job_id and ticket.kind != "callers" and self._must_read_first():
+            read = yield from self._read(record.job_id)
+            if not (_missing(read) or self._may_send_after(job_in(read))):
+                return (yield from self._answer_from(read, changed=self._changed()))
+        result = yield from self._call.send(
+            record.key,
+            key_used=ticket.inherited or ticket.kind in ("named", "callers"),
+            needs_place=record.job_id is None or self._follows_failure(),
+        )
+        if isinstance(result, Lost) or ticket.kind == "callers":
+            return result
+        if result.out_of_funds:
+            return (yield from self._after_no_funds(result))
+        if result.conflict:
+            return (yield from self._after_conflict(result))
+        return (yield from self._after_failure(result))
+
+    def _after_no_funds(self, reply: Reply) -> Flow[Result | Spent]:
+        if self._call.unsure or not self._ticket.inherited:
+            return reply
+        if job_id := self._record.job_id:
+            read = yield from self._read(job_id)
+            if not _missing(read):
+                return (yield from self._answer_from(read, changed=self._changed()))
+        return Spent(reply) if self._may_be_spent() else reply
+
+    def _after_conflict(self, reply: Reply) -> Flow[Result | Spent]:
+        ours = self._what.name or self._ticket.inherited or self._call.unsure
+        if not (ours and reply.named_job_id):
+            return reply
+        read, changed = (yield from self._read(reply.named_job_id)), self._changed()
+        if not job_in(read) and (_missing(read) or (changed and not self._any_body)):
+            return reply
+        return (yield from self._answer_from(read, changed=changed, conflict=reply))
+
+    def _after_failure(self, reply: Reply) -> Flow[Result | Spent]:
+        job = reply.job
+        earlier = job and (reply.replayed or job.id == self._record.job_id)
+        if not (job and job.id and job.failed and earlier and self._may_be_spent()):
+            return reply
+        read = yield from self._call.read_job(job.id)  # a submit's reply never shows a refund
+        return (yield from self._answer_from(read, changed=False)) if job_in(read) else reply
+
+    def _answer_from(
+        self, read: Result, *, changed: bool, conflict: Reply | None = None
+    ) -> Flow[Result | Spent]:
+        """What Sume would answer, by a fresh read of the key's job."""
+        call, job = self._call, job_in(read)
+        if job and job.id and job.action == "poll_first" and self._spends(job, changed):
+            if call.left > 0:
+                yield from call.pause("confirm_failure", min(SECOND_LOOK, call.left))
+            job = job_in(read := (yield from self._read(job.id)))
+        if isinstance(read, Lost) or read.status >= 400:
+            return read
+        if job is None:
+            job_id = conflict.named_job_id if conflict else self._record.job_id
+            return stand_ins.unreadable_job(job_id)
+        self.borrowed = changed
+        answer = stand_ins.replay(read, call.target.root)
+        if changed and not self._any_body:
+            answer = conflict or stand_ins.conflict(job.id)
+        return Spent(answer) if self._spends(job, changed) else answer
+
+    def _read(self, job_id: str) -> Flow[Result]:
+        return self._call.read_job(job_id, attempts=self._call.settings.max_attempts)
+
+    def _must_read_first(self) -> bool:
+        """Whether to send the key blind might buy a second job, or could only get a 409."""
+        pointless = self._any_body and self._changed()
+        return pointless or self._follows_failure() or not self._sume_remembers()
+
+    def _may_send_after(self, job: Job | None) -> bool:
+        """Sume may run a failed job's key again, which is safe only if that job is not billed."""
+        free = job is not None and job.failed and not job.billed
+        return free and self._sume_remembers() and not self._changed()
+
+    def _sume_remembers(self) -> bool:
+        call, record = self._call, self._record
+        return (
+            call.target.route.repeatable
+            and call.clock.now() < record.created + SURE_KEY_LIFETIME
+            and Fingerprint.parse(record.fingerprint).credential == call.target.credential
+        )
+
+    def _follows_failure(self) -> bool:
+        previous = self._ticket.previous
+        resubmitted = previous is not None and previous == self._ticket.carried  # by run
+        return previous is not None and (previous.state == "failed" or resubmitted)
+
+    def _changed(self) -> bool:
+        """False only if the key's job, should it have one, was made by this very request."""
+        what, previous = self._what, self._ticket.previous
+        if what.name is None or not what.whole:
+            return not what.whole
+        used = previous and (previous.job_id or previous.state in ("sending", "unanswered"))
+        request = Fingerprint.parse(self._record.fingerprint).request
+        return not used or request != what.fingerprint.request
+
+    def _may_be_spent(self) -> bool:
+        if self._what.name is None:
+            return self._ticket.inherited
+        # With no record of it here, an operation's key may still be from an earlier call.
+        return not self._renewed and (self._ticket.inherited or not self._call.unsure)
+
+    def _spends(self, job: Job, changed: bool) -> bool:
+        worth_it = job.action in WORTH_A_RETRY or (changed and self._what.name is not None)
+        return job.failed and job.refunded and worth_it and self._may_be_spent()
+
+
+def _missing(read: Result) -> bool:
+    return isinstance(read, Reply) and read.status == 404
