@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import sume_transport
 from sume_transport._report.logs import stop_redacting
 from sume_transport._rules import process
-from sume_transport.testing import Sandbox, isolated
+from sume_transport.testing import Readings, Sandbox, isolated
 
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
 from .support import AUTH, Caller, Scripts, http
@@ -44,8 +44,8 @@ def skipping(journal_path):
 
 
 @pytest.fixture
-def sandbox():
-    return Sandbox()
+def sandbox(request):
+    return Sandbox(readings=Readings(**getattr(request, "param", {})))
 
 
 @pytest.fixture

@@ -8,7 +8,10 @@ import textwrap
 import time
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
+
+import pytest
 
 import sume_transport
 from sume_transport._rules import process
@@ -22,6 +25,7 @@ AUTH = {"authorization": f"Bearer {Sandbox.API_KEY}"}
 VIDEO = "/v1/video-router/generate"
 MUSIC = "/v1/music-router/generate"  # not known to honour the key
 FOX = {"prompt": "a fox", "duration": 5}
+BOTH = (False, True)
 PATIENCE = 30  # seconds before a test gives up on something that should happen at once
 
 
@@ -130,8 +134,15 @@ class Scripts:
                 script.kill()
 
     def run(self, code, *arguments, exit_code=0):
+        return self.python(*self._command(code, arguments)[1:], exit_code=exit_code)
+
+    def run_plain(self, code):
+        """With nothing imported or enabled first."""
+        return self.python("-c", textwrap.dedent(code))
+
+    def python(self, *arguments, exit_code=0):
         done = subprocess.run(
-            self._command(code, arguments),
+            [sys.executable, *map(str, arguments)],
             env=self.environment,
             text=True,
             capture_output=True,
@@ -142,3 +153,16 @@ class Scripts:
 
     def _command(self, code, arguments):
         return [sys.executable, "-c", _PRELUDE + textwrap.dedent(code), *map(str, arguments)]
+
+
+def readings(**unknowns):
+    """Runs a test under every combination of these readings of what Sume does not document."""
+    combinations = [
+        dict(zip(unknowns, values, strict=True)) for values in product(*unknowns.values())
+    ]
+    return pytest.mark.parametrize(
+        "sandbox",
+        combinations,
+        indirect=True,
+        ids=lambda chosen: "-".join(map(str, chosen.values())),
+    )

@@ -1,0 +1,64 @@
+"""The package as a whole: its names, its layers and its import."""
+
+import ast
+from importlib.util import resolve_name
+
+import sume_transport
+import sume_transport.journals
+import sume_transport.testing
+
+from .support import ROOT
+
+# From the rules out to the edge. Each may import only those before it.
+LAYERS = "_recent _sume _report journals _settings _rules _httpx _pending testing _cli".split()
+
+
+def test_the_exported_names():
+    assert sume_transport.__all__ == [
+        *("APIError", "AsyncSumeTransport", "CallInfo", "IdempotencyConflict"),
+        *("InsufficientCredits", "Job", "JobCanceled", "JobFailed", "JournalError", "OpenKey"),
+        *("ProviderCapacityExceeded", "QueueFull", "RateLimited", "SumeError", "SumeTransport"),
+        *("WaitTimeout", "enable", "install", "next_step", "operation", "pending", "redact"),
+        *("run", "run_async", "uninstall", "wait", "wait_async"),
+    ]
+    public = {name for name in vars(sume_transport) if not name.startswith("_")}
+    assert public == {*sume_transport.__all__, "journals", "testing"}
+    assert sume_transport.journals.__all__ == ["Journal", "Record", "State"]
+    assert sume_transport.testing.__all__ == ["Readings", "Sandbox", "faults", "isolated"]
+
+
+def test_imports_point_one_way():
+    backwards = []
+    for layer in LAYERS:
+        place = ROOT / "sume_transport" / layer
+        for file in list(place.glob("*.py")) or [place.with_suffix(".py")]:
+            package = ".".join(file.parent.relative_to(ROOT).parts)
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.level:
+                    module = resolve_name("." * node.level + (node.module or ""), package)
+                    if set(module.split(".")[1:2]) & set(LAYERS[LAYERS.index(layer) + 1 :]):
+                        backwards.append((file.name, module))
+    assert backwards == []
+
+
+def test_import_does_no_io_and_patches_nothing(scripts):
+    script = """
+        import logging, sys, threading, httpx, wrapt, opentelemetry.trace
+
+        def state():
+            kinds = (logging.Filterer, httpx.Client, httpx.AsyncClient)
+            return [dict(vars(kind)) for kind in kinds]
+
+        def audit(event, arguments):
+            opens_data = event == "open" and ".py" not in str(arguments[0])
+            if opens_data or event.startswith(("socket.", "sqlite3.", "subprocess.")):
+                print(event, arguments)
+
+        before, sys.dont_write_bytecode = state(), True
+        sys.addaudithook(audit)
+        import sume_transport
+        assert state() == before and threading.active_count() == 1
+        lazy = {"sqlite3", "redis", "httpx2", "trio", "sume_transport.testing", "opentelemetry.sdk"}
+        assert not lazy & set(sys.modules)
+        """
+    assert scripts.run_plain(script).stdout == ""
