@@ -24,12 +24,14 @@ class Recording:
         self.provider = TracerProvider(resource=Resource.create({"service.name": service}))
         self.provider.add_span_processor(SimpleSpanProcessor(self._spans))
 
+    def spans(self) -> list[Any]:
+        return sorted(self._spans.get_finished_spans(), key=lambda span: span.start_time or 0)
+
     def print_and_send(self) -> None:
         if self.provider is None:
             print(f"   To see it, {_INSTALL}, which brings the OpenTelemetry SDK.")
             return
-        spans = sorted(self._spans.get_finished_spans(), key=lambda span: span.start_time or 0)
-        children = defaultdict(list)
+        spans, children = self.spans(), defaultdict(list)
         for span in spans:
             children[span.parent and span.parent.span_id].append(span)
         for scene in (span for root in children[None] for span in children[root.context.span_id]):
