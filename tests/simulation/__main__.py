@@ -1,0 +1,73 @@
+"""python -m tests.simulation COUNT, or --seed N for the story of one schedule."""
+
+import argparse
+import logging
+import multiprocessing
+import sys
+import time
+import traceback
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from sume_transport._rules import process
+
+from .callers import Application
+from .oracle import Oracle, Violation
+from .schedule import Schedule
+
+
+class Verdict(NamedTuple):
+    seed: int
+    broken: str | None  # the rule
+    excuses: Counter
+    story: str
+
+
+def play(seed):
+    schedule, broken, excuses, outer = Schedule(seed), None, Counter(), process.current()
+    oracle = Oracle(schedule)
+    logging.disable(logging.WARNING)  # every takeover is one
+    try:
+        Application(schedule, oracle).run()
+        excuses = oracle.audit()
+    except Violation as violation:
+        broken, detail = violation.args
+        schedule.story.append(f"BROKEN: {broken}: {detail}")
+    except Exception:
+        broken = "crash"
+        schedule.story.append(traceback.format_exc())
+    finally:
+        logging.disable(logging.NOTSET)
+        process.replace_current(outer)
+    return Verdict(seed, broken, excuses, "\n".join(schedule.story))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation")
+    parser.add_argument("count", type=int, nargs="?", default=1000)
+    parser.add_argument("--seed", type=int, help="replay one schedule")
+    arguments = parser.parse_args()
+    if arguments.seed is not None:
+        verdict = play(arguments.seed)
+        print(verdict.story, *(f"excused: {excuse}" for excuse in verdict.excuses), sep="\n")
+        return bool(verdict.broken)
+
+    began, excuses, failures = time.monotonic(), Counter(), defaultdict(list)
+    with multiprocessing.Pool() as pool:
+        for verdict in pool.imap(play, range(arguments.count), chunksize=200):
+            excuses += verdict.excuses
+            if verdict.broken:
+                failures[verdict.broken].append(verdict)
+    for rule, verdicts in failures.items():
+        verdicts.sort(key=lambda verdict: len(verdict.story))
+        seeds = [verdict.seed for verdict in verdicts[:10]]
+        print(f"{verdicts[0].story}\n{len(verdicts)} broke {rule!r}; the shortest: {seeds}\n")
+    for excuse, count in excuses.most_common():
+        print(f"{count:7} excused: {excuse}")
+    broken = sum(map(len, failures.values()))
+    print(f"{arguments.count} schedules, {broken} broken, {time.monotonic() - began:.0f} s")
+    return bool(broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,134 @@
+"""What a seed decides: what is wanted, how Sume behaves, and what goes wrong."""
+
+import math
+from random import Random
+from typing import NamedTuple
+
+from sume_transport.testing import Readings, Sandbox, faults
+
+from .loop import Loop
+
+VIDEO = "/v1/video-router/generate"  # of these three, the only one known to honour the key
+MUSIC = "/v1/music-router/generate"
+IMAGES = "/v1/images"  # answers with the result, and no job
+
+READINGS = {
+    "failed_key_reruns": (False, True),
+    "remembers_402": (False, True),
+    "compares_bytes": (False, True),
+    "dedupes_all_routes": (False, True),
+    "overlap": ("replay", "conflict", "duplicate"),
+    "key_lifetime": (math.inf, math.inf, 5400, 300),
+    "key_scope": ("account", "credential", "route"),
+    "status_has_job": (False, True),
+    "replay_status": (200, 202),
+    "refunds": (True, True, False),
+}
+SANDBOXES = {
+    "job_seconds": (0, 3, 10, 45, 200),
+    "latency": (0, 0.3, 7),
+    "queue_places": (None, None, 1, 2),
+    "rate_limit": (None, None, 1, 3),
+    "limit_headers": (False, True),
+    "balance_usd": (None, None, None, 0, 1),
+}
+FAULTS = {
+    "no connection": faults.refuse_connection(),
+    "request dropped": faults.drop_request(),
+    "reply dropped": faults.drop_reply(),
+    "reply cut": faults.cut_reply(),
+    "reply slow": faults.hang(20),
+    "reply never comes": faults.hang(1000),
+    "gateway error": faults.reply(502, "<html>"),
+    "gateway error, though carried out": faults.reply(504, "<html>", after_accepting=True),
+    "gateway page, though carried out": faults.reply(200, "<html>", after_accepting=True),
+    **{code: faults.error(code) for code in ("internal_error", "provider_submission_failed")},
+    **{code: faults.error(code) for code in ("unauthorized", "invalid_request")},
+    **{
+        code: faults.error(code, retry_after=9)
+        for code in ("rate_limited", "provider_capacity_exceeded", "database_busy")
+    },
+}
+FULL_QUEUE = {
+    code: faults.error(code, retry_after=9) for code in ("queue_full", "concurrency_limit_reached")
+}
+PASSING_FAILURES = ("queue", "runtime_unavailable", "generation_timeout", "worker_timeout")
+FINAL_FAILURES = ("validation", "generation_rejected", "quota", "internal")
+CHANCES = {
+    "fault": (0, 0.15, 0.5),  # at each send
+    "failure": (0, 0, 0.4),  # at each submit
+    "death": (0, 0.01, 0.06),  # at each step, as is the next
+    "cancel": (0, 0.01, 0.06),
+    "outage": (0, 0, 0.04),  # at each use of the journal
+}
+
+
+class Order(NamedTuple):
+    """A request. Each take of an unnamed one wants a job; all the takes of a name want one."""
+
+    path: str
+    prompt: str
+    mode: str
+    name: str | None
+
+
+class Take(NamedTuple):
+    label: str
+    order: Order
+    style: str
+
+
+class Schedule:
+    def __init__(self, seed):
+        self.random = Random(seed)
+        self.loop = Loop()
+        readings, sume = self._draw(READINGS), self._draw(SANDBOXES)
+        self.sandbox = Sandbox(readings=Readings(**readings), clock=self.loop, **sume)
+        self.sandbox.poll_after = max(2, sume["job_seconds"] // 3)
+        self.hosts = self.pick(1, 2, 3)
+        self.shared_journal = self.random.random() < 0.85
+        orders = [self._order(number) for number in range(self.pick(1, 1, 2))]
+        labels = self.pick("A", "AB", "ABC", "ABCD")
+        self.takes = [self._take(label, self.pick(*orders)) for label in labels]
+        self._chances = self._draw(CHANCES)
+        self._troubles_left = self.pick(2, 4, 12)  # so that every take can be served in the end
+        setting = (f"Seed {seed}, shared journal: {self.shared_journal}", readings, sume)
+        self.story = [*map(str, setting), *map(str, self.takes)]
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def strikes(self, trouble):
+        struck = self._troubles_left > 0 and self.random.random() < self._chances[trouble]
+        self._troubles_left -= struck
+        return struck
+
+    def prepare_sume(self, is_submit):
+        """Decide how the next request goes. Gives the name of its fault, if it has one."""
+        if is_submit and self.strikes("failure"):
+            category = self.pick(*PASSING_FAILURES * 2, *FINAL_FAILURES)
+            recovery = self.pick(None, 5, 100) if category.endswith("timeout") else None
+            at_once = self.pick(False, False, True)
+            self.sandbox.fail_next(category, at_once=at_once, recovers_after=recovery)
+        if not self.strikes("fault"):
+            return None
+        name, fault = self.pick(*FAULTS.items(), *(FULL_QUEUE.items() if is_submit else ()))
+        self.sandbox.play(fault, on="any")
+        return name
+
+    def tell(self, who, what):
+        self.story.append(f"{self.loop.time:9.2f}  {who:6}{what}")
+
+    def _draw(self, table):
+        return {name: self.random.choice(choices) for name, choices in table.items()}
+
+    def _order(self, number):
+        named = not self.shared_journal or self.random.random() < 0.3
+        path = self.pick(VIDEO, VIDEO, VIDEO, VIDEO, MUSIC, MUSIC, IMAGES)
+        mode = self.pick("async", "async", "async", "async", "sync", "webhook")
+        prompt = "fox" if named else ("fox", "owl")[number]
+        return Order(path, prompt, mode, f"order-{number}" if named else None)
+
+    def _take(self, label, order):
+        style = self.pick("poll", "wait", "run", "hand_off")
+        return Take(label, order, "hand_off" if order.mode == "webhook" else style)
