@@ -1,0 +1,1 @@
+"""Measurements against the sandbox. docs/benchmarks.md has the method and the figures."""

@@ -1,0 +1,36 @@
+"""The sandbox's replies from a mock transport, which adds next to nothing to a timing."""
+
+import itertools
+import math
+import uuid
+
+import httpx
+
+from sume_transport.testing import Sandbox
+
+from .contenders import AUTHORIZATION, FOX, VIDEO
+
+
+def transport():
+    """Each POST makes a new job. Each GET shows the first of them, unfinished."""
+    with Sandbox(job_seconds=math.inf).client() as sume:
+        accepted = sume.post(VIDEO, json=FOX)
+        unfinished = sume.get(accepted.json()["data"]["status_url"])
+    first = accepted.json()["data"]["request_id"]
+    job_ids = itertools.chain([first], (f"job_{uuid.uuid4()}" for _ in itertools.count()))
+
+    def answer(request):
+        reply, content = unfinished, unfinished.content
+        if request.method == "POST":
+            reply = accepted
+            content = accepted.content.replace(first.encode(), next(job_ids).encode())
+        stream = httpx.ByteStream(content)  # still to be read, as a network's would be
+        return httpx.Response(reply.status_code, headers=reply.headers, stream=stream)
+
+    return httpx.MockTransport(answer)
+
+
+def client(over=None):
+    return httpx.Client(
+        transport=over or transport(), base_url="https://api.sume.com", headers=AUTHORIZATION
+    )
