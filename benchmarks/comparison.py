@@ -1,0 +1,65 @@
+"""Every fault story on every contender: what the ledger says, and what the program saw."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from tempfile import mkdtemp
+
+from sume_transport.testing import Sandbox
+
+from .contenders import REFUSALS, BodyHash, Ours, PlainHttpx, RandomKey, SumeClient
+from .processes import in_fresh_process, kill_when
+from .report import Row
+from .stories import STORIES
+
+CONTENDERS = (Ours, PlainHttpx, RandomKey, BodyHash, SumeClient)
+
+
+class Stage:
+    """One contender's sandbox and journal. Each program is a process of its own."""
+
+    def __init__(self, sandbox, contender):
+        self.sandbox = sandbox
+        self._contender = contender
+
+    def run(self, program):
+        return in_fresh_process(outcome_of, program, self._contender)
+
+    def kill_when(self, condition, program):
+        kill_when(condition, outcome_of, program, self._contender)
+
+
+def measure(folder):
+    with ThreadPoolExecutor(len(CONTENDERS)) as pool:
+        for story in STORIES:
+            endings = pool.map(partial(play, story, folder), CONTENDERS)
+            yield row(story, dict(zip(CONTENDERS, endings, strict=True)))
+
+
+def play(story, folder, kind):
+    sandbox = Sandbox()
+    with sandbox.serve() as url:
+        contender = partial(kind, url, f"{mkdtemp(dir=folder)}/journal")
+        outcome = story.play(Stage(sandbox, contender))
+    return sandbox.charges, outcome
+
+
+def outcome_of(program, contender):
+    try:
+        statuses = program(contender())
+    except REFUSALS as error:
+        return f"raised {type(error).__name__}"
+    return "done" if set(statuses) == {"completed"} else "failed, not raised"
+
+
+def row(story, endings):
+    def as_wanted(charges, outcome):
+        return charges == story.jobs and outcome.startswith(story.outcome)
+
+    def cell(charges, outcome):
+        text = f"{charges}, {outcome}"
+        return text if as_wanted(charges, outcome) else f"**{text}**"
+
+    results = {kind.name: cell(*ending) for kind, ending in endings.items()}
+    holds = as_wanted(*endings[Ours]) if story.promised else None
+    target = f"{story.jobs}, {story.outcome}" if story.promised else ""
+    return Row(story.name, {"Jobs wanted": str(story.jobs), **results}, target, holds)

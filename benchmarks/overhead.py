@@ -1,0 +1,118 @@
+"""What the library costs when nothing goes wrong."""
+
+import logging
+import os
+import subprocess
+import sys
+from functools import partial
+from statistics import median
+
+from httpx_retries import RetryTransport
+from opentelemetry import metrics, trace
+from opentelemetry.instrumentation.httpx import SyncOpenTelemetryTransport
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+
+import sume_transport
+
+from . import canned, hostile_text, transfers
+from .contenders import FOX, VIDEO, data
+from .processes import in_fresh_process
+from .report import Row, duration, ratio_row
+from .timing import compare, interleave, timer
+
+MOST_FOR_A_SUBMIT = 1.5e-3  # seconds
+
+
+def measure(folder):
+    peer = "against httpx-retries plus OpenTelemetry's httpx layer"
+    yield ratio_row(f"A poll with no SDK, {peer}", in_fresh_process(poll, folder / "a"), 0.9)
+    yield ratio_row("The same, with the SDK", in_fresh_process(poll_with_sdk, folder / "b"))
+    yield ratio_row("Another host's request, against httpx", in_fresh_process(other_host), 1.1)
+    yield ratio_row("A log line, against no redaction", in_fresh_process(log_line), 1.3)
+    yield from in_fresh_process(submits, folder)
+    yield from transfers.measure(folder)
+    yield ratio_row("Import, against httpx, wrapt and opentelemetry.trace", imports(folder), 1.3)
+    yield from hostile_text.measure()
+
+
+def poll(journal):
+    mock = canned.transport()
+    ours = sume_transport.enable(canned.client(mock), journal=journal)
+    peer = canned.client(RetryTransport(SyncOpenTelemetryTransport(mock)))
+    url = data(ours.post(VIDEO, json=FOX))["status_url"]
+    return compare(*(timer(partial(client.get, url), 20) for client in (ours, peer)), rounds=400)
+
+
+def poll_with_sdk(journal):
+    trace.set_tracer_provider(TracerProvider())
+    metrics.set_meter_provider(MeterProvider([InMemoryMetricReader()]))
+    return poll(journal)
+
+
+def other_host():
+    clients = sume_transport.enable(canned.client(), journal="memory"), canned.client()
+    for client in clients:
+        client.headers["authorization"] = "Bearer for-another-service"
+    url = "https://api.example.com/v2/items/42"
+    return compare(*(timer(partial(client.get, url), 20) for client in clients), rounds=400)
+
+
+def log_line():
+    layout = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+    logging.basicConfig(filename=os.devnull, level=logging.INFO, format=layout)
+    url = "https://api.sume.com/v1/jobs/job_3f2b8c1e-7a54-4d09-b6e1-92c0d5a7f318/status"
+    line = 'HTTP Request: %s %s "%s %d %s"', "GET", url, "HTTP/1.1", 200, "OK"
+    plain = timer(partial(logging.getLogger("httpx").info, *line), 200)
+
+    def redacted():
+        sume_transport.install(journal="memory")
+        seconds = plain()
+        sume_transport.uninstall()
+        return seconds
+
+    return compare(redacted, plain, rounds=400)
+
+
+def submits(folder):
+    image = "data:image/png;base64," + "iVBORw0K" * (5_000_000 // 8)
+    small, small_results = submit(folder, FOX, times=10, rounds=150)
+    _, large_results = submit(folder, {**FOX, "image_url": image}, times=1, rounds=30)
+    name = "A submit with a SQLite journal, against httpx, less the disk's sync"
+    target = f"at most {duration(MOST_FOR_A_SUBMIT)} more"
+    return [
+        Row(name, small_results, target, small <= MOST_FOR_A_SUBMIT),
+        Row("The same, with a 5 MB JSON body", large_results),
+    ]
+
+
+def submit(folder, body, times, rounds):
+    clients = sume_transport.enable(canned.client(), journal=folder / "c"), canned.client()
+    posts = [partial(client.post, VIDEO, json=body) for client in clients]
+    with (folder / "page").open("wb") as file:
+        calls = [*posts, partial(sync_one_page, file.fileno())]
+        samples = interleave(*(timer(call, times) for call in calls), rounds=rounds)
+    extra = median(ours - bare - sync for ours, bare, sync in samples)
+    ours, bare, sync = (duration(median(side)) for side in zip(*samples, strict=True))
+    return extra, {"Result": f"{duration(extra)} more ({ours} against {bare}; sync {sync})"}
+
+
+def sync_one_page(descriptor):
+    """The cheapest durable write there is, so that no more is taken off than the disk's due."""
+    os.pwrite(descriptor, bytes(4096), 0)
+    getattr(os, "fdatasync", os.fsync)(descriptor)
+
+
+def imports(folder):
+    def seconds_to_import(modules):
+        # httpx imports its command line if click is there, which would pad both sides.
+        code = (
+            "import sys, time; sys.modules['click'] = None; began = time.perf_counter();"
+            f" import {modules}; print(time.perf_counter() - began)"
+        )
+        command = [sys.executable, "-I", "-X", f"pycache_prefix={folder}", "-c", code]
+        return float(subprocess.check_output(command))
+
+    sides = ("sume_transport", "httpx, wrapt, opentelemetry.trace")
+    return compare(*(partial(seconds_to_import, modules) for modules in sides), rounds=20)
