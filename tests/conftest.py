@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import anyio.from_thread
@@ -16,6 +17,9 @@ from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
 from .support import AUTH, Caller, Scripts, http
 
 pytest_plugins = ["pytester"]
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

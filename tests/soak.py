@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -74,15 +75,17 @@ def soak(kills, journal, seed=0):
         jobs = {job["id"] for job in bought if job["input"]["prompt"] == task.name}
         excuses = [] if "named" in task.style else [k for k in task.kills if k in EXCUSED]
         if len(set(task.jobs)) < TAKES or len(jobs) > TAKES + len(excuses):
-            faults.append(f"{task.name} ({task.style}) bought {jobs}, and ended with {task.jobs}")
+            faults.append(f"{task}: bought {len(jobs)} jobs")
         excused.update(excuses[: len(jobs) - TAKES])
     return Report(landed, excused, len(bought), faults)
 
 
+@dataclass
 class Task:
-    def __init__(self, name, style):
-        self.name, self.style = name, style
-        self.jobs, self.kills = [], []
+    name: str
+    style: str
+    kills: list = field(default_factory=list)
+    jobs: list = field(default_factory=list)
 
     def attempt(self, url, journal, doom):
         """Run the takes that are left. `doom` is a count of words, then seconds until the kill."""
@@ -101,7 +104,7 @@ class Task:
         if doom and worker.exitcode == -signal.SIGKILL:
             self.kills.append(PLACES[words[-1].partition("_")[0]])
         elif worker.exitcode:
-            raise RuntimeError(f"{self.name} ({self.style}) failed or hung after {words}")
+            raise RuntimeError(f"{self} failed or hung after {words}")
 
     def _work(self, url, journal, pipe):
         logging.disable(logging.WARNING)  # every takeover is one

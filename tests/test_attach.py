@@ -123,14 +123,15 @@ def test_other_hosts_pass_untouched_and_unbuffered():
     assert read == []
 
 
+@pytest.mark.parametrize("root", ["https://gateway.test", API + "/gateway"])
 @pytest.mark.parametrize("headers", [AUTH, {"x-api-key": Sandbox.API_KEY}])
-def test_a_sume_key_sent_elsewhere_warns_once(sandbox, caplog, headers):
+def test_a_sume_key_sent_elsewhere_warns_once(sandbox, caplog, headers, root):
     client = enable(http.Client(transport=sandbox.transport(http), headers=headers))
     client.get(API + "/oauth/token")
     for _ in range(2):
-        client.post("https://gateway.test" + VIDEO)
+        client.post(root + VIDEO)
     (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert "https://gateway.test" in warning and "protection is off" in warning
+    assert f"{root}," in warning and "protection is off" in warning
 
 
 @pytest.mark.parametrize("status", [302, 307])

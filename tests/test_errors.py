@@ -74,6 +74,12 @@ def test_each_category_raises_wherever_it_shows(sandbox, connect, spans, place):
         assert [event.name for event in span.events] == ["exception"]
 
 
+def test_a_failure_that_is_not_retryable_still_names_its_remedy(sandbox, caller):
+    sandbox.fail_next("quota", at_once=True, retryable=False)
+    with pytest.raises(JobFailed, match="stop: do not just send it again; add funds"):
+        caller.submit()
+
+
 def test_a_poll_loop_cannot_swallow_a_failed_job():
     assert not issubclass(JobFailed, http.HTTPError)
 

@@ -119,6 +119,12 @@ def test_an_unknown_outcome_is_not_resent_where_the_key_may_be_ignored(sandbox, 
     assert sandbox.charges == 1
 
 
+def test_the_error_there_does_not_advise_a_blind_retry(sandbox, caller):
+    sandbox.play(faults.reply(504, after_accepting=True))
+    with pytest.raises(sume_transport.APIError, match="poll_first: look for the job"):
+        caller.submit(MUSIC).raise_for_status()
+
+
 def test_submit_paths_names_more_routes_that_honour_the_key(sandbox, connect):
     sandbox.play(faults.drop_reply())
     assert connect(submit_paths=[MUSIC]).submit(MUSIC).extensions["sume"].attempts == 2
@@ -266,6 +272,16 @@ def test_a_timed_out_job_that_recovers_is_not_bought_again(sandbox, caller):
             caller.submit()
     skip(20)
     assert caller.submit().json()["data"]["job"]["status"] == "completed"
+    assert sandbox.charges == 1
+
+
+@readings(failed_key_reruns=(True,))
+def test_a_rerun_job_whose_reply_was_lost_is_found_much_later(sandbox, caller):
+    sandbox.fail_next("queue", at_once=True)
+    caller.submit(raise_on="never")
+    lose_a_submit(sandbox, caller)
+    skip(3600)
+    assert job_id(caller.submit()) == sandbox.ledger[1].id
     assert sandbox.charges == 1
 
 

@@ -6,6 +6,7 @@ import socket
 import threading
 import traceback
 from contextlib import contextmanager, suppress
+from urllib.parse import parse_qs
 
 import h2.config
 import h2.connection
@@ -140,6 +141,13 @@ def test_the_causes_of_a_network_error_are_clean(skipping):
         client.post(API + VIDEO, headers={"x-api-key": ODD_KEY})
     shown = "".join(traceback.format_exception(raised.value))
     assert "cannot send" in shown and ODD_KEY not in shown and MEDIA_ID not in shown
+
+
+def test_a_signed_query_is_hidden_once_it_has_been_parsed(caplog):
+    sume_transport.SumeTransport()
+    query = http.URL(SIGNED).params
+    logging.getLogger("app").warning("%s %s", dict(query), parse_qs(str(query)))
+    assert "X-Amz-Signature" in caplog.text and SIGNATURE not in caplog.text
 
 
 @pytest.mark.parametrize("redact_logs", [False, True])

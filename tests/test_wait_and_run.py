@@ -128,8 +128,6 @@ def test_the_same_call_after_an_early_end_gets_the_same_job(sandbox, skipping, f
 def test_a_real_ctrl_c_and_the_same_call_again(sandbox, scripts):
     sandbox.job_seconds, sandbox.poll_after = math.inf, 0.05
     notebook = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             sume_transport.run(client, VIDEO, json=FOX)
         except KeyboardInterrupt:
@@ -257,8 +255,25 @@ def test_a_reply_that_is_already_the_result_is_a_finished_job(sandbox, caller):
     assert seen(sandbox, "status", "job") == []
 
 
-def test_a_reply_with_no_job_in_it_is_an_error_and_keeps_the_key(sandbox, caller):
-    sandbox.play(faults.reply(200, "<html>", after_accepting=True))
+def test_wait_reads_nothing_for_a_response_that_holds_the_finished_job(sandbox, caller):
+    assert caller.wait(caller.submit(json={**FOX, "mode": "sync"})).artifacts
+    assert len(sandbox.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [
+        (200, "<html>"),
+        (200, {"message": "maintenance"}),
+        (200, {"error": {"docs": "https://example.com"}}),
+        (200, {"data": None}),
+        (200, {"data": {"status": "queued", "poll": "https://example.com"}}),
+        (202, {"data": {"poll": "https://example.com"}}),
+    ],
+    ids=str,
+)
+def test_a_reply_with_no_job_or_result_is_an_error_and_keeps_the_key(sandbox, caller, status, body):
+    sandbox.play(faults.reply(status, body, after_accepting=True))
     with pytest.raises(sume_transport.SumeError, match="one may exist"):
         caller.run()
     caller.run()
@@ -308,6 +323,7 @@ def test_a_mistake_is_named_before_anything_is_sent(sandbox, skipping):
         (lambda: run(enable(client(http.AsyncClient)), VIDEO), "run_async"),
         (lambda: run(enable(client(base_url="https://example.com")), VIDEO), "not known as Sume"),
         (lambda: run(enable(client(base_url="")), VIDEO), "base_url"),
+        (lambda: run(enable(client()), "/video-router/generate"), "path under .*/v1"),
         (lambda: run(enable(client()), VIDEO, timeout=-1), "timeout"),
         (lambda: run(enable(client()), VIDEO, resubmits="2"), "resubmits"),
         (lambda: run(enable(client()), VIDEO, on_status="print"), "on_status"),

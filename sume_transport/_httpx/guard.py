@@ -9,7 +9,7 @@ from typing import Any
 
 from .._report.errors import APIError, library_of, scrub, with_response
 from .._report.logs import start_redacting
-from .._report.redaction import learn_credential
+from .._report.redaction import learn_credential, printable
 from .._report.telemetry import Telemetry
 from .._rules import process
 from .._rules.call import Call, Outcome, Target, Watch
@@ -29,6 +29,7 @@ WATCH = "sume.watch"  # request extensions, both
 REDIRECTED = "sume.redirected"
 
 _CREDENTIAL_NAMES = tuple(name.encode() for name in CREDENTIAL_HEADERS)
+_SUME_KEYS = (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_")
 _HEADER_VALUE = re.compile(rb"[!-~]([ -~]*[!-~])?")
 
 
@@ -54,7 +55,8 @@ class Guard:
             request = _without_credentials(request)
             place = place or (origins.transfer(method, url) if is_read(method) else None)
         if place is None:
-            self._warn_if_unprotected(request)
+            if _has_sume_key(request):
+                self._warn_of_unprotected(url)
             return request
         rewind = None if place.route.paid else rewinder(library_of(request), request.stream)
         target = Target(method, *place, _credential(request), resendable=rewind is not None)
@@ -81,16 +83,19 @@ class Guard:
             watch.outcome = outcome
         return _deliver(outcome, request, settings)
 
-    def _warn_if_unprotected(self, request: Any) -> None:
-        for _name, _lowered, value in request.headers._list:  # .raw would copy it
-            if value.startswith((b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_")):
-                if self.origins.root_of(request.url) is None:
-                    process.current().warn_once(
-                        f"A Sume API key was sent to {origins.origin_of(request.url)}, which is"
-                        " not known as Sume, so protection is off there. If it is Sume, name it"
-                        " in base_url= or SUME_API_BASE_URL."
-                    )
-                return
+    def _warn_of_unprotected(self, url: Any) -> None:
+        prefix, under_v1, _ = url.path.partition("/v1/")
+        if under_v1 or self.origins.root_of(url) is None:
+            place = origins.origin_of(url) + (printable(prefix) if under_v1 else "")
+            process.current().warn_once(
+                f"A Sume API key was sent to {place}, which is not known as Sume, so protection is"
+                " off there. If it is Sume, name it in base_url= or SUME_API_BASE_URL."
+            )
+
+
+def _has_sume_key(request: Any) -> bool:
+    headers = request.headers._list  # .raw would copy it, on every request to every host
+    return any(value.startswith(_SUME_KEYS) for _, _, value in headers)
 
 
 def _credential(request: Any) -> str:

@@ -110,6 +110,9 @@ class _Errand:
             if not job_id:
                 job.raise_for_status()
                 return finished_without_job(reply, info and info.idempotency_key)
+            if reply.job and reply.job.status == "completed" and reply.job.tells_its_end:
+                yield Notify(reply.job.status)
+                return reply.job  # its key has closed, so nothing may come between us and it
         else:
             given = job.id if isinstance(job, Job) else job
             job_id = as_id(given.strip() if isinstance(given, str) else None)
@@ -126,6 +129,9 @@ class _Errand:
         if not self._submit.url.host:
             raise ValueError(f"{self._name}() needs a whole URL, or a client with a base_url")
         with self._following(self._submit.url):
+            if not str(self._submit.url.copy_with(userinfo=b"")).startswith(f"{self._root}/v1/"):
+                path = printable(self._submit.url.path)
+                raise ValueError(f"{self._name}() needs a path under {self._root}/v1, not {path}")
             return (yield from self._follower.run(resubmits))
 
     def perform(self, step: Step) -> object:

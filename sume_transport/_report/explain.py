@@ -5,6 +5,7 @@ from typing import Any
 
 from .._sume.advice import WORTH_A_RETRY, Action, next_step
 from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
+from .._sume.routes import Route
 from .._sume.values import as_amount, as_objects, as_text
 from . import errors
 from .redaction import printable
@@ -38,6 +39,8 @@ _CHARGED = (
     "Sume has kept the charge, so the same request gets this job back. To pay for another, send it"
     ' with extensions={"sume": {"fresh": True}}, or under a new operation name'
 )
+_LOOK_FIRST = "look for the job with `sume-transport pending --check` before you send it again"
+_NO_SUCH_JOB = "check the job id, and that the job was made with this account and on this host"
 _STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
 
 OPERATION_IN_USE = "Another call was still sending this operation when max_wait ran out"
@@ -61,14 +64,21 @@ def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> errors.JobFail
     news = dict.fromkeys(text for text in reasons if text not in (None, facts["category"]))
     what += "".join(f": {reason}" for reason in news)
     advice = _CHARGED if job.charged and job.action in WORTH_A_RETRY else None
+    remedy = next_step({**job.error, "retryable": None})
+    if job.action == "stop" and remedy not in WORTH_A_RETRY:
+        advice = f"do not just send it again; {_ADVICE[remedy]}"
     return errors.JobFailed(_sentences(what, facts, advice), **facts)
 
 
 def api_error(
-    reply: Reply, now: float, *, key: str | None, named: bool, transfer: bool
+    reply: Reply, now: float, route: Route, *, key: str | None, named: bool, unsure: bool
 ) -> errors.APIError:
     kind, action = _classify(reply)
-    stale_link = transfer and reply.status in (403, 404)
+    advice = _NO_SUCH_JOB if reply.code == "job_not_found" else None
+    if route.transfer and reply.status in (403, 404):
+        action, advice = "fix_input", _STALE_LINK
+    elif route.paid and unsure and not route.repeatable:
+        action, advice = "poll_first", _LOOK_FIRST
     facts = _facts(reply.error, "code", "category", "stage", "next_action")
     facts |= {
         "status_code": reply.status,
@@ -76,9 +86,9 @@ def api_error(
         "job_id": reply.job.id if reply.job else reply.named_job_id,
         "idempotency_key": key,
         "retry_after": reply.retry_after(now),
-        "action": "fix_input" if stale_link else action,
+        "action": action,
     }
-    who = "Sume's storage" if transfer else "Sume"
+    who = "Sume's storage" if route.transfer else "Sume"
     what = f"{who} answered {reply.status} {facts['code'] or ''}".rstrip()
     if reply.not_sent:
         what = f"Not sent ({facts['code']})"
@@ -86,7 +96,7 @@ def api_error(
         what += f": {printable(message)}"
     for field in as_objects(reply.details.get("errors"))[:5]:
         what += f" [{printable(field.get('path'), 60)}: {printable(field.get('message'), 120)}]"
-    text = _sentences(what, facts, _STALE_LINK if stale_link else None)
+    text = _sentences(what, facts, advice)
     if reply.conflict and facts["job_id"]:
         text += _NAMED_CONFLICT if named else _CONFLICT
     elif reply.out_of_funds and named:
@@ -121,8 +131,7 @@ def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
     advice = (
         "Send the same request again: it gets the same key, and so the same job."
         if honours_key
-        else "This route is not known to honour the key, so it was not resent: look for the job"
-        " with `sume-transport pending --check` before you send the request again."
+        else f"This route is not known to honour the key, so it was not resent: {_LOOK_FIRST}."
     )
     return f"The job may exist (Idempotency-Key {key}). {advice}"
 

@@ -33,7 +33,10 @@ _IN_TOKEN = r"""[^\s"'<>\\,;&()\[\]{}]"""
 _NOT_A_WORD = rf"(?![A-Z]?[a-z.]{{1,15}}[!?:]?(?!{_IN_TOKEN}))"  # as in "Authorization: denied"
 _SPACE = r"[ \t+]"  # a form writes a space as a plus
 
-_HEADERS = ("authorization", "x-api-key", "x-sume-webhook-signature")
+_HEADERS = (
+    *("authorization", "x-api-key", "x-sume-webhook-signature"),
+    *("x-amz-signature", "x-goog-signature"),  # a signed URL's query, once it has been parsed
+)
 _HEADER_CUES = ("authorization", "-api-key", "_api_key", "signature")
 _HEADER = f"(?:{'|'.join(_HEADERS)})".replace("-", "[-_]")  # WSGI writes HTTP_X_API_KEY
 _COLON = rf" ?[:=]{_SPACE}{{0,8}}+"
@@ -63,7 +66,7 @@ _RULES = (
     # A header in quotes, as in a dict, a list of pairs or JSON.
     _Rule(
         _HEADER_CUES,
-        rf"""{_HEADER}(?:["']?{_COLON}|["'],{_SPACE}?)b?["'](?:{_SCHEME})?""",
+        rf"""{_HEADER}(?:["']?{_COLON}|["'],{_SPACE}?)\[?b?["'](?:{_SCHEME})?""",
         r"""[^"'\\\n]+""",
     ),
     # A header as it is sent.

@@ -152,7 +152,7 @@ class Call:
             self._count_failure(job, known)
         if not result.ok:
             now = self.clock.now()
-            error = explain.api_error(result, now, key=key, named=named, transfer=route.transfer)
+            error = explain.api_error(result, now, route, key=key, named=named, unsure=self.unsure)
             if note:
                 error.add_note(note)
         is_fault = result.status >= 400 and result.code != "job_not_completed"

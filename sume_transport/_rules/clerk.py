@@ -71,7 +71,7 @@ class Clerk:
         if not self._problem and self._owed:
             logger.warning("%s Keys will be brought up to date when it is back.", problem)
         self._problem, self._failed_at = problem, self._clock.monotonic()
-        if self._owed and not self._coming_back:
+        if not self._coming_back:  # even with nothing owed: the failing call is about to owe
             self._coming_back = True
             self._clock.call_later(FIRST_RETURN, partial(self._come_back, FIRST_RETURN))
 

@@ -209,8 +209,7 @@ class Follower:
 
 
 def finished_without_job(reply: Reply, key: str | None) -> Job:
-    """Some routes answer with the result itself."""
-    if not isinstance(reply.body, dict) or "job" in reply.data:
+    if not reply.is_result:
         raise explain.unreadable_submit(reply, key)
     return Job(None, "completed", reply.data or reply.body)
 

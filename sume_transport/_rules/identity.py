@@ -27,7 +27,7 @@ class Fingerprint(NamedTuple):
         return f"{self.credential}.{self.request}"
 
     def of_unknown_request(self) -> "Fingerprint":
-        """For an operation's key once two bodies have used it: either may have made its job."""
+        """For an operation's job that came back by `any_body`: we never saw what made it."""
         return self._replace(request="")
 
     @classmethod

@@ -13,7 +13,7 @@ from .._sume.replies import Job
 from ..journals import Journal, Record, State
 from .clerk import Clerk
 from .clock import Clock
-from .identity import Fingerprint, operation_key
+from .identity import operation_key
 
 MOST_ACCEPTED = 100_000  # keys that become "waiting" when their process does
 
@@ -235,10 +235,8 @@ def _successor(previous: Record | None, draft: Record) -> Record:
     draft = replace(draft, id=previous.id, key=previous.key, generation=previous.generation)
     if previous.state == "unused":
         return draft
-    earlier, ours = Fingerprint.parse(previous.fingerprint), Fingerprint.parse(draft.fingerprint)
-    if previous.job_id:  # the job belongs to the body that made it, whatever is sent now
-        ours = earlier
-    elif previous.state in _FOR_TAKING and earlier.request != ours.request:
-        ours = ours.of_unknown_request()
-    draft = replace(draft, created=previous.created, fingerprint=str(ours))
-    return replace(draft, job_id=previous.job_id, request_id=previous.request_id)
+    draft = replace(draft, created=previous.created, request_id=previous.request_id)
+    if previous.job_id is None:
+        return draft
+    # The job belongs to the body that made it, whatever is sent now.
+    return replace(draft, job_id=previous.job_id, fingerprint=previous.fingerprint)

@@ -35,14 +35,17 @@ class Offer:
 
     def make(self) -> Flow[Result | Spent]:
         record, ticket = self._record, self._ticket
+        needs_place = record.job_id is None
         if record.job_id and ticket.kind != "callers" and self._must_read_first():
-            read = yield from self._read(record.job_id)
-            if not (_missing(read) or self._may_send_after(job_in(read))):
+            job = job_in(read := (yield from self._read(record.job_id)))
+            # Sume may run a failed job's key again, which is safe only if that job is not billed.
+            needs_place = _missing(read) or bool(job and job.failed and not job.billed)
+            if not needs_place:
                 return (yield from self._answer_from(read, changed=self._changed()))
         result = yield from self._call.send(
             record.key,
             key_used=ticket.inherited or ticket.kind in ("named", "callers"),
-            needs_place=record.job_id is None or self._follows_failure(),
+            needs_place=needs_place,
         )
         if isinstance(result, Lost) or ticket.kind == "callers":
             return result
@@ -104,12 +107,7 @@ class Offer:
     def _must_read_first(self) -> bool:
         """Whether to send the key blind might buy a second job, or could only get a 409."""
         pointless = self._any_body and self._changed()
-        return pointless or self._follows_failure() or not self._sume_remembers()
-
-    def _may_send_after(self, job: Job | None) -> bool:
-        """Sume may run a failed job's key again, which is safe only if that job is not billed."""
-        free = job is not None and job.failed and not job.billed
-        return free and self._sume_remembers() and not self._changed()
+        return pointless or self._may_have_failed() or not self._sume_remembers()
 
     def _sume_remembers(self) -> bool:
         call, record = self._call, self._record
@@ -119,19 +117,22 @@ class Offer:
             and Fingerprint.parse(record.fingerprint).credential == call.target.credential
         )
 
-    def _follows_failure(self) -> bool:
+    def _may_have_failed(self) -> bool:
+        """A call that was cut short may itself have been the retry of a failure."""
         previous = self._ticket.previous
-        resubmitted = previous is not None and previous == self._ticket.carried  # by run
-        return previous is not None and (previous.state == "failed" or resubmitted)
+        if previous is None:
+            return False
+        resubmitted = previous == self._ticket.carried  # by run
+        return resubmitted or previous.state in ("failed", "sending", "unanswered")
 
     def _changed(self) -> bool:
         """False only if the key's job, should it have one, was made by this very request."""
-        what, previous = self._what, self._ticket.previous
+        what, record = self._what, self._record
         if what.name is None or not what.whole:
             return not what.whole
-        used = previous and (previous.job_id or previous.state in ("sending", "unanswered"))
-        request = Fingerprint.parse(self._record.fingerprint).request
-        return not used or request != what.fingerprint.request
+        # Another machine may have used an operation's key, unless the journal has seen its job.
+        maker = Fingerprint.parse(record.fingerprint).request if record.job_id else None
+        return maker != what.fingerprint.request
 
     def _may_be_spent(self) -> bool:
         if self._what.name is None:

@@ -178,7 +178,7 @@ class _Submit:
             keys.clerk.owe(partial(keys.give_back, ticket, self._state_if_refused(reply)))
         if reply and reply.status in (401, 403) and not reply.out_of_funds:
             _turned_away.set(_TurnedAway(ticket, self._what.fingerprint, call.target.source))
-        says_it_all = reply and (reply.conflict or reply.out_of_funds)
+        says_it_all = reply and (reply.conflict or reply.out_of_funds or reply.not_sent)
         may_exist = call.unsure or (ticket.inherited and not says_it_all)
         if reply and not may_exist:
             return ""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .advice import Action, next_step
 from .routes import Route
-from .values import as_amount, as_id, as_object, as_objects, as_text, parse_retry_after
+from .values import as_amount, as_id, as_object, as_objects, as_text, holds_media, parse_retry_after
 
 RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
@@ -108,7 +108,16 @@ class Reply:
     def legible(self) -> bool:
         """Sume's own answer, and not a blank or a gateway's page."""
         media = self.headers.get("content-type", "").startswith(("image/", "video/", "audio/"))
-        return isinstance(self.body, dict) or media or self.streaming
+        if isinstance(self.body, dict):
+            return not self.body.get("error") and isinstance(self.body.get("data", {}), dict | list)
+        return media or self.streaming
+
+    @property
+    def is_result(self) -> bool:
+        """Some routes answer with the finished media, as a link or inline, and no job."""
+        promised = self.status == 202 and not self.replayed
+        done = not promised and self.data.get("status") in (None, "completed")
+        return done and self.legible and "job" not in self.data and holds_media(self.body)
 
     @property
     def code(self) -> str | None:

@@ -8,6 +8,9 @@ from typing import Any
 
 from .routes import ID
 
+_LINKS = ("https://", "http://", "data:")
+_LONGEST_PROSE = 1000
+
 
 def parse_json(content: bytes) -> Any:
     try:
@@ -43,6 +46,18 @@ def as_amount(*values: object) -> float | None:
             if 0 <= amount < math.inf:
                 return amount
     return None
+
+
+def holds_media(value: object) -> bool:
+    """Whether there is a link anywhere in it, or text as long as only an encoded file would be."""
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, str) and (item.startswith(_LINKS) or len(item) > _LONGEST_PROSE):
+            return True
+    return False
 
 
 def parse_retry_after(value: str, date: str | None, now: float) -> float | None:
