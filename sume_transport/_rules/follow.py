@@ -38,7 +38,7 @@ class Follower:
         self._job_id: str | None = None
         self._failed: Job | None = None
         self._confirmed = False
-        self._released: Ticket | None = None
+        self._released: list[Ticket] = []
 
     def wait(self, job_id: str) -> Flow[Job]:
         self._job_id = job_id
@@ -52,18 +52,25 @@ class Follower:
         return max(0.0, self._deadline - self._clock.monotonic())
 
     def _watching(self, flow: Flow[Job]) -> Flow[Job]:
-        """The key closes only when the caller hears how the job ended."""
-        clerk = self._keys.clerk
         try:
             yield from self._process.begin_waiting()
             job = yield from flow
-            clerk.owe(partial(self._stop_watching, "closed"))
-            yield from clerk.flush()
         except BaseException as error:
-            clerk.owe(partial(self._stop_watching, self._state_after(error)))
+            yield from self._let_go(self._state_after(error), error)
+            raise
+        yield from self._let_go("closed")
+        return job
+
+    def _let_go(self, state: State, unwinding: BaseException | None = None) -> Flow[None]:
+        """The key closes only if the caller gets to hear how the job ended."""
+        clerk = self._keys.clerk
+        try:
+            clerk.owe(partial(self._stop_watching, state))
+            yield from clerk.flush(unwinding)
+        except BaseException as error:
+            clerk.owe(partial(self._stop_watching, "abandoned"))
             yield from clerk.flush(error)
             raise
-        return job
 
     def _state_after(self, error: BaseException) -> State:
         if not (isinstance(error, SumeError) and error.job_id and error.job_id == self._job_id):
@@ -75,10 +82,12 @@ class Follower:
     def _stop_watching(self, state: State) -> None:
         ticket = self.watch.ticket
         job_id = ticket.stored.job_id if ticket and ticket.stored else self._job_id
-        if job_id and not self._released:
-            self._released = self._keys.stop_watching(job_id, state)
-        elif ticket := self._released or (ticket if self._job_id is None else None):
-            self._keys.settle(ticket, state)  # to open it again, or for a result with no job
+        if self._released:
+            self._keys.settle(self._released[-1], state)
+        elif job_id:
+            self._keys.stop_watching(job_id, state, self._released)
+        elif ticket:  # a result with no job
+            self._keys.settle(ticket, state)
 
     def _wait(self, job_id: str) -> Flow[Job]:
         known = self._process.jobs.ensure(job_id, KnownJob)

@@ -27,7 +27,7 @@ class Fingerprint(NamedTuple):
         return f"{self.credential}.{self.request}"
 
     def of_unknown_request(self) -> "Fingerprint":
-        """For an operation's job that came back by `any_body`: we never saw what made it."""
+        """For an operation's job that a conflict has named: we never saw what made it."""
         return self._replace(request="")
 
     @classmethod

@@ -13,7 +13,7 @@ from .._sume.replies import Job
 from ..journals import Journal, Record, State
 from .clerk import Clerk
 from .clock import Clock
-from .identity import operation_key
+from .identity import Fingerprint, operation_key
 
 MOST_ACCEPTED = 100_000  # keys that become "waiting" when their process does
 
@@ -36,11 +36,18 @@ class Ticket:
     in_doubt: tuple[Record | None, ...] = ()  # a write that raised, and may have happened
     rival: Record | None = None  # an open key for this request, which a caller's key passed over
     took_over: bool = False
+    found_job: bool = False  # the key has a job that the journal did not know of
     ended: bool = False  # the call wants no more of it
 
     @property
     def inherited(self) -> bool:
         return self.previous is not None and self.previous.state != "unused"
+
+    def note_job(self, job_id: str | None, maker: Fingerprint) -> None:
+        """However the call ends, the journal must hear of the job, for Sume may forget the key."""
+        if self.claimed and job_id != self.claimed.job_id:
+            self.claimed = replace(self.claimed, job_id=job_id, fingerprint=str(maker))
+            self.found_job = True
 
 
 def state_after(job: Job) -> State:
@@ -80,7 +87,9 @@ class Keys:
 
     def give_back(self, ticket: Ticket, state: State) -> None:
         """The call has changed nothing at Sume: an inherited key is as it was."""
-        if ticket.inherited:
+        if ticket.found_job:
+            self.settle(ticket, "abandoned")
+        elif ticket.inherited:
             self._put(ticket, ticket.previous)
         else:
             self.settle(ticket, state)
@@ -124,14 +133,15 @@ class Keys:
                 break
         return record
 
-    def stop_watching(self, job_id: str, state: State) -> Ticket | None:
-        """Gives a ticket by which the key can be opened again, should the caller never hear."""
+    def stop_watching(self, job_id: str, state: State, released: list[Ticket]) -> None:
+        """`released` gets a ticket that can open the key again, even if the write raises."""
         while (record := self._journal.find(job_id)) and record.state in _FOLLOWED:
             if state == "abandoned" and self.held_elsewhere(record):
                 break
-            if self._journal.swap(record, moved := self._moved(record, state)):
-                return Ticket("random", record, claimed=record, stored=moved)
-        return None
+            released.append(ticket := Ticket("random", record, claimed=record, stored=record))
+            self.settle(ticket, state)
+            if ticket.stored is not record:
+                break
 
     def held_elsewhere(self, record: Record) -> bool:
         return not self._mine(record) and self._alive(record)

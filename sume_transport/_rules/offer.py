@@ -22,26 +22,27 @@ class Spent(NamedTuple):
 
 
 class Offer:
-    def __init__(
-        self, call: Call, what: Submission, ticket: Ticket, record: Record, *, renewed: bool
-    ) -> None:
+    def __init__(self, call: Call, what: Submission, ticket: Ticket, *, renewed: bool) -> None:
         self._call = call
         self._what = what
         self._ticket = ticket
-        self._record = record
         self._renewed = renewed
         self._any_body = bool(what.name and what.name.any_body)
-        self.borrowed = False  # the answer is a job that another body may have made
+
+    @property
+    def _record(self) -> Record:
+        assert self._ticket.claimed
+        return self._ticket.claimed
 
     def make(self) -> Flow[Result | Spent]:
         record, ticket = self._record, self._ticket
-        needs_place = record.job_id is None
-        if record.job_id and ticket.kind != "callers" and self._must_read_first():
-            job = job_in(read := (yield from self._read(record.job_id)))
-            # Sume may run a failed job's key again, which is safe only if that job is not billed.
-            needs_place = _missing(read) or bool(job and job.failed and not job.billed)
-            if not needs_place:
+        needs_place = True
+        if record.job_id and ticket.kind != "callers":  # sent blind, the key might buy another job
+            read = yield from self._read(record.job_id)
+            job = job_in(read)
+            if not (_missing(read) or (job and self._worth_sending(job))):
                 return (yield from self._answer_from(read, changed=self._changed()))
+            needs_place = job is None or job.failed
         result = yield from self._call.send(
             record.key,
             key_used=ticket.inherited or ticket.kind in ("named", "callers"),
@@ -68,6 +69,9 @@ class Offer:
         ours = self._what.name or self._ticket.inherited or self._call.unsure
         if not (ours and reply.named_job_id):
             return reply
+        sent = self._what.fingerprint  # only a name lets two different requests share a key
+        maker = sent.of_unknown_request() if self._what.name else sent
+        self._ticket.note_job(reply.named_job_id, maker)
         read, changed = (yield from self._read(reply.named_job_id)), self._changed()
         if not job_in(read) and (_missing(read) or (changed and not self._any_body)):
             return reply
@@ -89,13 +93,12 @@ class Offer:
         if job and job.id and job.action == "poll_first" and self._spends(job, changed):
             if call.left > 0:
                 yield from call.pause("confirm_failure", min(SECOND_LOOK, call.left))
-            job = job_in(read := (yield from self._read(job.id)))
+            read = yield from self._read(job.id)
+            job = job_in(read)
         if isinstance(read, Lost) or read.status >= 400:
             return read
         if job is None:
-            job_id = conflict.named_job_id if conflict else self._record.job_id
-            return stand_ins.unreadable_job(job_id)
-        self.borrowed = changed
+            return stand_ins.unreadable_job(self._record.job_id)
         answer = stand_ins.replay(read, call.target.root)
         if changed and not self._any_body:
             answer = conflict or stand_ins.conflict(job.id)
@@ -104,26 +107,17 @@ class Offer:
     def _read(self, job_id: str) -> Flow[Result]:
         return self._call.read_job(job_id, attempts=self._call.settings.max_attempts)
 
-    def _must_read_first(self) -> bool:
-        """Whether to send the key blind might buy a second job, or could only get a 409."""
-        pointless = self._any_body and self._changed()
-        return pointless or self._may_have_failed() or not self._sume_remembers()
-
-    def _sume_remembers(self) -> bool:
+    def _worth_sending(self, job: Job) -> bool:
+        """Sume's own answer is fuller than ours, but only some keys are safe to ask it with."""
         call, record = self._call, self._record
+        if job.failed:  # Sume may run it again
+            return not job.billed
         return (
             call.target.route.repeatable
             and call.clock.now() < record.created + SURE_KEY_LIFETIME
             and Fingerprint.parse(record.fingerprint).credential == call.target.credential
+            and not (self._any_body and self._changed())  # that could only get a 409
         )
-
-    def _may_have_failed(self) -> bool:
-        """A call that was cut short may itself have been the retry of a failure."""
-        previous = self._ticket.previous
-        if previous is None:
-            return False
-        resubmitted = previous == self._ticket.carried  # by run
-        return resubmitted or previous.state in ("failed", "sending", "unanswered")
 
     def _changed(self) -> bool:
         """False only if the key's job, should it have one, was made by this very request."""

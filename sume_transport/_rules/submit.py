@@ -61,7 +61,6 @@ class _Submit:
         self._keys = call.keys
         self._what = what
         self._ticket = self._new_ticket(self._earlier_ticket())
-        self._borrowed = False
 
     def run(self) -> Flow[Outcome]:
         call, clerk = self._call, self._keys.clerk
@@ -82,10 +81,8 @@ class _Submit:
     def _get_answer(self) -> Flow[Result]:
         call, renewed = self._call, False
         while record := (yield from self._claim()):
-            offer = Offer(call, self._what, self._ticket, record, renewed=renewed)
-            result = yield from offer.make()
+            result = yield from Offer(call, self._what, self._ticket, renewed=renewed).make()
             if not isinstance(result, Spent):
-                self._borrowed = offer.borrowed
                 return result
             call.trace.spent(record.key)
             self._keys.clerk.owe(partial(self._keys.retire, self._ticket))
@@ -193,14 +190,12 @@ class _Submit:
         return "refused" if reply.out_of_funds else "unused"
 
     def _accept(self, claimed: Record, reply: Reply, job: Job | None) -> None:
-        call, keys, fingerprint = self._call, self._keys, self._what.fingerprint
-        facts = {"job_id": job and job.id, "request_id": reply.request_id}
-        if facts["job_id"] != claimed.job_id:
-            maker = fingerprint.of_unknown_request() if self._borrowed else fingerprint
-            facts["fingerprint"] = str(maker)
-        keys.clerk.owe(partial(keys.settle, self._ticket, self._state_with(job), **facts))
+        call, keys, ticket = self._call, self._keys, self._ticket
+        ticket.note_job(job.id if job else None, self._what.fingerprint)
+        state = self._state_with(job)
+        keys.clerk.owe(partial(keys.settle, ticket, state, request_id=reply.request_id))
         if call.watch:
-            call.watch.ticket = self._ticket
+            call.watch.ticket = ticket
         if job and job.id:
             known = call.process.jobs.ensure(job.id, KnownJob)
             known.record = replace(claimed, job_id=job.id, request_id=reply.request_id)
@@ -222,8 +217,8 @@ class _Submit:
         keys, ticket = self._keys, self._ticket
         ticket.ended = True
         if job:
-            keys.clerk.owe(partial(keys.settle, ticket, "unanswered", job_id=job.id))
-        elif self._call.attempts:
+            ticket.note_job(job.id, self._what.fingerprint)
+        if job or self._call.attempts:
             keys.clerk.owe(partial(keys.settle, ticket, "unanswered"))
         else:
             keys.clerk.owe(partial(keys.give_back, ticket, "unused"))

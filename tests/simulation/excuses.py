@@ -9,7 +9,7 @@ from .schedule import VIDEO
 TRUSTED_FOR = 600  # seconds
 _ON_TRUST = {
     "key forgotten": "assumed: a key lasts ten minutes",
-    "failed key run again": "assumed: a billed job's key is not run again",
+    "failed key run again": "failed between the read and the resend",
 }
 
 
@@ -30,6 +30,7 @@ class Excuses:
         self._for_job = {}  # which may be left behind
         self._for_client = {}  # whose job may be left behind
         self._looks_abandoned = {}
+        self._decoys = {}  # failed jobs that looked abandoned, and drew a submit away from its own
         self._kept_ids = {}  # for each job that nobody will submit again, the processes it was in
         self._may_be_waiting = set()
         self._polls = Counter()
@@ -43,6 +44,11 @@ class Excuses:
                 why
                 for bought, why in purchases
                 if bought.order == order and not bought.job.refunded
+            ),
+            *(
+                why
+                for job_id, why in self._decoys.items()
+                if self._purchases[job_id].order == order
             ),
             *(why for client, why in self._for_client.items() if client.take.order == order),
         ]
@@ -63,8 +69,8 @@ class Excuses:
                 why = renewed and not same_journal and "generation not shared"
             if ("id", (store, job.id)) in self._saved:  # it could have read the job instead
                 recent = call.began < first.at + TRUSTED_FOR
-                warned = why != "key forgotten" and ("failure", (store, job.id)) in self._saved
-                why = recent and not warned and _ON_TRUST.get(why)
+                looked_well = call.shown.get(job.id, "failed") != "failed"
+                why = recent and looked_well and _ON_TRUST.get(why)
             if why:
                 self._for_job.setdefault(job.id, why)
 
@@ -122,7 +128,9 @@ class Excuses:
         client, process = call.client, call.client.process
         if call.is_submit:
             self.let_go(client)
-            for job_id in call.shown:
+            for job_id, status in call.shown.items():
+                if status == "failed" and job_id in self.for_merging:
+                    self._decoys[job_id] = self.for_merging[job_id]
                 if not self._purchases[job_id].job.inline:
                     self._learn(process, "id", (process.store, job_id))
         elif client.collects and call.shown and not (process.behind or process.dead):
@@ -134,9 +142,6 @@ class Excuses:
             self._kept_ids.pop(job.id, None)
         elif client.take.style == "hand_off" and client.take.order.mode != "webhook":
             self.keeps_id(client.process, job)
-
-    def knows_of_failure(self, process, job):
-        self._learn(process, "failure", (process.store, job.id))
 
     def keeps_id(self, process, job):
         self._kept_ids.setdefault(job.id, []).append(process)

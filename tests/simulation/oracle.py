@@ -104,7 +104,6 @@ class Oracle:
         self._tell(client.label, f"hears that {job.id[:8]} failed: {failure.category}")
         if failure.category in (*PASSING_FAILURES, None):
             self._holders[job.id].clear()  # whoever submits next is taken to be trying again
-            self.excuses.knows_of_failure(client.process, job)
         else:
             self.served(client, job)
 
