@@ -2,6 +2,7 @@
 
 from . import faults
 from ._isolation import isolated
-from ._sandbox import Readings, Sandbox
+from ._knobs import Readings
+from ._sandbox import Sandbox
 
 __all__ = ["Readings", "Sandbox", "faults", "isolated"]

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 if TYPE_CHECKING:
-    from ._sandbox import Exchange, Sandbox
+    from ._sandbox import Sandbox
+    from ._traffic import Exchange
 
 
 def transport(sandbox: Sandbox, library: ModuleType) -> Any:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from ._sandbox import Job
+    from ._ledger import Job
 
 Json = dict[str, Any]
 

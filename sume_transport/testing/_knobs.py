@@ -1,0 +1,39 @@
+"""What a test can set on the sandbox."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .._rules.clock import Clock
+
+
+@dataclass(frozen=True)
+class Readings:
+    """What Sume does not document. Each default is the likeliest reading."""
+
+    failed_key_reruns: bool = False  # a failed job's key runs a new job, not a replay
+    remembers_402: bool = True  # a key keeps its 402, or its spend-limit 403
+    compares_bytes: bool = False  # bodies conflict by their bytes, not by their parsed content
+    dedupes_all_routes: bool = True  # False: only the routes known to honour the key do
+    overlap: Literal["replay", "conflict", "duplicate"] = "replay"  # a key still being served
+    key_lifetime: float = math.inf  # seconds
+    key_scope: Literal["account", "credential", "route"] = "account"
+    status_has_job: bool = False  # /status carries data.job
+    replay_status: int = 200
+    refunds: bool = True  # False: a failed or canceled job stays captured
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Knobs:
+    job_seconds: float = 0.0  # queued for the first third; math.inf is queued until `finish`
+    latency: float = 0.0  # seconds from making a job to replying
+    queue_places: int | None = None  # unfinished jobs allowed
+    queue_retry_after: float = 30
+    rate_limit: int | None = None  # writes a window, for each credential
+    rate_window: float = 60.0
+    limit_headers: bool = True  # whether replies tell of the rate limit and the queue
+    balance_usd: float | None = None  # None is unlimited
+    poll_after: float = 2
+    media_bytes: int = 1024  # the size of a download
+    readings: Readings = field(default_factory=Readings)
+    clock: Clock | None = None  # None follows the library's own

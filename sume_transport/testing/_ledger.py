@@ -1,0 +1,138 @@
+"""The sandbox's jobs, and what each has cost."""
+
+import heapq
+import itertools
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ._knobs import Knobs
+from ._shapes import PRICE_USD, Json
+from ._traffic import Request, fields_of
+
+
+@dataclass(slots=True)
+class Job:
+    """An entry in the ledger. Its times are monotonic; adding `epoch` gives the time of day."""
+
+    id: str
+    key: str | None
+    path: str
+    body: Any = field(repr=False)
+    artifact_id: str = field(repr=False)
+    epoch: float = field(repr=False)
+    created_at: float
+    due_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    status: str = "queued"
+    charge: Literal["reserved", "captured", "refunded"] = "reserved"
+    failure: Json | None = None
+    recovers_after: float | None = None
+
+    @property
+    def refunded(self) -> bool:
+        return self.charge == "refunded"
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.failure else "completed"
+
+    @property
+    def inline(self) -> bool:
+        """The reply is the result: this is charged for, but there is no job to read."""
+        return self.path == "/v1/images"
+
+    @property
+    def input(self) -> Json:
+        return fields_of(self.body)
+
+    @property
+    def mode(self) -> Any:
+        return self.input.get("mode", "webhook" if self.input.get("webhook_url") else "async")
+
+
+class Failure(NamedTuple):
+    error: Json
+    at_once: bool
+    recovers_after: float | None
+
+
+class Ledger:
+    def __init__(self, knobs: Knobs, token: Callable[[], str]) -> None:
+        self.entries: list[Job] = []
+        self.jobs: dict[str, Job] = {}  # the entries that can be read
+        self.statuses: Counter[str] = Counter()
+        self.failures: deque[Failure] = deque()  # for the next jobs
+        self._knobs = knobs
+        self._token = token
+        self._agenda: list[tuple[float, int, Job, str, str]] = []  # a heap of status changes
+        self._order = itertools.count()
+
+    def add(self, request: Request, epoch: float) -> Job:
+        now = request.at
+        job = Job(
+            id=f"job_{uuid.UUID(self._token(), version=4)}",
+            key=request.key,
+            path=request.path,
+            body=request.parsed(),
+            artifact_id=f"artf_{self._token()}",
+            epoch=epoch,
+            created_at=now,
+            due_at=now + self._knobs.job_seconds,
+        )
+        self.entries.append(job)
+        self.statuses[job.status] += 1
+        self.credit(-PRICE_USD)
+        if job.inline:
+            self.move(job, "completed", now)
+            return job
+        self.jobs[job.id] = job
+        if self.failures:
+            job.failure, at_once, job.recovers_after = self.failures.popleft()
+            if at_once:
+                self.move(job, "failed", now)
+        self._schedule(now + self._knobs.job_seconds / 3, job, "queued", "processing")
+        self._schedule(job.due_at, job, "processing", job.outcome)
+        return job
+
+    def advance(self, now: float) -> None:
+        while self._agenda and self._agenda[0][0] <= now:
+            at, _, job, before, after = heapq.heappop(self._agenda)
+            if job.status == before:  # else it was canceled or finished early
+                self.move(job, after, at)
+
+    def finish(self, job: Job, now: float) -> None:
+        if job.status == "queued":
+            self.move(job, "processing", now)
+        if not job.ended:
+            self.move(job, job.outcome, now)
+
+    def move(self, job: Job, status: str, at: float) -> None:
+        self.statuses[job.status] -= 1
+        self.statuses[status] += 1
+        job.status = status
+        if status == "processing":
+            job.started_at = at
+            return
+        job.ended_at = at
+        if status == "failed" and job.recovers_after is not None:
+            self._schedule(at + job.recovers_after, job, "failed", "completed")
+        elif status == "completed" or not self._knobs.readings.refunds:
+            job.charge = "captured"
+        else:
+            job.charge = "refunded"
+            self.credit(PRICE_USD)
+
+    def credit(self, usd: float) -> None:
+        if self._knobs.balance_usd is not None:
+            self._knobs.balance_usd = round(self._knobs.balance_usd + usd, 6)
+
+    def _schedule(self, at: float, job: Job, before: str, after: str) -> None:
+        heapq.heappush(self._agenda, (at, next(self._order), job, before, after))

@@ -1,0 +1,112 @@
+"""What reaches the sandbox, and what it sends back."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._shapes import Json
+from .faults import Break
+
+_CHUNK_BYTES = 64 * 1024
+
+# Matched against "METHOD /path"; the first match decides.
+KINDS = {
+    "job": r"GET /v1/jobs/[^/]+",
+    "status": r"GET /v1/jobs/[^/]+/status",
+    "result": r"GET /v1/jobs/[^/]+/result",
+    "events": r"GET /v1/jobs/[^/]+/events",
+    "list": r"GET /v1/jobs",
+    "cancel": r"POST /v1/jobs/[^/]+/cancel",
+    "upload": r"PUT /(?!v1/).*|POST /v1/files/upload",
+    "download": r"(GET|HEAD) /(artifacts/artf_|assets/asset_).+",
+    "other": r"POST /v1/(open/estimate|files/generate-upload-url|assets/(upload-url|[^/]+/complete)"
+    r"|generation/admission-preview|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)",
+    "submit": r"POST /v1/.+",
+}
+_KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()))
+
+
+@dataclass(slots=True)
+class Request:
+    """A request that the sandbox saw, and how it was answered."""
+
+    method: str
+    path: str
+    query: dict[str, str] = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    body: bytes = field(repr=False)  # empty for an upload
+    size: int
+    at: float
+    kind: str
+    status: int | None = None
+    retry_after: float | None = None
+
+    @property
+    def key(self) -> str | None:
+        return self.headers.get("idempotency-key")
+
+    @property
+    def for_api(self) -> bool:
+        return self.path.startswith("/v1/")
+
+    @property
+    def reads(self) -> bool:
+        return self.method in ("GET", "HEAD")
+
+    @property
+    def credential(self) -> str | None:
+        """None unless there is exactly one."""
+        scheme, _, token = self.headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else None
+        api_key = self.headers.get("x-api-key")
+        return None if bearer and api_key else bearer or api_key or None
+
+    def parsed(self) -> Any:
+        try:
+            return json.loads(self.body)
+        except (ValueError, RecursionError):
+            return self.body
+
+    def meaning(self) -> Any:
+        """The body, less what differs between two encodings of the same content."""
+        boundary = self.headers.get("content-type", "").partition("boundary=")[2]
+        return self.body.replace(boundary.encode(), b"") if boundary else self.parsed()
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A reply that is due in `delay` seconds, unless the connection `breaks`."""
+
+    request: Request
+    status: int
+    headers: dict[str, str]
+    content: bytes | int = field(repr=False)  # a number stands for so many zero bytes
+    delay: float = 0.0
+    breaks: Break | None = None
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.chunks())
+
+    def chunks(self) -> Iterator[bytes]:
+        """As much of the body as arrives, in constant memory."""
+        content = b"" if self.request.method == "HEAD" else self.content
+        size = size_of(content) // 2 if self.breaks == "mid_body" else size_of(content)
+        for start in range(0, size, _CHUNK_BYTES):
+            stop = min(size, start + _CHUNK_BYTES)
+            yield bytes(stop - start) if isinstance(content, int) else content[start:stop]
+
+
+def kind_of(method: str, path: str) -> str:
+    match = _KIND.fullmatch(f"{method} {path}")
+    return (match and match.lastgroup) or "other"
+
+
+def fields_of(body: object) -> Json:
+    return body if isinstance(body, dict) else {}
+
+
+def size_of(content: bytes | int) -> int:
+    return content if isinstance(content, int) else len(content)
