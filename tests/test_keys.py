@@ -275,6 +275,17 @@ def test_a_timed_out_job_that_recovers_is_not_bought_again(sandbox, caller):
     assert sandbox.charges == 1
 
 
+@readings(failed_key_reruns=BOTH)
+def test_a_job_that_timed_out_unseen_is_not_bought_again(sandbox, caller):
+    sandbox.job_seconds = 10
+    sandbox.fail_next("worker_timeout", recovers_after=20)
+    with pytest.raises(sume_transport.WaitTimeout):
+        caller.run(timeout=1)
+    skip(10)
+    assert caller.run().id == sandbox.ledger[0].id
+    assert sandbox.charges == 1
+
+
 @readings(failed_key_reruns=(True,))
 def test_a_rerun_job_whose_reply_was_lost_is_found_much_later(sandbox, caller):
     sandbox.fail_next("queue", at_once=True)
@@ -446,4 +457,34 @@ def test_asyncio_may_cancel_in_the_middle_of_any_journal_write(sandbox, write):
         return await sume_transport.run_async(client, VIDEO, json=FOX)
 
     assert asyncio.run(story()).id == sandbox.ledger[0].id
+    assert sandbox.charges == 1
+
+
+@readings(refunds=(False,))
+@pytest.mark.parametrize("write_raises", BOTH)
+def test_a_failure_that_the_caller_never_heard_keeps_its_key(sandbox, write_raises):
+    class Interrupting(MemoryJournal):
+        task = None
+
+        def swap(self, old, new):
+            done = super().swap(old, new)
+            if new is None and (task := self.task):
+                self.task = None
+                task.get_loop().call_soon_threadsafe(task.cancel)
+                until(task.cancelling)
+                if write_raises:
+                    raise TimeoutError
+            return done
+
+    async def story():
+        client = http.AsyncClient(transport=sandbox.transport(http), base_url=API, headers=AUTH)
+        sume_transport.enable(client, journal=(journal := Interrupting()))
+        sandbox.fail_next("validation", at_once=True)
+        journal.task = asyncio.create_task(sume_transport.run_async(client, VIDEO, json=FOX))
+        with pytest.raises(asyncio.CancelledError):
+            await journal.task
+        with pytest.raises(JobFailed):
+            await sume_transport.run_async(client, VIDEO, json=FOX)
+
+    asyncio.run(story())
     assert sandbox.charges == 1

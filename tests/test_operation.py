@@ -168,6 +168,16 @@ def test_the_journal_remembers_a_job_that_sume_would_not_replay(sandbox, caller,
     assert sandbox.charges == 1
 
 
+@readings(key_lifetime=(86400,))
+def test_a_job_that_only_a_conflict_has_named_is_remembered_too(sandbox, caller):
+    with isolated():  # on another machine
+        first = job_id(order(caller))
+    assert order(caller, json=WOLF).status_code == 409
+    skip(2 * 86400)
+    assert job_id(order(caller, json=WOLF, any_body=True)) == first
+    assert sandbox.charges == 1
+
+
 def test_a_second_call_that_runs_out_of_time_sends_nothing(sandbox, connect_in_real_time):
     caller = connect_in_real_time()
     sandbox.play(faults.hang(1))

@@ -255,6 +255,15 @@ def test_a_reply_that_is_already_the_result_is_a_finished_job(sandbox, caller):
     assert seen(sandbox, "status", "job") == []
 
 
+@readings(replay_status=(200, 202))
+def test_a_replayed_result_is_a_finished_job_too(sandbox, caller):
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        caller.run("/v1/images")
+    assert caller.run("/v1/images").artifacts
+    assert sandbox.charges == 1
+
+
 def test_wait_reads_nothing_for_a_response_that_holds_the_finished_job(sandbox, caller):
     assert caller.wait(caller.submit(json={**FOX, "mode": "sync"})).artifacts
     assert len(sandbox.requests) == 1

@@ -33,6 +33,7 @@ class Excuses:
         self._decoys = {}  # failed jobs that looked abandoned, and drew a submit away from its own
         self._kept_ids = {}  # for each job that nobody will submit again, the processes it was in
         self._may_be_waiting = set()
+        self._empty_handed = set()
         self._polls = Counter()
         self._unsaved = defaultdict(list)  # what each process knows, and has had no way to write
         self._saved = set()
@@ -71,7 +72,9 @@ class Excuses:
                 recent = call.began < first.at + TRUSTED_FOR
                 looked_well = call.shown.get(job.id, "failed") != "failed"
                 why = recent and looked_well and _ON_TRUST.get(why)
-            if why:
+            if why == "key of another credential":  # from now on, a 409 may name either job
+                self._for_client.setdefault(call.client, why)
+            elif why:
                 self._for_job.setdefault(job.id, why)
 
     def _why_unrecognised(self, job, first, request):
@@ -90,17 +93,22 @@ class Excuses:
 
     def left_without(self, client):
         process = client.process
+        self._empty_handed.add(client)
         if client.collects:
             self._looks_abandoned.setdefault(client.job.id, "id kept, wait given up")
         elif process.dead and not client.take.order.name:
             if client.on_way_out:
                 self._for_client[client] = "death on the way out"
+            elif client.job and (process.behind or self._unsaved[process]):
+                self._for_client[client] = "journal away"
             elif client.job and ("waiting", process) not in self._saved:
-                unsaved = ("waiting", process) in self._unsaved[process]
-                self._for_client[client] = "journal away" if unsaved else "death before waiting"
+                self._for_client[client] = "death before waiting"
 
     def dies(self, process):
         self.catch_up(process)
+        for kind, client in self._unsaved[process]:
+            if kind == "let go" and client in self._empty_handed and not client.take.order.name:
+                self._for_client.setdefault(client, "journal away")
         for job_id, keepers in self._kept_ids.items():
             if process in keepers and process in self._may_be_waiting:
                 self._looks_abandoned[job_id] = "id kept, process dead"
