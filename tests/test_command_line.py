@@ -123,6 +123,12 @@ def test_report_prints_a_ticket_with_no_secret_prompt_or_link(sandbox, command):
 def test_what_is_missing_is_said_in_one_line(command, monkeypatch, journal_path):
     assert "no journal at" in command("pending", exit_code=2)
     assert "no journal at" in command("forget", "key", exit_code=2)
+    assert "its own process" in command("pending", "--journal", "memory", exit_code=2)
+    assert "in that folder" in command("pending", "--journal", journal_path.parent, exit_code=2)
+    assert "hunter2" not in command("pending", "--journal", "redis//:hunter2@db:1", exit_code=2)
+    with monkeypatch.context() as pasted:
+        pasted.setenv("SUME_API_KEY", "\N{LEFT DOUBLE QUOTATION MARK}key")
+        assert "SUME_API_KEY has" in command("report", "job_1", exit_code=2)
     assert not journal_path.exists()
     assert "JOB_ID" in command("report", "https://api.sume.com/v1/jobs/job_1", exit_code=2)
     assert "journal" in command("pending", "--journal", "postgres://db", exit_code=2)

@@ -76,7 +76,7 @@ def test_each_category_raises_wherever_it_shows(sandbox, connect, spans, place):
 
 def test_a_failure_that_is_not_retryable_still_names_its_remedy(sandbox, caller):
     sandbox.fail_next("quota", at_once=True, retryable=False)
-    with pytest.raises(JobFailed, match="stop: do not just send it again; add funds"):
+    with pytest.raises(JobFailed, match="stop: it cannot succeed as things are, so add funds"):
         caller.submit()
 
 

@@ -73,6 +73,13 @@ def test_five_jobs_left_while_polling_serve_the_rerun(sandbox, scripts, script, 
     assert states() == []
 
 
+def test_a_rerun_that_dies_before_it_polls_does_not_lose_the_jobs(sandbox, scripts):
+    sandbox.job_seconds = math.inf
+    for polls_before_the_end in (3, 0, 1, 0):
+        scripts.run(POLL_FIVE, polls_before_the_end, exit_code=3)
+    assert (sandbox.charges, states()) == (5, ["abandoned"] * 5)
+
+
 @pytest.mark.parametrize("end", ["killed", "gives up"])
 def test_a_loop_that_never_got_its_result_was_still_waiting(sandbox, scripts, end):
     script = """

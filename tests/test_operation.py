@@ -7,7 +7,13 @@ from contextlib import suppress
 import pytest
 
 import sume_transport
-from sume_transport import IdempotencyConflict, InsufficientCredits, JobFailed, operation
+from sume_transport import (
+    IdempotencyConflict,
+    InsufficientCredits,
+    JobCanceled,
+    JobFailed,
+    operation,
+)
 from sume_transport.testing import faults, isolated
 
 from .support import BOTH, FOX, MUSIC, VIDEO, http, job_id, keys_sent, readings, skip, until
@@ -152,6 +158,32 @@ def test_a_failure_that_a_retry_cannot_mend_comes_back_until_the_body_changes(sa
             order(caller)
     assert job_id(order(caller, json=WOLF)) == job_id(order(caller, json=WOLF))
     assert (len(sandbox.ledger), sandbox.charges) == (2, 1)
+
+
+@readings(failed_key_reruns=BOTH)
+@pytest.mark.parametrize("category", ["quota", "auth"])
+@pytest.mark.parametrize("retryable", [None, False])
+def test_a_failure_that_is_mended_on_the_account_does_not_stick(
+    sandbox, caller, category, retryable
+):
+    sandbox.fail_next(category, retryable=retryable)
+    with operation("order-42"):
+        with pytest.raises(JobFailed):
+            caller.run()
+        assert caller.run().id == caller.run().id == sandbox.ledger[1].id
+    assert sandbox.charges == 1
+
+
+def test_an_end_that_sticks_says_how_to_get_past_it(sandbox, caller):
+    sandbox.fail_next("internal", at_once=True)
+    for call in (caller.submit, caller.run):
+        with operation("failed"), pytest.raises(JobFailed, match="body or its name changes"):
+            call()
+    sandbox.job_seconds = 100
+    caller.post(f"/v1/jobs/{job_id(order(caller))}/cancel")
+    with operation("order-42"), pytest.raises(JobCanceled, match="new operation name"):
+        caller.run()
+    assert len(sandbox.ledger) == 2
 
 
 def test_a_refused_body_can_be_corrected(sandbox, caller):

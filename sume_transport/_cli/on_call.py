@@ -15,7 +15,7 @@ from .._report.redaction import printable
 from .._sume.replies import Job, Reply
 from .._sume.routes import api_route
 from .._sume.values import as_id, as_text, parse_json
-from ..journals._open import missing_file
+from ..journals._open import missing_file, open_journal
 from .console import Failure, print_table
 
 LISTED = 100  # the latest jobs, searched for a key whose job id we never learned
@@ -97,6 +97,10 @@ class _Sume:
         api_key = os.environ.get("SUME_API_KEY", "").strip()
         if not api_key:
             raise Failure("Set SUME_API_KEY to ask Sume.", 2)
+        if not api_key.isascii():
+            raise Failure(
+                "SUME_API_KEY has a character that is not ASCII, such as a curly quote.", 2
+            )
         self.origins = Origins((), ())
         client = httpx.Client(headers={"x-api-key": api_key})
         self._client = enable(client, journal="memory", raise_on="never", max_wait=3)
@@ -147,6 +151,8 @@ def _fate(job: Job) -> str:
 def _require(journal: str | None) -> None:
     if path := missing_file(journal):
         raise Failure(f"There is no journal at {path}. See --journal.", 2)
+    if open_journal(journal) is open_journal("memory"):
+        raise Failure("A memory journal can be read only in its own process. See --journal.", 2)
 
 
 def _age(seconds: int) -> str:

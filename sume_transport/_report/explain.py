@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._sume.advice import WORTH_A_RETRY, Action, next_step
+from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, Action, next_step, remedy
 from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
 from .._sume.routes import Route
 from .._sume.values import as_amount, as_objects, as_text
@@ -27,6 +27,7 @@ _NAMED_402 = (
     " Inside operation(), send it again with the same journal: only the journal knows that this"
     " name must move on to a new key."
 )
+_NAMED_FAILURE = ". Until its body or its name changes, this operation gets this job back"
 _NAMED_CONFLICT = (
     " This operation's name already has a job with another body. For several submits, nest a name"
     " for each; to get that job back, use operation(name, any_body=True)."
@@ -54,7 +55,9 @@ THROWAWAY_KEYS = (
 )
 
 
-def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> errors.JobFailed:
+def job_failed(
+    job: Job, reply: Reply, ids: Mapping[str, Any], *, named: bool = False
+) -> errors.JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
     facts |= {"request_id": reply.request_id, "action": job.action, **ids}
@@ -63,10 +66,13 @@ def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> errors.JobFail
     what += f" at stage {facts['stage']}" if facts["stage"] else ""
     news = dict.fromkeys(text for text in reasons if text not in (None, facts["category"]))
     what += "".join(f": {reason}" for reason in news)
-    advice = _CHARGED if job.charged and job.action in WORTH_A_RETRY else None
-    remedy = next_step({**job.error, "retryable": None})
-    if job.action == "stop" and remedy not in WORTH_A_RETRY:
-        advice = f"do not just send it again; {_ADVICE[remedy]}"
+    mend, advice = remedy(job.error), _ADVICE[job.action]
+    if job.action == "stop" and mend not in WORTH_A_RETRY:
+        advice = f"it cannot succeed as things are, so {_ADVICE[mend]}"
+    if job.charged and (named or job.action in WORTH_A_RETRY):
+        advice = _CHARGED if job.action in WORTH_A_RETRY else f"{advice}. {_CHARGED}"
+    elif named and job.action not in WORTH_A_RETRY and mend not in MENDED_ON_THE_ACCOUNT:
+        advice += _NAMED_FAILURE
     return errors.JobFailed(_sentences(what, facts, advice), **facts)
 
 
@@ -104,9 +110,10 @@ def api_error(
     return kind(text, **facts)
 
 
-def job_canceled(reply: Reply, ids: Mapping[str, Any]) -> errors.JobCanceled:
+def job_canceled(reply: Reply, ids: Mapping[str, Any], *, named: bool) -> errors.JobCanceled:
     facts = {"request_id": reply.request_id, "action": "stop", **ids}
-    advice = "submit a new job if you still want the result"
+    advice = "if you still want the result, submit a new job"
+    advice += ", under a new operation name" if named else ""
     return errors.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 

@@ -148,7 +148,8 @@ class Call:
         )
         failure = error = None
         if job and job.failed and route.shows_failure:
-            failure = explain.job_failed(job, result, self.process.ids_of(job_id))
+            ids, named = self.process.ids_of(job_id), self.process.is_named(job_id)
+            failure = explain.job_failed(job, result, ids, named=named)
             self._count_failure(job, known)
         if not result.ok:
             now = self.clock.now()

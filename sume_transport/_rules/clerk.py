@@ -69,7 +69,7 @@ class Clerk:
 
     def _note_failure(self, problem: str) -> None:
         if not self._problem and self._owed:
-            logger.warning("%s Keys will be brought up to date when it is back.", problem)
+            logger.warning("%s Keys catch up if it is back before this process ends.", problem)
         self._problem, self._failed_at = problem, self._clock.monotonic()
         if not self._coming_back:  # even with nothing owed: the failing call is about to owe
             self._coming_back = True

@@ -150,7 +150,8 @@ class Follower:
             self._failed = job
             raise (yield from self._failure(job_id, job, reply))
         if job.status == "canceled":
-            raise explain.job_canceled(reply, self._process.ids_of(job_id))
+            ids, named = self._process.ids_of(job_id), self._process.is_named(job_id)
+            raise explain.job_canceled(reply, ids, named=named)
         return job
 
     def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[Job, Reply]]:
@@ -196,7 +197,8 @@ class Follower:
         return job, reply
 
     def _failure(self, job_id: str, job: Job, reply: Reply) -> Flow[JobFailed]:
-        failure = explain.job_failed(job, reply, self._process.ids_of(job_id))
+        ids, named = self._process.ids_of(job_id), self._process.is_named(job_id)
+        failure = explain.job_failed(job, reply, ids, named=named)
         outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._sume import stand_ins
-from .._sume.advice import WORTH_A_RETRY
+from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
 from .._sume.replies import Job, Reply
 from ..journals import Record
 from .call import Call, job_in
@@ -135,7 +135,9 @@ class Offer:
         return not self._renewed and (self._ticket.inherited or not self._call.unsure)
 
     def _spends(self, job: Job, changed: bool) -> bool:
-        worth_it = job.action in WORTH_A_RETRY or (changed and self._what.name is not None)
+        # A name keeps its key after any failure, so it must move on if the cause may have gone.
+        mended = changed or remedy(job.error) in MENDED_ON_THE_ACCOUNT
+        worth_it = job.action in WORTH_A_RETRY or (mended and self._what.name is not None)
         return job.failed and job.refunded and worth_it and self._may_be_spent()
 
 

@@ -62,6 +62,10 @@ class Process:
         key, request_id = known.record.key, known.record.request_id
         return {"job_id": job_id, "idempotency_key": key, "submit_request_id": request_id}
 
+    def is_named(self, job_id: str | None) -> bool:
+        known = self.jobs.get(job_id or "")
+        return bool(known and known.record and known.record.operation)
+
     def begin_waiting(self) -> Flow[None]:
         if not self._waiting:
             self._waiting = True

@@ -210,7 +210,12 @@ class _Submit:
         if job.ended:
             return state_after(job)
         webhook = self._what.names_webhook or job.raw.get("communication_mode") == "webhook"
-        return "handed_off" if webhook else "accepted"
+        if webhook:
+            return "handed_off"
+        # A rerun takes the wait over with the key, or a second early death would lose the job.
+        earlier = self._ticket.previous
+        awaited = earlier and earlier.job_id == job.id and earlier.state in ("waiting", "abandoned")
+        return "waiting" if awaited else "accepted"
 
     def _leave_open(self, job: Job | None) -> None:
         """The caller gets no answer, so the key stays open, even if we had one for it."""

@@ -17,6 +17,8 @@ Action = Literal[
 
 WORTH_A_RETRY: frozenset[Action] = frozenset({"retry_later", "retry_slowly", "poll_first"})
 
+MENDED_ON_THE_ACCOUNT: frozenset[Action] = frozenset({"top_up", "fix_auth"})
+
 TIMEOUTS = ("generation_timeout", "worker_timeout")
 
 BY_CATEGORY: dict[str, Action] = {
@@ -56,6 +58,11 @@ def next_step(error: Mapping[str, Any] | None) -> Action:
     asked = _BY_NEXT_ACTION.get(_word(error.get("next_action")), usual)
     # Sume has one word for "retry"; the category says with how much care.
     return usual if asked == "retry_later" and usual in WORTH_A_RETRY else asked
+
+
+def remedy(error: Mapping[str, Any]) -> Action:
+    """What would mend the error, even if it must not be retried as things are."""
+    return next_step({**error, "retryable": None})
 
 
 def _word(value: object) -> str:

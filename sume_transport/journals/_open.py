@@ -22,6 +22,15 @@ _REDIS_SCHEMES = {
     "valkey": "redis",
     "valkeys": "rediss",
 }
+# A near miss must not quietly become a file, which no other replica would share.
+_NO_PATH = re.compile(
+    r"""
+      :// | \$\{                                    # a URL, or a variable left unexpanded
+    | ^(?! [/.~] | [a-z]:[/\\] ) .*? ([:$"'] | //)  # the same, mistyped; ./ makes it a path
+    | ^(redis|valkey|sqlite|none)$
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _PLATFORMS_WITHOUT_LASTING_DISK = {
     "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
     "KUBERNETES_SERVICE_HOST": "Kubernetes",  # before K_SERVICE, which Knative sets too
@@ -80,8 +89,9 @@ def _configured() -> str | Path | None:
 
 def _parse(text: str) -> str | Path | None:
     text = text.strip()
-    # A near miss, such as redis:/host or a URL in quotes, must not quietly become a file.
-    if text in ("memory", ":memory:") or re.search(r"://|^[\w+]{2,}:/", text):
+    if text.lower() == "memory":
+        return "memory"
+    if _NO_PATH.search(text):
         return text
     return Path(os.path.expanduser(text)) if text else None  # noqa: PTH111 (Path's can raise)
 
@@ -101,7 +111,10 @@ def _open_url(url: str) -> Journal:
         raise ValueError("journal must name one Redis server: Sentinel and Cluster do not work.")
     if not separator or scheme.lower() not in _REDIS_SCHEMES:
         # The value is not shown, since it may hold a password.
-        raise ValueError(f"journal (or {VARIABLE}) must be {_CHOICES}. No other URL works.")
+        raise ValueError(
+            f"journal (or {VARIABLE}) must be {_CHOICES}. It looks like another URL, a mistyped"
+            " one, or text with a quote or variable left in it. If it is a file, start it with ./"
+        )
     try:
         from ._redis import RedisJournal
     except ModuleNotFoundError as error:

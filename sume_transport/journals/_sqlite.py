@@ -146,7 +146,10 @@ class SQLiteJournal:
         with suppress(FileExistsError):
             self._path.touch(0o600, exist_ok=False)
         if not self._path.is_file():
-            raise self._refusal("is not a regular file")
+            raise JournalError(
+                f"The journal {self._path} is not a regular file. Point journal= or"
+                " SUME_TRANSPORT_JOURNAL at a file, such as journal.sqlite3 in that folder."
+            )
         with self._path.open("rb") as file:
             header = file.read(_HEADER.size)
         if not header:

@@ -52,7 +52,25 @@ def test_a_file_has_one_journal_however_it_is_spelled(home, spelling):
 
 def test_memory_is_shared_and_a_path_of_that_name_is_a_file():
     assert isinstance(open_journal("memory"), MemoryJournal)
-    assert open_journal("memory") is open_journal(" memory ") is not open_journal(Path("memory"))
+    assert open_journal("memory") is open_journal(" Memory ") is not open_journal(Path("memory"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("127.0.0.1:6379", "localhost:6379/0", "redis//:pw@db/0", "redis//db", "user:pw@db"),
+        *("${REDIS_URL}", "$REDIS_URL", "/data/${POD}/keys", '"/data/keys"', "Redis", "None"),
+    ],
+)
+def test_a_near_miss_does_not_become_a_file(text):
+    with pytest.raises(ValueError, match="mistyped") as raised:
+        open_journal(text)
+    assert "pw" not in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["./redis", "./run 12:30/keys", "~/it's/keys", "redis.sqlite3"])
+def test_a_path_may_have_odd_names_in_it(text):
+    assert open_journal(text) is open_journal(Path(text))
 
 
 def test_a_journal_is_taken_as_it_is():

@@ -34,6 +34,8 @@ class Excuses:
         self._kept_ids = {}  # for each job that nobody will submit again, the processes it was in
         self._may_be_waiting = set()
         self._empty_handed = set()
+        self._awaited = set()  # the jobs that a waiting process has had in hand
+        self._in_hand = defaultdict(set)
         self._polls = Counter()
         self._unsaved = defaultdict(list)  # what each process knows, and has had no way to write
         self._saved = set()
@@ -94,6 +96,8 @@ class Excuses:
     def left_without(self, client):
         process = client.process
         self._empty_handed.add(client)
+        if process in self._may_be_waiting:
+            self._awaited |= self._in_hand[process] | ({client.job.id} if client.job else set())
         if client.collects:
             self._looks_abandoned.setdefault(client.job.id, "id kept, wait given up")
         elif process.dead and not client.take.order.name:
@@ -106,11 +110,14 @@ class Excuses:
 
     def dies(self, process):
         self.catch_up(process)
+        if process in self._may_be_waiting:
+            self._awaited |= self._in_hand[process]
         for kind, client in self._unsaved[process]:
             if kind == "let go" and client in self._empty_handed and not client.take.order.name:
                 self._for_client.setdefault(client, "journal away")
         for job_id, keepers in self._kept_ids.items():
-            if process in keepers and process in self._may_be_waiting:
+            waited = process in self._may_be_waiting or job_id in self._awaited
+            if process in keepers and waited:
                 self._looks_abandoned[job_id] = "id kept, process dead"
 
     def may_claim(self, client):
@@ -137,6 +144,7 @@ class Excuses:
         if call.is_submit:
             self.let_go(client)
             for job_id, status in call.shown.items():
+                self._in_hand[process].add(job_id)
                 if status == "failed" and job_id in self.for_merging:
                     self._decoys[job_id] = self.for_merging[job_id]
                 if not self._purchases[job_id].job.inline:
