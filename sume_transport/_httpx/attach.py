@@ -51,7 +51,7 @@ def enable(client: C, **settings: Unpack[Options]) -> C:
         kind = f"{type(client).__module__}.{type(client).__qualname__}"
         raise TypeError(f"enable() takes an httpx Client or AsyncClient, not {kind}.")
     _check_private_names(client.__class__)
-    earlier = [vars(client).get(name) for name in (_ROUTES, "_transport")]
+    earlier = [getattr(client, name, None) for name in (_ROUTES, "_transport")]
     guards = [each.guard for each in earlier if isinstance(each, _Router | Guarded) and each.guard]
     guard = Guard(guards[0].settings if guards else Settings(), settings, "transport")
     setattr(client, _ROUTES, _Router(client, guard))

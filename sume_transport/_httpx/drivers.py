@@ -7,9 +7,9 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from .._rules.clock import Clock
 from .._rules.steps import Flow, Pause, Step, Work
@@ -20,46 +20,45 @@ WORKER_THREADS = 4  # for each event loop; the journal serves one at a time anyw
 
 
 def drive(flow: Flow[T], clock: Clock, perform: Callable[[Step], object]) -> T:
-    with closing(flow):
-        try:
-            step = next(flow)
-            while True:
-                try:
-                    result = _take(step, clock, perform)
-                except BaseException as error:
-                    step = flow.throw(error)
+    result: object
+    try:
+        step = next(flow)
+        while True:
+            try:
+                if isinstance(step, Pause):
+                    _pause(step, clock)
+                    result = None
                 else:
-                    step = flow.send(result)
-        except StopIteration as end:
-            return cast(T, end.value)
+                    result = step.task() if isinstance(step, Work) else perform(step)
+            except BaseException as error:
+                step = flow.throw(error)
+            else:
+                step = flow.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        flow.close()
 
 
 async def drive_async(flow: Flow[T], clock: Clock, perform: Callable[[Step], Awaitable[Any]]) -> T:
-    with closing(flow):
-        try:
-            step = next(flow)
-            while True:
-                try:
-                    result = await _take_async(step, clock, perform)
-                except BaseException as error:
-                    step = flow.throw(error)
+    result: object
+    try:
+        step = next(flow)
+        while True:
+            try:
+                if isinstance(step, Pause):
+                    await _pause_async(step, clock)
+                    result = None
                 else:
-                    step = flow.send(result)
-        except StopIteration as end:
-            return cast(T, end.value)
-
-
-def _take(step: Step, clock: Clock, perform: Callable[[Step], object]) -> object:
-    if isinstance(step, Pause):
-        _pause(step, clock)
-        return None
-    return step.task() if isinstance(step, Work) else perform(step)
-
-
-async def _take_async(step: Step, clock: Clock, perform: Callable[[Step], Awaitable[Any]]) -> Any:
-    if isinstance(step, Pause):
-        return await _pause_async(step, clock)
-    return await (_work_async(step) if isinstance(step, Work) else perform(step))
+                    result = await (_work_async(step) if isinstance(step, Work) else perform(step))
+            except BaseException as error:
+                step = flow.throw(error)
+            else:
+                step = flow.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        flow.close()
 
 
 def _pause(pause: Pause, clock: Clock) -> None:

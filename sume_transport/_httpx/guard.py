@@ -4,7 +4,7 @@ import json
 import re
 import weakref
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .._report.errors import APIError, library_of, scrub, with_response
@@ -94,18 +94,21 @@ class Guard:
 
 
 def _has_sume_key(request: Any) -> bool:
-    headers = request.headers._list  # .raw would copy it, on every request to every host
-    return any(value.startswith(_SUME_KEYS) for _, _, value in headers)
+    # This runs on every request to every host, so it spares itself .raw's copy and any()'s frame.
+    for _name, _lowered, value in request.headers._list:  # noqa: SIM110
+        if value.startswith(_SUME_KEYS):
+            return True
+    return False
 
 
 def _credential(request: Any) -> str:
     """A digest of whatever identifies the caller, the same in either header."""
-    secrets = []
+    digests = ""
     for _name, name, value in request.headers._list:
         if name in _CREDENTIAL_NAMES:
-            secret = value.decode("latin-1").strip().rpartition(" ")[2]
+            secret, hashed, sendable = _read_credential(value)
             learn_credential(secret)
-            if not _HEADER_VALUE.fullmatch(value):
+            if not sendable:
                 error = library_of(request).LocalProtocolError(
                     f"The {name.decode()} header was not sent: its key is empty, or has a line"
                     " break, a stray space or a character that is not ASCII. If you read the key"
@@ -113,8 +116,14 @@ def _credential(request: Any) -> str:
                 )
                 scrub(error)
                 raise error
-            secrets.append(secret)
-    return digest(*secrets)
+            digests += hashed
+    return digests
+
+
+@lru_cache(64)
+def _read_credential(header: bytes) -> tuple[str, str, bool]:
+    secret = header.decode("latin-1").strip().rpartition(" ")[2]
+    return secret, digest(secret), bool(_HEADER_VALUE.fullmatch(header))
 
 
 def _without_credentials(request: Any) -> Any:

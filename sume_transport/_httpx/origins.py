@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import httpx
@@ -42,14 +43,22 @@ class Origins:
         path = url.path
         if prefix is not None and path.startswith(prefix):
             path = path.removeprefix(prefix)
-            if route := routes.api_route(method, path, self._submit_paths):
-                return Place(origin, origin + prefix, routes.tidy(path), route)
+            if place := _in_api(method, origin, prefix, path, self._submit_paths):
+                return place
         media = origin == routes.MEDIA_ORIGIN or (
             prefix is not None and path.startswith(routes.MEDIA_PATHS)
         )
         if media or (upload_urls and str(url).partition("?")[0] in upload_urls):
             return transfer(method, url)
         return None
+
+
+@lru_cache(1024)  # a job is polled many times
+def _in_api(
+    method: str, origin: str, prefix: str, path: str, submit_paths: tuple[str, ...]
+) -> Place | None:
+    route = routes.api_route(method, path, submit_paths)
+    return Place(origin, origin + prefix, routes.tidy(path), route) if route else None
 
 
 def transfer(method: str, url: Any) -> Place:

@@ -17,28 +17,29 @@ class Held:
     def __init__(self) -> None:
         self._chunks: list[bytes] = []
         self._size = 0
-
-    @property
-    def whole(self) -> bool:
-        return self._size <= MOST_HELD
+        self.whole = True
 
     @property
     def content(self) -> bytes:
         return b"".join(self._chunks)
 
     def fill(self, chunks: Iterator[bytes]) -> "Held":
-        while self.whole and (chunk := next(chunks, None)) is not None:
-            self._add(chunk)
+        for chunk in chunks:
+            if not self._add(chunk):
+                break
         return self
 
     async def fill_async(self, chunks: AsyncIterator[bytes]) -> "Held":
-        while self.whole and (chunk := await anext(chunks, None)) is not None:
-            self._add(chunk)
+        async for chunk in chunks:
+            if not self._add(chunk):
+                break
         return self
 
-    def _add(self, chunk: bytes) -> None:
+    def _add(self, chunk: bytes) -> bool:
         self._chunks.append(chunk)
         self._size += len(chunk)
+        self.whole = self._size <= MOST_HELD
+        return self.whole
 
 
 def decoded(library: Any, raw: bytes, encoding: str | None) -> bytes:
@@ -79,7 +80,7 @@ def _seekable(file: Any) -> bool:
 
 
 @contextmanager
-def scrubbing(library: Any) -> Iterator[None]:
+def _scrubbing(library: Any) -> Iterator[None]:
     try:
         yield
     except library.HTTPError as error:
@@ -98,14 +99,14 @@ class _Rest:
 
     def __iter__(self) -> Iterator[bytes]:
         held, chunks = self._take()
-        with scrubbing(self.library):
+        with _scrubbing(self.library):
             if held:
                 yield held
             yield from chunks
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         held, chunks = self._take()
-        with scrubbing(self.library):
+        with _scrubbing(self.library):
             if held:
                 yield held
             async for chunk in chunks:

@@ -10,7 +10,7 @@ from .._rules.steps import Lost, Result, Send, Step
 from .._sume.replies import Reply
 from .._sume.routes import KEY_HEADER
 from .._sume.values import parse_json
-from .streams import MOST_HELD, Held, decoded, rest_type, scrubbing
+from .streams import MOST_HELD, Held, decoded, rest_type
 
 HANDLED = "sume.handled"  # a request extension: a transport further in must leave it alone
 
@@ -31,38 +31,34 @@ class Wire:
         self._rewind = rewind
 
     def perform(self, step: Step) -> Result | Body:
-        with scrubbing(self.library):
+        try:
             if not isinstance(step, Send):
                 chunks = iter(self.request.stream)
                 return self._body(Held().fill(chunks), chunks)
-            try:
-                self.unread = response = self._inner.handle_request(self._outgoing(step))
-                chunks = iter(response.stream)
-                held = Held().fill(chunks) if self._inspects(step, response) else None
-                if step.aside or (held and held.whole):
-                    self.close()
-                return self._reply(step, response, held, chunks)
-            except transient_errors(self.library) as error:
+            self.unread = response = self._inner.handle_request(self._outgoing(step))
+            chunks = iter(response.stream)
+            held = Held().fill(chunks) if self._inspects(step, response) else None
+            if step.aside or (held and held.whole):
                 self.close()
-                return self._lost(error)
+            return self._reply(step, response, held, chunks)
+        except self.library.HTTPError as error:
+            self.close()
+            return self._lost(step, error)
 
     async def perform_async(self, step: Step) -> Result | Body:
-        with scrubbing(self.library):
+        try:
             if not isinstance(step, Send):
                 chunks = aiter(self.request.stream)
                 return self._body(await Held().fill_async(chunks), chunks)
-            try:
-                self.unread = response = await self._inner.handle_async_request(
-                    self._outgoing(step)
-                )
-                chunks = aiter(response.stream)
-                held = await Held().fill_async(chunks) if self._inspects(step, response) else None
-                if step.aside or (held and held.whole):
-                    await self.close_async()
-                return self._reply(step, response, held, chunks)
-            except transient_errors(self.library) as error:
+            self.unread = response = await self._inner.handle_async_request(self._outgoing(step))
+            chunks = aiter(response.stream)
+            held = await Held().fill_async(chunks) if self._inspects(step, response) else None
+            if step.aside or (held and held.whole):
                 await self.close_async()
-                return self._lost(error)
+            return self._reply(step, response, held, chunks)
+        except self.library.HTTPError as error:
+            await self.close_async()
+            return self._lost(step, error)
 
     def close(self) -> None:
         if self.unread:
@@ -101,7 +97,7 @@ class Wire:
             method, url, headers=request.headers, stream=stream, extensions=extensions
         )
         if isinstance(stream, self.library.ByteStream):
-            copy.read()  # for an inner transport that looks at .content
+            copy._content = b"".join(stream)  # a quick read(), for a transport that wants .content
         if step.aside:
             for name in (*_BODY_HEADERS, KEY_HEADER):
                 copy.headers.pop(name, None)
@@ -119,28 +115,35 @@ class Wire:
         return not step.route.transfer
 
     def _reply(self, step: Send, response: Any, held: Held | None, chunks: Any) -> Reply:
-        raw = held.content if held else b""
+        raw, headers = held.content if held else b"", _as_dict(response.headers)
         content, whole = b"", bool(held and held.whole)
         if whole:
             response.stream = self.library.ByteStream(raw)
             content = getattr(response, "_content", None) or decoded(  # a mock's comes decoded
-                self.library, raw, response.headers.get("content-encoding")
+                self.library, raw, headers.get("content-encoding")
             )
         else:
             response.stream = rest_type(self.library)(raw, chunks, response.stream)
         body = parse_json(content) if content else None
-        status, headers = response.status_code, response.headers
+        status = response.status_code
         return Reply(step.route, status, headers, body, response=response, streaming=not whole)
 
-    def _lost(self, error: Exception) -> Lost:
+    def _lost(self, step: Step, error: Exception) -> Lost:
         scrub(error)
         library = self.library
+        if not (isinstance(step, Send) and isinstance(error, transient_errors(library))):
+            raise error
         unsent = (library.ConnectError, library.ConnectTimeout, library.PoolTimeout)
         return Lost(error, sent=not isinstance(error, unsent))
 
 
 def transient_errors(library: Any) -> tuple[type[Exception], ...]:
     return library.TimeoutException, library.NetworkError, library.RemoteProtocolError
+
+
+def _as_dict(headers: Any) -> dict[str, str]:
+    """httpx searches all its headers at each lookup, and a reply is asked for many."""
+    return {name.decode("latin-1"): value.decode("latin-1") for _, name, value in headers._list}
 
 
 def _timeout(timeout: dict[str, Any] | None, step: Send) -> dict[str, Any] | None:

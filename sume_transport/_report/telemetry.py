@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -54,7 +55,7 @@ class Telemetry:
 class Trace:
     """The INTERNAL span of one call, and all that is reported under it."""
 
-    __slots__ = ("_for_caller", "_now", "_span", "_telemetry", "_tracer")
+    __slots__ = ("_for_caller", "_now", "_span", "_telemetry", "_tracer", "recording")
 
     def __init__(
         self,
@@ -69,6 +70,7 @@ class Trace:
         self._telemetry = telemetry
         self._tracer = tracer
         self._span = span
+        self.recording = tracer is not None and span.is_recording()
 
     def __enter__(self) -> "Trace":
         return self
@@ -85,7 +87,7 @@ class Trace:
         return f"{ids.trace_id:032x}-{ids.span_id:016x}" if ids.is_valid else None
 
     def link(self, reference: str | None) -> None:
-        if reference and self._span.is_recording():
+        if reference and self.recording:
             trace_id, span_id = (int(part, 16) for part in reference.split("-"))
             self._span.add_link(trace.SpanContext(trace_id, span_id, is_remote=True))
 
@@ -99,7 +101,7 @@ class Trace:
             context.detach(token)
 
     def describe(self, **facts: Any) -> None:
-        if self._span.is_recording():
+        if self.recording:
             self._span.set_attributes(_attributes(facts))
 
     @contextmanager
@@ -131,7 +133,7 @@ class Trace:
 
     def fail(self, error: BaseException) -> None:
         span = self._span
-        if not span.is_recording():
+        if not self.recording:
             return
         if not isinstance(error, Exception):  # a cancellation or Ctrl-C is no fault of the call
             span.set_attribute("sume.interrupted_by", type(error).__name__)
@@ -155,12 +157,7 @@ class Trace:
         self, method: str, origin: str, path: str, resends: int, private: bool
     ) -> "Attempt":
         """Start a request's CLIENT span. A `private` URL is hidden from other tracers too."""
-        server = urlsplit(origin)
-        labels: dict[str, Any] = {
-            "http.request.method": method if method in _METHODS else "_OTHER",
-            "server.address": server.hostname,
-            "server.port": server.port or (443 if server.scheme == "https" else 80),
-        }
+        labels = _labels(method, origin).copy()
         attempt = Attempt(self._telemetry, labels)
         if self._tracer:
             url = f"{origin}/[redacted]" if private else printable(origin + path)
@@ -183,7 +180,7 @@ class Attempt:
     def __init__(self, telemetry: Telemetry, labels: dict[str, Any]) -> None:
         self._telemetry = telemetry
         self._labels = labels
-        self._span: trace.Span = trace.INVALID_SPAN
+        self._span: trace.Span | None = None
         self._token: Any = None
         self.headers: dict[str, str] = {}
 
@@ -210,6 +207,8 @@ class Attempt:
             if result.status >= 400:
                 labels["error.type"] = str(result.status)
         self._telemetry.duration.record(seconds, labels)
+        if span is None:
+            return
         if span.is_recording():
             span.set_attributes(labels)
             if isinstance(result, Reply):
@@ -218,6 +217,16 @@ class Attempt:
             if "error.type" in labels:
                 span.set_status(trace.StatusCode.ERROR)
         span.end()
+
+
+@lru_cache(64)
+def _labels(method: str, origin: str) -> dict[str, Any]:
+    server = urlsplit(origin)
+    return {
+        "http.request.method": method if method in _METHODS else "_OTHER",
+        "server.address": server.hostname,
+        "server.port": server.port or (443 if server.scheme == "https" else 80),
+    }
 
 
 def _attributes(facts: dict[str, Any], prefix: str = "sume.") -> dict[str, Any]:

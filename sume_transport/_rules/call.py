@@ -131,21 +131,22 @@ class Call:
         known = self.process.jobs.get(job_id) if job_id else None
         record = known.record if known else None
         key = key or (record.key if record else None)
-        self.trace.describe(job_id=job_id, idempotency_key=key, attempts=self.attempts)
-        if record and not route.paid:
-            self.trace.link(record.trace)
+        reply = result if isinstance(result, Reply) else None
+        request_id, replayed = (reply.request_id, reply.replayed) if reply else (None, False)
+        if self.trace.recording:
+            self.trace.describe(job_id=job_id, idempotency_key=key, request_id=request_id)
+            status = job and job.status
+            self.trace.describe(
+                attempts=self.attempts, job_status=status, replayed=replayed or None
+            )
+            self.trace.link(record.trace if record and not route.paid else None)
         if isinstance(result, Lost):
             if note:
                 result.error.add_note(note)
             self.trace.fail(result.error)
             return Outcome(result)
 
-        request_id = result.request_id
-        info = CallInfo(key, request_id, job_id, self.attempts, result.replayed, result.usd)
-        status = job and job.status
-        self.trace.describe(
-            request_id=request_id, job_status=status, replayed=info.replayed or None
-        )
+        info = CallInfo(key, request_id, job_id, self.attempts, replayed, result.usd)
         failure = error = None
         if job and job.failed and route.shows_failure:
             ids, named = self.process.ids_of(job_id), self.process.is_named(job_id)
@@ -223,10 +224,11 @@ class Call:
 
     def _learn(self, turn: Turn, result: Result, verdict: Verdict, retries: int) -> float | None:
         """Tell the pacer. Gives the seconds until the next attempt, or None if there is none."""
-        wait = hint = None
-        if verdict.retry:
-            hint = None if isinstance(result, Lost) else result.retry_after(self.clock.now())
-            wait = delay(retries, hint, self.left, self.process.random.random())
+        if isinstance(result, Reply) and not verdict.retry:
+            self.pacer.answered(turn, result, None, 0)
+            return None
+        hint = None if isinstance(result, Lost) else result.retry_after(self.clock.now())
+        wait = delay(retries, hint, self.left, self.process.random.random())
         if verdict.retry is Retry.WITH_ROOM:  # the line decides: one of our jobs may end sooner
             wait = max(hint or QUEUE_HINT, SHORTEST_HINT)
         if isinstance(result, Lost):

@@ -6,12 +6,8 @@ from collections.abc import Callable
 
 
 class Clock:
-    def now(self) -> float:
-        """Seconds since the epoch, for what other processes will read."""
-        return time.time()
-
-    def monotonic(self) -> float:
-        return time.monotonic()
+    now = staticmethod(time.time)  # for what other processes will read
+    monotonic = staticmethod(time.monotonic)
 
     def real_wait(self, seconds: float) -> float:
         """How long to block, in real seconds, for `seconds` to pass on this clock."""

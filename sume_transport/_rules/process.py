@@ -27,6 +27,12 @@ class KnownJob:
     unheard: Record | None = None  # closed, though the caller who was waiting has no result yet
     counted: bool = False  # its failure is in the metrics
 
+    @property
+    def needs_no_news(self) -> bool:
+        """One more read of it, unfinished, would change nothing."""
+        waiting = self.unfinished_reads >= 2 and self.reported == "accepted"
+        return waiting and not (self.held_elsewhere or self.unheard)
+
 
 class Process:
     def __init__(

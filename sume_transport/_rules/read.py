@@ -1,7 +1,7 @@
 """Any call that buys nothing, and what it tells us about jobs."""
 
 from .._sume.replies import Job, Reply
-from .call import Call, Outcome
+from .call import Call, Outcome, job_in
 from .keys import Keys, state_after
 from .process import KnownJob
 from .steps import Flow
@@ -19,6 +19,9 @@ def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
         _reopen(keys, known)
         yield from keys.clerk.flush()
     result = yield from call.send()
+    job = job_in(result)
+    if job and not job.ended and known.needs_no_news:  # as most polls do
+        return call.conclude(result, job, key=None)
     job = yield from call.with_reason(result)
     try:
         yield from _note(call, job_id, known, job)

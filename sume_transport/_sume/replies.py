@@ -91,6 +91,7 @@ class Reply:
         not_sent: bool = False,
     ) -> None:
         self.status = status
+        self.ok = 200 <= status < 300
         self.headers = headers
         self.body = body
         self.response = response
@@ -99,10 +100,6 @@ class Reply:
         self.data = as_object(as_object(body).get("data"))
         self.error = {} if self.ok else as_object(as_object(body).get("error"))
         self.job = self._job_in_success(route) if self.ok else self._job_in_error(route)
-
-    @property
-    def ok(self) -> bool:
-        return 200 <= self.status < 300
 
     @property
     def legible(self) -> bool:

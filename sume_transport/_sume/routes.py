@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 API_ORIGINS = ("https://api.sume.com", "https://api.open.sume.com", "https://api.dev.sume.com")
 MEDIA_ORIGIN = "https://media.sume.com"
@@ -23,22 +22,16 @@ _FREE = re.compile(r"/v1/(files/upload|webhooks(/.*)?|jobs/[^/]+/webhook/redeliv
 _JOB = re.compile(r"/v1/jobs/([^/]+)(?:/(status|result|events|cancel))?")
 
 
-class Route(NamedTuple):
-    name: str
-    repeatable: bool  # may be sent again after an attempt of unknown outcome
-    job_id: str | None = None
+class Route:
+    __slots__ = ("job_id", "name", "paid", "repeatable", "shows_failure", "transfer")
 
-    @property
-    def paid(self) -> bool:
-        return self.name == "submit"
-
-    @property
-    def transfer(self) -> bool:
-        return self.name in ("download", "upload")
-
-    @property
-    def shows_failure(self) -> bool:
-        return self.name in ("submit", "job", "status", "result")
+    def __init__(self, name: str, repeatable: bool, job_id: str | None = None) -> None:
+        self.name = name
+        self.repeatable = repeatable  # may be sent again after an attempt of unknown outcome
+        self.job_id = job_id
+        self.paid = name == "submit"
+        self.transfer = name in ("download", "upload")
+        self.shows_failure = name in ("submit", "job", "status", "result")
 
 
 def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route | None:
