@@ -29,12 +29,12 @@ class Recent(Generic[K, V]):
     def get(self, key: K) -> V | None:
         return self._entries.get(key)
 
-    def ensure(self, key: K, make: Callable[[], V]) -> V:
+    def ensure(self, key: K, make: Callable[..., V], *arguments: object) -> V:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             else:
-                self._entries[key] = make()
+                self._entries[key] = make(*arguments)
                 if len(self._entries) > self._size:
                     self._entries.popitem(last=False)
             return self._entries[key]

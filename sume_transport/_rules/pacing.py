@@ -60,9 +60,11 @@ class Pacer:
 
     def ask(self, turn: Turn) -> Hold | None:
         """None if the request may leave now. Otherwise ask again when the hold or the bell ends."""
+        if not turn.write:
+            return self._rate_hold(False, self._clock.monotonic())
         if not turn.lines_up:
             turn.sent_at, turn.mark = self._clock.monotonic(), self._queue.mark()
-            return self._rate_hold(turn.write, turn.sent_at)
+            return self._rate_hold(True, turn.sent_at)
         with self._lock:
             turn.bell = None
             if not (turn.in_line or turn.in_flight):

@@ -52,13 +52,14 @@ class Process:
         self._waiting = False
 
     def pacer(self, origin: str, credential: str) -> Pacer:
-        return self._pacers.ensure((origin, credential), lambda: Pacer(self.clock))
+        return self._pacers.ensure((origin, credential), Pacer, self.clock)
 
     def keys(self, journal: Journal) -> Keys:
         store = journal if self.journal is None else self.journal
-        return self._keys.ensure(
-            id(store), lambda: Keys(store, self.clock, self.random, waiting=self._waiting)
-        )
+        return self._keys.ensure(id(store), self._new_keys, store)
+
+    def _new_keys(self, store: Journal) -> Keys:
+        return Keys(store, self.clock, self.random, waiting=self._waiting)
 
     def ids_of(self, job_id: str | None) -> dict[str, str | None]:
         """The ids that an error about this job can give."""

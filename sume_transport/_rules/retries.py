@@ -90,7 +90,8 @@ class RetryBudget:
         self._tokens = self.FULL
 
     def earn(self, tokens: float) -> None:
-        self._tokens = min(self.FULL, self._tokens + tokens)
+        if self._tokens < self.FULL:
+            self._tokens = min(self.FULL, self._tokens + tokens)
 
     def spend(self) -> bool:
         if self._tokens < 1:

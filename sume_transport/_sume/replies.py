@@ -148,7 +148,7 @@ class Reply:
     @property
     def usd(self) -> Decimal | None:
         usd = as_object(self.data.get("usage")).get("usd")
-        return None if as_amount(usd) is None else Decimal(str(usd))
+        return None if usd is None or as_amount(usd) is None else Decimal(str(usd))
 
     @property
     def poll_after(self) -> float | None:
