@@ -64,7 +64,7 @@ def log_line():
     logging.basicConfig(filename=os.devnull, level=logging.INFO, format=layout)
     url = "https://api.sume.com/v1/jobs/job_3f2b8c1e-7a54-4d09-b6e1-92c0d5a7f318/status"
     line = 'HTTP Request: %s %s "%s %d %s"', "GET", url, "HTTP/1.1", 200, "OK"
-    plain = timer(partial(logging.getLogger("httpx").info, *line), 200)
+    plain = timer(partial(logging.getLogger("httpx").info, *line), 1000)
 
     def redacted():
         sume_transport.install(journal="memory")
@@ -72,7 +72,7 @@ def log_line():
         sume_transport.uninstall()
         return seconds
 
-    return compare(redacted, plain, rounds=400)
+    return compare(redacted, plain, rounds=150)
 
 
 def submits(folder):

@@ -10,7 +10,6 @@ import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from .redaction import MASK, printed_forms, redact, redact_text
@@ -23,6 +22,9 @@ MAX_CAUSES = 8  # links that a stand-in exception keeps; the record's text has t
 
 # HTTP/2 header blocks: compressed, so no rule can see inside, yet anyone can decode them.
 _HEADER_BLOCKS = ("Encoded header block to %s", "Decoding %s")
+
+# Asked of `logging`, since they differ between versions of Python.
+_STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
 
 _lock = threading.Lock()
 _wanted_by: set[str] = set()
@@ -90,8 +92,8 @@ def _redact_record(record: logging.LogRecord) -> None:
     if record.stack_info:
         record.stack_info = redact_text(record.stack_info)
     fields = record.__dict__
-    if len(fields) > len(_standard_fields()):
-        for name in fields.keys() - _standard_fields():
+    if len(fields) > len(_STANDARD_FIELDS):
+        for name in fields.keys() - _STANDARD_FIELDS:
             # As a pair, since the name may be a header's.
             pair = redact((name, fields[name]))
             fields[name] = pair[1] if isinstance(pair, tuple) else MASK
@@ -163,10 +165,4 @@ def _stand_in(error: BaseException, causes: int) -> Exception:
 def _withhold(record: logging.LogRecord) -> None:
     record.msg, record.args = f"{MASK} (this record could not be checked for secrets)", ()
     record.exc_info = record.exc_text = record.stack_info = None
-    record.__dict__.update(dict.fromkeys(record.__dict__.keys() - _standard_fields(), MASK))
-
-
-@cache
-def _standard_fields() -> frozenset[str]:
-    """Asked of `logging`, since they differ between versions of Python."""
-    return frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
+    record.__dict__.update(dict.fromkeys(record.__dict__.keys() - _STANDARD_FIELDS, MASK))

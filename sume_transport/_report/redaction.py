@@ -29,6 +29,7 @@ class _Rule(NamedTuple):
 
 
 _IN_URL = r"""[^\s"'<>\\]"""
+_IN_QUERY = r"""[^\s"'<>\\?]"""
 _IN_TOKEN = r"""[^\s"'<>\\,;&()\[\]{}]"""
 _NOT_A_WORD = rf"(?![A-Z]?[a-z.]{{1,15}}[!?:]?(?!{_IN_TOKEN}))"  # as in "Authorization: denied"
 _SPACE = r"[ \t+]"  # a form writes a space as a plus
@@ -61,7 +62,7 @@ _RULES = (
     # A URL's password.
     _Rule(("@",), r'://[^\s/:"]*+:(?!/)', r'[^\s/"]+(?=@)'),
     # A signed URL's whole query, and a signature apart from its URL, as error trackers store it.
-    _Rule(_SIGNING_CUES, rf"\?(?=(?:(?!\?){_IN_URL})*?(?<=[?&;]){_SIGNING})", rf"{_IN_URL}+"),
+    _Rule(_SIGNING_CUES, rf"\?(?={_IN_QUERY}*?(?<=[?&;]){_SIGNING})", rf"{_IN_URL}+"),
     _Rule(_SIGNING_CUES, rf"(?<![\w-]){_SIGNING}", rf"{_NOT_A_WORD}{_IN_TOKEN}{{8,}}"),
     # A header in quotes, as in a dict, a list of pairs or JSON.
     _Rule(
@@ -76,7 +77,13 @@ _RULES = (
     _Rule(("bearer",), rf"bearer{_SPACE}{{1,8}}+", rf"{_NOT_A_WORD}{_IN_TOKEN}{{16,}}"),
 )
 _CUES = tuple(dict.fromkeys(cue for rule in _RULES for cue in rule.cues))
-_CUES_WITHOUT_UNDERSCORE = tuple(cue for cue in _CUES if "_" not in cue)
+_POSSIBLE_CUES = [  # by whether the text has an underscore, then an equals sign
+    [
+        [c for c in _CUES if (under or "_" not in c) and (equals or "=" not in c)]
+        for equals in (0, 1)
+    ]
+    for under in (0, 1)
+]
 
 # Undone one kind at a time: the "%2F" in a URL's password must outlast the JSON around the URL.
 _ESCAPES = {
@@ -155,12 +162,13 @@ def _is_known_by_shape(credential: str) -> bool:
 def _has_cue(text: str) -> bool:
     # This runs for every log line. Plain loops, because any() costs twice as much.
     lowered = text.lower()
-    for cue in _CUES if "_" in text else _CUES_WITHOUT_UNDERSCORE:
+    for cue in _POSSIBLE_CUES["_" in text]["=" in text]:
         if cue in lowered:
             return True
-    for credential in tuple(_credentials):  # noqa: SIM110
-        if credential in text:
-            return True
+    if _credentials:
+        for credential in tuple(_credentials):
+            if credential in text:
+                return True
     return False
 
 
