@@ -21,7 +21,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("EXAMPLES", 100)),
+    max_examples=int(os.environ.get("SUME_TEST_EXAMPLES", 100)),
 )
 
 FIELDS = """data error job jobs id status sume_status request_id job_id code message details

@@ -32,6 +32,7 @@ _IN_URL = r"""[^\s"'<>\\]"""
 _IN_QUERY = r"""[^\s"'<>\\?]"""
 _IN_TOKEN = r"""[^\s"'<>\\,;&()\[\]{}]"""
 _NOT_A_WORD = rf"(?![A-Z]?[a-z.]{{1,15}}[!?:]?(?!{_IN_TOKEN}))"  # as in "Authorization: denied"
+_WORD_START = r"(?:(?<![a-z])|(?<=%..)|(?<=%25..))"  # an escape may end in a letter
 _SPACE = r"[ \t+]"  # a form writes a space as a plus
 
 _HEADERS = (
@@ -52,7 +53,7 @@ _SIGNING = (
 _RULES = (
     _Rule(
         ("sume_",),
-        r"sume_(?<!(?<![a-z])(?:re|as)sume_)(?<!(?<![a-z])consume_)(?:live|test)_",
+        rf"sume_(?<!{_WORD_START}(?:re|as)sume_)(?<!{_WORD_START}consume_)(?:live|test)_",
         r"(?<=[a-z]_)[\w-]{16,}",  # in capitals, it is the name of a variable
     ),
     _Rule(("mcp_", "whsec_"), r"mcp_(?:at|rt|ac|dc)_|whsec_", r"(?<=[a-z]_)[\w.~+/=-]{8,}(?<!\.)"),

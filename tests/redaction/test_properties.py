@@ -1,4 +1,4 @@
-"""Set REDACTION_EXAMPLES to search for longer."""
+"""Set SUME_TEST_EXAMPLES to search for longer."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from sume_transport._report.redaction import MASK, MAX_ESCAPING, learn_credentia
 from .hostile import HOSTILE
 
 quickly = settings(
-    max_examples=int(os.environ.get("REDACTION_EXAMPLES", 100)),
+    max_examples=int(os.environ.get("SUME_TEST_EXAMPLES", 100)),
     derandomize=True,
     deadline=None,
     database=None,

@@ -58,6 +58,7 @@ def test_only_the_secret_is_masked(written, logged):
         f"job_{SECRET} req_{SECRET} op-{HEX * 2} 0b0e7c1e-6f0a-4c55-9d53-3f1d8f6a2b7c",
         "{'Idempotency-Key': '0b0e7c1e-6f0a-4c55-9d53-3f1d8f6a2b7c'}",
         "resume_live_stream_after_a_disconnect auto_consume_live_events_from_the_queue",
+        "%2Bresume_live_stream_after_a_disconnect%252Bresume_live_stream_after_a_disconnect",
         "Set SUME_LIVE_KEY_FOR_THE_STAGING_SITE",
         f"https://api.sume.com/v1/jobs?limit=5&page_token={SECRET}",
         "https://example.com:8443/people/ann@example.com?q=a%20b",
