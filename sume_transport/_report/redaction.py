@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeVar, overload
 
 T = TypeVar("T")
@@ -173,27 +173,33 @@ def _has_cue(text: str) -> bool:
     return False
 
 
-def _mask(text: str, spans: set[Span]) -> str:
-    """Put one mask in place of each run of spans that overlap or touch."""
-    pieces: list[str] = []
-    position = 0
-    for start, end in sorted(spans):
-        if start > position or not pieces:
-            pieces += text[position:start], MASK
-        position = max(position, end)
-    return "".join(pieces) + text[position:]
+def _mask(text: str, spans: list[Span]) -> str:
+    edges = [0, *chain.from_iterable(spans), len(text)]
+    return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def _secrets(text: str, layers: int, known: dict[tuple[str, int], set[Span]]) -> set[Span]:
+def _secrets(text: str, layers: int, known: dict[tuple[str, int], list[Span]]) -> list[Span]:
     """Where the secrets are, in the text as written and under each layer of escaping."""
     if (text, layers) not in known:  # two layers undone in either order mostly give one text
-        spans = known[text, layers] = set(_plain_secrets(text)) if _has_cue(text) else set()
+        spans = list(_plain_secrets(text)) if _has_cue(text) else []
         for sign, escape in _ESCAPES.items():
             if not layers or sign not in text or (meant := _unescaped(text, escape)) == text:
                 continue
             if hidden := _secrets(meant, layers - 1, known):
-                spans.update(_as_written(hidden, text, escape))
+                spans += _as_written(hidden, text, escape)
+        known[text, layers] = _merged(spans)
     return known[text, layers]
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    """In order, with one span for each run of those that overlap or touch."""
+    runs: list[Span] = []
+    for span in sorted(spans):
+        if not runs or span[0] > runs[-1][1]:
+            runs.append(span)
+        elif span[1] > runs[-1][1]:
+            runs[-1] = runs[-1][0], span[1]
+    return runs
 
 
 def _plain_secrets(text: str) -> Iterator[Span]:
@@ -227,7 +233,7 @@ def _character(escape: str) -> str:
     return {"n": "\n", "r": "\r", "t": "\t"}.get(escape[1], escape[1])
 
 
-def _as_written(spans: set[Span], text: str, escape: str) -> Iterator[Span]:
+def _as_written(spans: list[Span], text: str, escape: str) -> Iterator[Span]:
     """Turn places in the unescaped text into places in `text`."""
     written = list(map(len, _compiled(escape).split(text)))
     # For each escape: where its character is, and how much longer `text` is before it.
