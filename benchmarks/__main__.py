@@ -11,6 +11,9 @@ PARTS = {"overhead": overhead, "pacing": pacing, "journal": journal, "comparison
 
 
 def main(names):
+    if {"-h", "--help"} & {*names}:
+        print(f"{__doc__}\nThe names are {', '.join(PARTS)}.")
+        return 0
     if unknown := [name for name in names if name not in PARTS]:
         return f"There is no benchmark {unknown[0]!r}. Choose from {', '.join(PARTS)}."
     ignore_the_users_settings()

@@ -76,7 +76,7 @@ def screenshot(url):
         page.locator(".detail-row").last.locator(".AccordianKeyValues--header").first.click()
         page.mouse.move(0, 0)
         top = page.locator(".TimelineHeaderRow").bounding_box()["y"]
-        last = page.locator("tr", has_text="sume.error.stage").bounding_box()
+        last = page.locator("tr", has_text="sume.request_id").bounding_box()
         height = last["y"] + last["height"] - top
         page.screenshot(path=PICTURE, clip={"x": 0, "y": top, "width": 1400, "height": height})
 

@@ -8,6 +8,7 @@ import argparse
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -25,7 +26,7 @@ import sume_transport
 from sume_transport.testing import Sandbox
 
 from .redis_server import RedisServer
-from .support import AUTH, PATIENCE, VIDEO
+from .support import AUTH, PATIENCE, VIDEO, positive
 
 STYLES = ("run", "wait", "named run", "named wait")
 TAKES = 2
@@ -171,9 +172,11 @@ def _sandbox():
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak")
-    parser.add_argument("kills", type=int, nargs="?", default=500, help="for each journal")
+    parser.add_argument("kills", type=positive, nargs="?", default=500, help="for each journal")
     parser.add_argument("--seed", type=int, default=0)
     arguments, failed = parser.parse_args(), False
+    if not shutil.which("redis-server"):
+        return "The soak needs redis-server on PATH."
     with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as server:
         for name, journal in ("SQLite", Path(folder, "journal.sqlite3")), ("Redis", server.url):
             began = time.monotonic()

@@ -101,6 +101,13 @@ def until(condition):
         time.sleep(0.005)
 
 
+def positive(text):
+    """A count on a command line. A run of none would pass, and prove nothing."""
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
 _PRELUDE = f"""
 import asyncio, os, sys, time
 import {http.__name__} as httpx

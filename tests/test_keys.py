@@ -329,7 +329,9 @@ def test_a_known_job_is_read_where_sume_may_not_know_its_key(sandbox, caller, pa
     assert len(sandbox.submits) == sandbox.charges == 1
 
 
-@pytest.mark.parametrize("trouble", [faults.error("overloaded"), faults.reply(200, "<html>")])
+@pytest.mark.parametrize(
+    "trouble", [faults.error("overloaded"), *(faults.reply(s, "<html>") for s in (200, 404))]
+)
 def test_a_known_job_that_cannot_be_read_keeps_its_key(sandbox, connect, trouble):
     sandbox.job_seconds = math.inf
     caller = connect(raise_on="never")
@@ -371,6 +373,17 @@ def test_the_callers_own_key_is_sent_unchanged_and_journaled(sandbox, caller, ca
     assert keys_sent(sandbox) == ["mine", "mine"]
     assert "caller_keys" not in caplog.text
     assert sandbox.charges == 1
+
+
+@readings(key_lifetime=(900,), dedupes_all_routes=(False,))
+@pytest.mark.parametrize(("path", "later"), [(VIDEO, 1000), (MUSIC, 0)])
+def test_the_callers_own_key_is_not_sent_where_sume_may_not_know_it(sandbox, caller, path, later):
+    sandbox.job_seconds, own = math.inf, {"idempotency-key": "order-42"}
+    with pytest.raises(sume_transport.WaitTimeout):
+        caller.run(path, timeout=1, headers=own)
+    skip(later)
+    assert job_id(caller.submit(path, headers=own)) == sandbox.ledger[0].id
+    assert keys_sent(sandbox) == ["order-42"]
 
 
 def test_throwaway_keys_get_one_warning_that_names_the_setting(sandbox, caller, caplog):

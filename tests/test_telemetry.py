@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 import sume_transport
 from sume_transport.testing import faults
 
-from .support import AUTH, FOX, VIDEO, http, job_id
+from .support import AUTH, FOX, MUSIC, VIDEO, http, job_id
 
 
 @pytest.fixture
@@ -78,7 +78,9 @@ def test_a_failure_is_one_exception_event_raised_or_not(sandbox, caller, spans, 
         assert raise_on != "never" or failure == "network"
     (call,) = named(spans, "sume.submit")
     assert call.status.status_code is StatusCode.ERROR
-    assert call.attributes.get("sume.error.action") == (None if failure == "network" else "top_up")
+    assert call.attributes.get("sume.error.action") == (
+        "retry_later" if failure == "network" else "top_up"
+    )
     assert [len(events(span, "exception")) for span in spans.get_finished_spans()].count(1) == 1
 
 
@@ -95,6 +97,23 @@ def test_run_is_the_parent_of_its_calls_and_alone_reports_the_failure(sandbox, c
         "sume_transport.JobFailed"
     ]
     assert not any(events(span, "exception") for span in inner)
+
+
+def test_every_span_of_one_failure_gives_the_same_next_step(sandbox, caller, spans):
+    sandbox.job_seconds = 10
+    sandbox.fail_next("queue")
+    with pytest.raises(sume_transport.JobFailed):
+        caller.run(resubmits=0)
+    actions = {span.attributes.get("sume.error.action") for span in spans.get_finished_spans()}
+    assert actions == {None, "retry_later"}
+
+
+@pytest.mark.parametrize(("path", "action"), [(VIDEO, "retry_later"), (MUSIC, "poll_first")])
+def test_a_network_error_has_a_next_step_too(sandbox, caller, spans, path, action):
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        caller.submit(path, max_attempts=1)
+    assert spans.get_finished_spans()[-1].attributes["sume.error.action"] == action
 
 
 def test_polls_waits_and_takeovers_link_to_the_submit(sandbox, caller, spans):

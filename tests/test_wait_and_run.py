@@ -4,6 +4,7 @@ import itertools
 import math
 import signal
 
+import anyio
 import pytest
 
 import sume_transport
@@ -83,6 +84,20 @@ def test_a_rate_limit_on_polls_is_not_cut_short_by_the_timeout(sandbox, caller):
 def test_wait_raises_a_final_refusal(caller):
     with pytest.raises(sume_transport.APIError, match="job_not_found"):
         caller.wait("job_unknown")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "action"),
+    [(faults.reply(404, "<html>"), "poll_first"), (faults.error("unauthorized"), "fix_auth")],
+    ids=["a gateway's 404", "a 401"],
+)
+def test_a_refused_poll_names_the_job_that_still_runs(sandbox, caller, refusal, action):
+    sandbox.job_seconds = 10
+    sandbox.play(refusal, on="status")
+    with pytest.raises(sume_transport.APIError, match="do not submit it again") as raised:
+        caller.run()
+    assert (raised.value.job_id, raised.value.action) == (sandbox.ledger[0].id, action)
+    assert caller.run().id == sandbox.ledger[0].id
 
 
 def test_wait_on_a_refused_submit_raises_its_error(sandbox, caller):
@@ -333,6 +348,8 @@ def test_a_mistake_is_named_before_anything_is_sent(sandbox, skipping):
         (lambda: run(enable(client(base_url="https://example.com")), VIDEO), "not known as Sume"),
         (lambda: run(enable(client(base_url="")), VIDEO), "base_url"),
         (lambda: run(enable(client()), "/video-router/generate"), "path under .*/v1"),
+        (lambda: run(enable(client()), "/v1/open/estimate"), "that makes a job"),
+        (lambda: run(enable(client()), VIDEO, on_status=anyio.sleep), "run_async"),
         (lambda: run(enable(client()), VIDEO, timeout=-1), "timeout"),
         (lambda: run(enable(client()), VIDEO, resubmits="2"), "resubmits"),
         (lambda: run(enable(client()), VIDEO, on_status="print"), "on_status"),

@@ -3,9 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from .. import SumeError
+from .._version import VERSION
 from . import demo, on_call, serve
 from .console import Failure
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sume-transport", epilog=_EXIT_CODES)
-    parser.add_argument("--version", action="version", version=version("sume-transport"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     def command(name: str, action: object, *, journal: bool = False) -> argparse.ArgumentParser:

@@ -19,7 +19,7 @@ from .._sume.routes import CREDENTIAL_HEADERS, Route
 from .._sume.values import as_id, parse_json
 from .attach import guard_of
 from .drivers import drive, drive_async
-from .guard import WATCH
+from .guard import WATCH, Guard
 from .origins import origin_of
 from .wire import transient_errors
 
@@ -93,6 +93,8 @@ class _Errand:
             )
         if on_status is not None and not callable(on_status):
             raise TypeError("on_status must be a function that takes the status, such as print")
+        if kind == "Client" and inspect.iscoroutinefunction(on_status):
+            raise TypeError(f"{name}() cannot await on_status. Use {name}_async() for that.")
         self._client = client
         self._timeout = seconds("timeout", math.inf if timeout is None else timeout)
         self._on_status = on_status or (lambda _status: None)
@@ -128,10 +130,13 @@ class _Errand:
         self._submit = self._client.build_request("POST", url, **request)
         if not self._submit.url.host:
             raise ValueError(f"{self._name}() needs a whole URL, or a client with a base_url")
-        with self._following(self._submit.url):
-            if not str(self._submit.url.copy_with(userinfo=b"")).startswith(f"{self._root}/v1/"):
-                path = printable(self._submit.url.path)
-                raise ValueError(f"{self._name}() needs a path under {self._root}/v1, not {path}")
+        with self._following(self._submit.url) as guard:
+            place = guard.origins.locate("POST", self._submit.url, self._process.upload_urls)
+            if not (place and place.route.paid):
+                raise ValueError(
+                    f"{self._name}() needs a path under {self._root}/v1 that makes a job, not"
+                    f" {printable(self._submit.url.path)}"
+                )
             return (yield from self._follower.run(resubmits))
 
     def perform(self, step: Step) -> object:
@@ -150,7 +155,7 @@ class _Errand:
         return self._follower.watch.outcome
 
     @contextmanager
-    def _following(self, url: Any) -> Iterator[None]:
+    def _following(self, url: Any) -> Iterator[Guard]:
         guard = guard_of(self._client, url)
         if guard is None:
             raise TypeError(f"{self._name}() needs a client that has been through enable(client)")
@@ -166,7 +171,7 @@ class _Errand:
         keys = self._process.keys(guard.journal)
         with guard.telemetry.start(self._name, self.clock.monotonic) as trace, trace.as_parent():
             self._follower = Follower(self._process, keys, trace, self._timeout, resume=resume)
-            yield
+            yield guard
 
     @contextmanager
     def _asking(self, ask: Step) -> Iterator[Any]:

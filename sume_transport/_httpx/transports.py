@@ -22,25 +22,25 @@ class Guarded:
 
     def handle_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "Client")
-        wire = self.guard.admit(inner, request)
-        if not isinstance(wire, Wire):
-            return inner.handle_request(wire)
+        admitted = self.guard.admit(inner, request)
+        if not isinstance(admitted, Wire):
+            return inner.handle_request(admitted)
         try:
-            return drive(self.guard.serve(wire), process.current().clock, wire.perform)
+            return drive(self.guard.serve(admitted), process.current().clock, admitted.perform)
         except BaseException:
-            wire.close()
+            admitted.close()
             raise
 
     async def handle_async_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "AsyncClient")
-        wire = self.guard.admit(inner, request)
-        if not isinstance(wire, Wire):
-            return await inner.handle_async_request(wire)
+        admitted = self.guard.admit(inner, request)
+        if not isinstance(admitted, Wire):
+            return await inner.handle_async_request(admitted)
         try:
-            flow = self.guard.serve(wire)
-            return await drive_async(flow, process.current().clock, wire.perform_async)
+            flow = self.guard.serve(admitted)
+            return await drive_async(flow, process.current().clock, admitted.perform_async)
         except BaseException:
-            await wire.close_async()
+            await admitted.close_async()
             raise
 
     def _inner_for(self, request: Any, client_class: str) -> Any:

@@ -63,6 +63,7 @@ class JobFailed(SumeError):
     public_reason: str | None = None
     next_action: str | None = None
     submit_request_id: str | None = None
+    operation: str | None = None
     response: Any = None
     events: Sequence[Mapping[str, str]] = ()  # set by wait and run
     started: bool | None = None

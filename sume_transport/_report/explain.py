@@ -42,6 +42,7 @@ _CHARGED = (
 )
 _LOOK_FIRST = "look for the job with `sume-transport pending --check` before you send it again"
 _NO_SUCH_JOB = "check the job id, and that the job was made with this account and on this host"
+_STILL_THERE = "read the job again by its id, and do not submit it again: it may be running"
 _STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
 
 OPERATION_IN_USE = "Another call was still sending this operation when max_wait ran out"
@@ -55,9 +56,7 @@ THROWAWAY_KEYS = (
 )
 
 
-def job_failed(
-    job: Job, reply: Reply, ids: Mapping[str, Any], *, named: bool = False
-) -> errors.JobFailed:
+def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> errors.JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
     facts |= {"request_id": reply.request_id, "action": job.action, **ids}
@@ -66,7 +65,7 @@ def job_failed(
     what += f" at stage {facts['stage']}" if facts["stage"] else ""
     news = dict.fromkeys(text for text in reasons if text not in (None, facts["category"]))
     what += "".join(f": {reason}" for reason in news)
-    mend, advice = remedy(job.error), _ADVICE[job.action]
+    mend, advice, named = remedy(job.error), _ADVICE[job.action], ids.get("operation")
     if job.action == "stop" and mend not in WORTH_A_RETRY:
         advice = f"it cannot succeed as things are, so {_ADVICE[mend]}"
     if job.charged and (named or job.action in WORTH_A_RETRY):
@@ -85,11 +84,14 @@ def api_error(
         action, advice = "fix_input", _STALE_LINK
     elif route.paid and unsure and not route.repeatable:
         action, advice = "poll_first", _LOOK_FIRST
+    elif route.job_id and route.shows_failure and not (reply.job or advice):  # a refused poll
+        action = "poll_first" if action == "fix_input" else action
+        advice = f"{_ADVICE[action]}, then {_STILL_THERE}" if action == "fix_auth" else _STILL_THERE
     facts = _facts(reply.error, "code", "category", "stage", "next_action")
     facts |= {
         "status_code": reply.status,
         "request_id": reply.request_id,
-        "job_id": reply.job.id if reply.job else reply.named_job_id,
+        "job_id": reply.job.id if reply.job else reply.named_job_id or route.job_id,
         "idempotency_key": key,
         "retry_after": reply.retry_after(now),
         "action": action,
@@ -110,10 +112,10 @@ def api_error(
     return kind(text, **facts)
 
 
-def job_canceled(reply: Reply, ids: Mapping[str, Any], *, named: bool) -> errors.JobCanceled:
+def job_canceled(reply: Reply, ids: Mapping[str, Any]) -> errors.JobCanceled:
     facts = {"request_id": reply.request_id, "action": "stop", **ids}
     advice = "if you still want the result, submit a new job"
-    advice += ", under a new operation name" if named else ""
+    advice += ", under a new operation name" if ids.get("operation") else ""
     return errors.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 

@@ -12,6 +12,7 @@ from opentelemetry import context, trace
 
 from .._sume.advice import BY_CATEGORY
 from .._sume.replies import Job, Reply
+from .._version import VERSION
 from .redaction import printable, redact_text
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ class Telemetry:
         from opentelemetry import metrics  # slow to import
 
         self._tracers = tracers
-        self._tracer = trace.get_tracer(_SCOPE, tracer_provider=tracers)
-        meter = metrics.get_meter(_SCOPE, meter_provider=meters)
+        self._tracer = trace.get_tracer(_SCOPE, VERSION, tracers)
+        meter = metrics.get_meter(_SCOPE, VERSION, meters)
         self.duration = meter.create_histogram(
             "http.client.request.duration",
             "s",
@@ -131,14 +132,15 @@ class Trace:
         facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, action: str | None = None) -> None:
+        """`action` is the next step for an error that is not ours, and so has none."""
         span = self._span
         if not self.recording:
             return
         if not isinstance(error, Exception):  # a cancellation or Ctrl-C is no fault of the call
             span.set_attribute("sume.interrupted_by", type(error).__name__)
             return
-        facts = vars(error)
+        facts = {"action": action, **vars(error)}
         self.describe(**{name: facts.get(name) for name in ("request_id", "job_id")})
         named = {name: facts.get(name) for name in ("code", "category", "stage", "action")}
         span.set_attributes(_attributes(named, "sume.error."))

@@ -13,7 +13,7 @@ from .._sume.replies import Job, Reply
 from .._sume.routes import Route, is_read
 from .keys import Keys, Ticket
 from .pacing import Hold, Turn
-from .process import KnownJob, Process
+from .process import Process
 from .retries import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .steps import Flow, Lost, Pause, Result, Send
 
@@ -104,10 +104,12 @@ class Call:
         self, key: str | None = None, *, key_used: bool = False, needs_place: bool = False
     ) -> Flow[Result]:
         send = Send(self.target.route, key)
-        return self._exchange(send, self.settings.max_attempts, key_used, needs_place)
+        return self._exchange(
+            send, self.settings.max_attempts, key_used=key_used, needs_place=needs_place
+        )
 
     def read_job(self, job_id: str, *, attempts: int = 1) -> Flow[Result]:
-        return self._exchange(Send(Route("job", True, job_id), aside=True), attempts, False, False)
+        return self._exchange(Send(Route("job", True, job_id), aside=True), attempts)
 
     def with_reason(self, result: Result) -> Flow[Job | None]:
         """The job that a reply shows, read again if it has failed with no reason given."""
@@ -131,27 +133,28 @@ class Call:
         known = self.process.jobs.get(job_id) if job_id else None
         record = known.record if known else None
         key = key or (record.key if record else None)
-        reply = result if isinstance(result, Reply) else None
-        request_id, replayed = (reply.request_id, reply.replayed) if reply else (None, False)
-        if self.trace.recording:
-            self.trace.describe(job_id=job_id, idempotency_key=key, request_id=request_id)
-            status = job and job.status
-            self.trace.describe(
-                attempts=self.attempts, job_status=status, replayed=replayed or None
-            )
-            self.trace.link(record.trace if record and not route.paid else None)
+        trace = self.trace
+        if trace.recording:
+            trace.describe(job_id=job_id, idempotency_key=key, attempts=self.attempts)
+            trace.link(record.trace if record and not route.paid else None)
         if isinstance(result, Lost):
             if note:
                 result.error.add_note(note)
-            self.trace.fail(result.error)
+            may_double = self.unsure and not route.repeatable
+            trace.fail(result.error, "poll_first" if may_double else "retry_later")
             return Outcome(result)
 
-        info = CallInfo(key, request_id, job_id, self.attempts, replayed, result.usd)
+        info = CallInfo(key, result.request_id, job_id, self.attempts, result.replayed, result.usd)
+        if trace.recording:
+            status, replayed = job and job.status, info.replayed or None
+            trace.describe(request_id=info.request_id, job_status=status, replayed=replayed)
         failure = error = None
-        if job and job.failed and route.shows_failure:
-            ids, named = self.process.ids_of(job_id), self.process.is_named(job_id)
-            failure = explain.job_failed(job, result, ids, named=named)
-            self._count_failure(job, known)
+        # With no reason given, wait reads the job next, and that call reports it.
+        if job and job.failed and route.shows_failure and (job.error or not self.watch):
+            failure = explain.job_failed(job, result, self.process.ids_of(job_id))
+            if known and not known.counted:
+                known.counted = True
+                trace.count_failure(job)
         if not result.ok:
             now = self.clock.now()
             error = explain.api_error(result, now, route, key=key, named=named, unsure=self.unsure)
@@ -159,16 +162,11 @@ class Call:
                 error.add_note(note)
         is_fault = result.status >= 400 and result.code != "job_not_completed"
         if problem := failure or (error if is_fault else None):
-            self.trace.fail(problem)
+            trace.fail(problem)
         return Outcome(result, info, job, failure, error)
 
-    def _count_failure(self, job: Job, known: KnownJob | None) -> None:
-        if known and not known.counted and (job.error or not self.watch):
-            known.counted = True
-            self.trace.count_failure(job)
-
     def _exchange(
-        self, send: Send, attempts: int, key_used: bool, needs_place: bool
+        self, send: Send, attempts: int, *, key_used: bool = False, needs_place: bool = False
     ) -> Flow[Result]:
         write = not (send.aside or is_read(self.target.method))
         turn = self.pacer.turn(write=write, lines_up=needs_place)

@@ -109,7 +109,8 @@ class Follower:
             except JobFailed as failure:
                 slow = failure.action == "retry_slowly"
                 backoff = (FIRST_SLOW_RESUBMIT if slow else FIRST_RESUBMIT) * 2 ** min(done, 8)
-                pause = max(failure.retry_after or 0, backoff if slow else 0) or backoff
+                hint = failure.retry_after or 0
+                pause = max(hint, backoff) if slow else hint or backoff
                 if not self._worth_a_retry() or pause >= self._left:
                     raise
                 reason = str(failure.action)
@@ -150,17 +151,17 @@ class Follower:
             self._failed = job
             raise (yield from self._failure(job_id, job, reply))
         if job.status == "canceled":
-            ids, named = self._process.ids_of(job_id), self._process.is_named(job_id)
-            raise explain.job_canceled(reply, ids, named=named)
+            raise explain.job_canceled(reply, self._process.ids_of(job_id))
         return job
 
     def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[Job, Reply]]:
         began, path = self._clock.monotonic(), f"/v1/jobs/{job_id}"
-        outcome = Outcome(shown, job=shown.job) if shown else (yield from self._read(path, True))
+        status = f"{path}/status"
+        outcome = Outcome(shown, job=shown.job) if shown else (yield from self._read(status))
         while True:
             job = outcome.job
             if job and job.ended and not job.tells_its_end:
-                outcome = yield from self._read(path, False)
+                outcome = yield from self._read(path)
             reply, job = outcome.result, outcome.job
             if job and job.ended and isinstance(reply, Reply):
                 return job, reply
@@ -176,13 +177,15 @@ class Follower:
                 yield Pause(min(pause, left))
             if left <= floor:
                 raise explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
-            outcome = yield from self._read(path, True)
+            outcome = yield from self._read(status)
 
     def _look_again(self, job_id: str, job: Job, reply: Reply) -> Flow[tuple[Job, Reply]]:
         """A timeout is not proof that the work was lost."""
         doubtful = job.action == "poll_first" or job.error.get("category") in TIMEOUTS
-        self._confirmed = not (job.failed and doubtful)
-        for pause in () if self._confirmed else SECOND_LOOKS:
+        if not (job.failed and doubtful):
+            self._confirmed = True
+            return job, reply
+        for pause in SECOND_LOOKS:
             if pause > self._left:
                 self._confirmed = False
                 break
@@ -197,16 +200,15 @@ class Follower:
         return job, reply
 
     def _failure(self, job_id: str, job: Job, reply: Reply) -> Flow[JobFailed]:
-        ids, named = self._process.ids_of(job_id), self._process.is_named(job_id)
-        failure = explain.job_failed(job, reply, ids, named=named)
+        failure = explain.job_failed(job, reply, self._process.ids_of(job_id))
         outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
         return with_response(failure, reply.response) if reply.response else failure
 
-    def _read(self, path: str, status_only: bool) -> Flow[Outcome]:
+    def _read(self, path: str) -> Flow[Outcome]:
         """Read the job. Trouble that may pass is given back; a final refusal is raised."""
-        outcome: Outcome = yield Ask(f"{path}/status" if status_only else path, self._left)
+        outcome: Outcome = yield Ask(path, self._left)
         if outcome.error and not outcome.job:
             verdict = judge(outcome.result, paid=False, key_used=False)
             if not (verdict.retry or verdict.unsure):

@@ -1,6 +1,6 @@
 """The life of a key in the journal: who may take it over, and when it closes.
 
-Every method blocks, and runs through the clerk.
+Its methods call the journal, so flows hand them to the clerk, and a driver runs them.
 """
 
 from collections import deque
@@ -21,6 +21,7 @@ _OWNED = ("sending", "accepted", "waiting")
 _FOR_TAKING = ("sending", "unanswered", "waiting", "abandoned")  # once no living process owns it
 _FOLLOWED = ("accepted", "waiting", "abandoned", "failed", "handed_off")  # a read can move these
 _CLOSED = ("closed", "refused", "unused")
+_LEFT_BY_DEATH: dict[State, State] = {"sending": "unanswered", "waiting": "abandoned"}
 
 
 @dataclass(slots=True)
@@ -151,8 +152,7 @@ class Keys:
         records = []
         for record in self._journal.records():
             if record.state in _OWNED and not self._alive(record):
-                left: dict[State, State] = {"sending": "unanswered", "waiting": "abandoned"}
-                record = replace(record, state=left.get(record.state, "handed_off"))
+                record = replace(record, state=_LEFT_BY_DEATH.get(record.state, "handed_off"))
             if record.state not in (*_CLOSED, "handed_off") and record.expires > self._clock.now():
                 records.append(record)
         return sorted(records, key=lambda record: record.created)

@@ -37,7 +37,8 @@ class Offer:
     def make(self) -> Flow[Result | Spent]:
         record, ticket = self._record, self._ticket
         needs_place = True
-        if record.job_id and ticket.kind != "callers":  # sent blind, the key might buy another job
+        callers_word_stands = ticket.kind == "callers" and self._sume_remembers()
+        if record.job_id and not callers_word_stands:  # sent blind, the key might buy another job
             read = yield from self._read(record.job_id)
             job = job_in(read)
             if not (_missing(read) or (job and self._worth_sending(job))):
@@ -95,7 +96,7 @@ class Offer:
                 yield from call.pause("confirm_failure", min(SECOND_LOOK, call.left))
             read = yield from self._read(job.id)
             job = job_in(read)
-        if isinstance(read, Lost) or read.status >= 400:
+        if isinstance(read, Lost) or (read.status >= 400 and read.status != 404):
             return read
         if job is None:
             return stand_ins.unreadable_job(self._record.job_id)
@@ -109,14 +110,17 @@ class Offer:
 
     def _worth_sending(self, job: Job) -> bool:
         """Sume's own answer is fuller than ours, but only some keys are safe to ask it with."""
-        call, record = self._call, self._record
         if job.failed:  # Sume may run it again
             return not job.billed
+        bound_to_conflict = self._any_body and self._changed()
+        return self._sume_remembers() and not bound_to_conflict
+
+    def _sume_remembers(self) -> bool:
+        call, record = self._call, self._record
         return (
             call.target.route.repeatable
             and call.clock.now() < record.created + SURE_KEY_LIFETIME
             and Fingerprint.parse(record.fingerprint).credential == call.target.credential
-            and not (self._any_body and self._changed())  # that could only get a 409
         )
 
     def _changed(self) -> bool:
@@ -130,7 +134,7 @@ class Offer:
 
     def _may_be_spent(self) -> bool:
         if self._what.name is None:
-            return self._ticket.inherited
+            return self._ticket.inherited and self._ticket.kind != "callers"
         # With no record of it here, an operation's key may still be from an earlier call.
         return not self._renewed and (self._ticket.inherited or not self._call.unsure)
 
@@ -142,4 +146,5 @@ class Offer:
 
 
 def _missing(read: Result) -> bool:
-    return isinstance(read, Reply) and read.status == 404
+    """Only on Sume's own word: a gateway's 404 says nothing about the job."""
+    return isinstance(read, Reply) and read.code == "job_not_found"

@@ -66,12 +66,12 @@ class Process:
         known = self.jobs.get(job_id or "")
         if not (known and known.record):
             return {"job_id": job_id}
-        key, request_id = known.record.key, known.record.request_id
-        return {"job_id": job_id, "idempotency_key": key, "submit_request_id": request_id}
-
-    def is_named(self, job_id: str | None) -> bool:
-        known = self.jobs.get(job_id or "")
-        return bool(known and known.record and known.record.operation)
+        return {
+            "job_id": job_id,
+            "idempotency_key": known.record.key,
+            "submit_request_id": known.record.request_id,
+            "operation": known.record.operation,
+        }
 
     def begin_waiting(self) -> Flow[None]:
         if not self._waiting:

@@ -51,8 +51,9 @@ def _read_other(call: Call) -> Flow[Outcome]:
 def _note(call: Call, job_id: str, known: KnownJob, job: Job | None) -> Flow[None]:
     """A read that failed counts too: the caller is still waiting."""
     keys = call.keys
-    news = state_after(job) if job and job.ended else "accepted"
-    if news != "accepted" and known.pacer:
+    ended = job is not None and job.ended
+    news = state_after(job) if job and ended else "accepted"
+    if ended and known.pacer:
         known.pacer.job_ended(job_id)
     if call.watch:  # wait and run settle the key when they end
         return
@@ -67,7 +68,7 @@ def _note(call: Call, job_id: str, known: KnownJob, job: Job | None) -> Flow[Non
     if news != known.reported or known.held_elsewhere:
         known.reported = news
         keys.clerk.owe(report)
-    if news == "accepted" and call.target.route.name != "cancel":
+    if not ended and call.target.route.name != "cancel":
         known.unfinished_reads += 1
         if known.unfinished_reads == 2:
             yield from call.process.begin_waiting()

@@ -98,7 +98,8 @@ class _Submit:
         call, fingerprint = self._call, self._what.fingerprint
         if away := _turned_away.get():
             _turned_away.set(None)
-            resent = away.source == call.target.source or away.fingerprint != fingerprint
+            refreshed = away.fingerprint.credential != fingerprint.credential
+            resent = refreshed or away.source == call.target.source
             if resent and away.fingerprint.request == fingerprint.request:
                 return away.ticket
         return call.watch.ticket if call.watch else None

@@ -123,7 +123,7 @@ class SQLiteJournal:
     def _connect(self) -> sqlite3.Connection:
         self._create_or_recognise()
         db = sqlite3.connect(
-            self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             _create_schema(db)

@@ -6,5 +6,5 @@ client     the library's flows, run step by step
 processes  processes that can die, and a journal that can be away
 loop       virtual time
 oracle     the promises
-excuses    the cases in which no client can keep them
+excuses    the cases in which they are not kept
 """

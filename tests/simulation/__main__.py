@@ -7,10 +7,12 @@ import sys
 import time
 import traceback
 from collections import Counter, defaultdict
+from functools import partial
 from typing import NamedTuple
 
 from sume_transport._rules import process
 
+from ..support import positive
 from .callers import Application
 from .oracle import Oracle, Violation
 from .schedule import Schedule
@@ -23,8 +25,8 @@ class Verdict(NamedTuple):
     story: str
 
 
-def play(seed):
-    schedule, broken, excuses, outer = Schedule(seed), None, Counter(), process.current()
+def play(seed, likeliest=False):
+    schedule, broken, excuses, outer = Schedule(seed, likeliest), None, Counter(), process.current()
     oracle = Oracle(schedule)
     logging.disable(logging.WARNING)  # every takeover is one
     try:
@@ -44,18 +46,23 @@ def play(seed):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation")
-    parser.add_argument("count", type=int, nargs="?", default=1000)
+    parser.add_argument("count", type=positive, nargs="?", default=1000)
     parser.add_argument("--seed", type=int, help="replay one schedule")
+    parser.add_argument("--likeliest", action="store_true", help="take Sume's likeliest readings")
     arguments = parser.parse_args()
+    play_one = partial(play, likeliest=arguments.likeliest)
     if arguments.seed is not None:
-        verdict = play(arguments.seed)
+        verdict = play_one(arguments.seed)
         print(verdict.story, *(f"excused: {excuse}" for excuse in verdict.excuses), sep="\n")
+        print("Broken." if verdict.broken else "No rule was broken.")
         return bool(verdict.broken)
 
     began, excuses, failures = time.monotonic(), Counter(), defaultdict(list)
+    excused = 0
     with multiprocessing.Pool() as pool:
-        for verdict in pool.imap(play, range(arguments.count), chunksize=200):
+        for verdict in pool.imap(play_one, range(arguments.count), chunksize=200):
             excuses += verdict.excuses
+            excused += bool(verdict.excuses)
             if verdict.broken:
                 failures[verdict.broken].append(verdict)
     for rule, verdicts in failures.items():
@@ -65,7 +72,8 @@ def main():
     for excuse, count in excuses.most_common():
         print(f"{count:7} excused: {excuse}")
     broken = sum(map(len, failures.values()))
-    print(f"{arguments.count} schedules, {broken} broken, {time.monotonic() - began:.0f} s")
+    seconds = time.monotonic() - began
+    print(f"{arguments.count} schedules, {excused} excused, {broken} broken, {seconds:.0f} s")
     return bool(broken)
 
 

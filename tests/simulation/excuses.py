@@ -1,4 +1,4 @@
-"""The cases in which no client can keep promise 1. Each event excuses one job, and no more."""
+"""The cases in which promise 1 is not kept. Each event excuses one job, and no more."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple

@@ -40,6 +40,7 @@ FAULTS = {
     "reply slow": faults.hang(20),
     "reply never comes": faults.hang(1000),
     "gateway error": faults.reply(502, "<html>"),
+    "gateway finds nothing": faults.reply(404, "<html>"),
     "gateway error, though carried out": faults.reply(504, "<html>", after_accepting=True),
     "gateway page, though carried out": faults.reply(200, "<html>", after_accepting=True),
     **{code: faults.error(code) for code in ("internal_error", "provider_submission_failed")},
@@ -54,6 +55,7 @@ FULL_QUEUE = {
 }
 PASSING_FAILURES = ("queue", "runtime_unavailable", "generation_timeout", "worker_timeout")
 FINAL_FAILURES = ("validation", "generation_rejected", "quota", "internal")
+LEGEND = "  seconds  take@process, and what happened. Keys and job ids are cut short."
 CHANCES = {
     "fault": (0, 0.15, 0.5),  # at each send
     "failure": (0, 0, 0.4),  # at each submit
@@ -79,10 +81,10 @@ class Take(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, seed):
+    def __init__(self, seed, likeliest):
         self.random = Random(seed)
         self.loop = Loop()
-        readings, sume = self._draw(READINGS), self._draw(SANDBOXES)
+        readings, sume = {} if likeliest else self._draw(READINGS), self._draw(SANDBOXES)
         self.sandbox = Sandbox(readings=Readings(**readings), clock=self.loop, **sume)
         self.sandbox.poll_after = max(2, sume["job_seconds"] // 3)
         self.hosts = self.pick(1, 2, 3)
@@ -93,7 +95,7 @@ class Schedule:
         self._chances = self._draw(CHANCES)
         self._troubles_left = self.pick(2, 4, 12)  # so that every take can be served in the end
         setting = (f"Seed {seed}, shared journal: {self.shared_journal}", readings, sume)
-        self.story = [*map(str, setting), *map(str, self.takes)]
+        self.story = [*map(str, setting), *map(str, self.takes), LEGEND]
 
     def pick(self, *choices):
         return self.random.choice(choices)
