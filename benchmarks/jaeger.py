@@ -62,6 +62,7 @@ def screenshot(url):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1400, "height": 2400})
         page.goto(url)
+        page.add_style_tag(content=".KeyValueTable { max-height: none !important }")
 
         def row(name):
             return page.locator(".span-row", has=page.get_by_text(name, exact=True))

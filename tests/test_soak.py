@@ -1,8 +1,17 @@
 """A handful of real kills on each journal."""
 
-from .soak import soak
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+from . import soak as real_soak
 
 KILLS = 12
+
+
+def soak(kills, journal):
+    """In a process of its own, since it forks, and this one has threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(real_soak.soak, kills, journal).result()
 
 
 def test_kills_on_sqlite_buy_no_job_twice(journal_path):

@@ -230,6 +230,14 @@ def test_a_timed_out_job_that_goes_on_to_complete_is_returned(sandbox, caller):
     assert len(sandbox.submits) == sandbox.charges == 1
 
 
+def test_a_second_look_does_not_cut_a_hint_short(sandbox, connect):
+    sandbox.fail_next("worker_timeout", at_once=True, recovers_after=1)
+    sandbox.play(faults.error("database_busy", retry_after=9), on="job")
+    assert connect(max_attempts=1).run().artifacts
+    refused, second = seen(sandbox, "job")
+    assert second.at - refused.at >= 9
+
+
 def test_an_unconfirmed_timeout_is_not_resubmitted(sandbox, caller):
     sandbox.fail_next("worker_timeout")
     with pytest.raises(JobFailed):

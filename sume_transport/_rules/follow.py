@@ -167,9 +167,8 @@ class Follower:
                 return job, reply
             if job:
                 yield from self._notify(job)
-            floor, hint = 0.0, None
-            if isinstance(reply, Reply):
-                floor, hint = reply.retry_after(self._clock.now()) or 0, reply.poll_after
+            floor = self._floor(outcome)
+            hint = reply.poll_after if isinstance(reply, Reply) else None
             backoff = min((self._clock.monotonic() - began) / 10, LONGEST_POLL)
             pause = max(floor, backoff, USUAL_POLL if hint is None else hint, SHORTEST_POLL)
             left = self._left
@@ -185,14 +184,15 @@ class Follower:
         if not (job.failed and doubtful):
             self._confirmed = True
             return job, reply
-        for pause in SECOND_LOOKS:
-            if pause > self._left:
+        floor = 0.0
+        for usual in SECOND_LOOKS:
+            if (pause := max(usual, floor)) > self._left:
                 self._confirmed = False
                 break
             with self._trace.waiting("confirm_failure"):
                 yield Pause(pause)
             outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}", self._left)
-            self._confirmed = outcome.job is not None
+            self._confirmed, floor = outcome.job is not None, self._floor(outcome)
             if outcome.job and isinstance(outcome.result, Reply):
                 job, reply = outcome.job, outcome.result
             if not job.failed:
@@ -214,6 +214,11 @@ class Follower:
             if not (verdict.retry or verdict.unsure):
                 raise _error_of(outcome)
         return outcome
+
+    def _floor(self, outcome: Outcome) -> float:
+        """The seconds that must pass before the next read."""
+        reply = outcome.result
+        return (reply.retry_after(self._clock.now()) or 0) if isinstance(reply, Reply) else 0
 
     def _notify(self, job: Job) -> Flow[None]:
         if job.status != self._status:
