@@ -230,10 +230,16 @@ def test_a_timed_out_job_that_goes_on_to_complete_is_returned(sandbox, caller):
     assert len(sandbox.submits) == sandbox.charges == 1
 
 
-def test_a_second_look_does_not_cut_a_hint_short(sandbox, connect):
-    sandbox.fail_next("worker_timeout", at_once=True, recovers_after=1)
+@pytest.mark.parametrize("first_reader", ["run", "its submit"])
+def test_a_second_look_does_not_cut_a_hint_short(sandbox, connect, first_reader):
+    caller = connect(max_attempts=1)
+    sandbox.fail_next("worker_timeout", at_once=True, recovers_after=5)
+    if first_reader == "its submit":  # which finds a failed job under the key that it takes over
+        sandbox.play(faults.drop_reply())
+        with pytest.raises(http.TransportError):
+            caller.run()
     sandbox.play(faults.error("database_busy", retry_after=9), on="job")
-    assert connect(max_attempts=1).run().artifacts
+    assert caller.run().artifacts
     refused, second = seen(sandbox, "job")
     assert second.at - refused.at >= 9
 

@@ -69,6 +69,7 @@ class Watch:
 
     ticket: Ticket | None = None
     outcome: Outcome | None = None
+    quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
 
 class Call:
@@ -226,6 +227,8 @@ class Call:
             self.pacer.answered(turn, result, None, 0)
             return None
         hint = None if isinstance(result, Lost) else result.retry_after(self.clock.now())
+        if hint and self.watch and not turn.write:
+            self.watch.quiet_until = self.clock.monotonic() + hint
         wait = delay(retries, hint, self.left, self.process.random.random())
         if verdict.retry is Retry.WITH_ROOM:  # the line decides: one of our jobs may end sooner
             wait = max(hint or QUEUE_HINT, SHORTEST_HINT)

@@ -98,8 +98,7 @@ class Follower:
         self._keys.clerk.owe(take_up)
         yield from self._keys.clerk.flush()
         self._trace.link(known.record.trace if known.record else None)
-        if (early := min(known.poll_at - self._clock.monotonic(), self._left)) > 0:
-            yield Pause(early)
+        yield from self._pause_until(known.poll_at)
         return (yield from self._follow(job_id, None))
 
     def _run(self, resubmits: int) -> Flow[Job]:
@@ -135,6 +134,7 @@ class Follower:
             return finished_without_job(reply, key)
         self._job_id = job.id
         self._trace.describe(idempotency_key=key)
+        yield from self._pause_until(self.watch.quiet_until)
         return (yield from self._follow(job.id, reply))
 
     def _follow(self, job_id: str, shown: Reply | None) -> Flow[Job]:
@@ -214,6 +214,10 @@ class Follower:
             if not (verdict.retry or verdict.unsure):
                 raise _error_of(outcome)
         return outcome
+
+    def _pause_until(self, moment: float) -> Flow[None]:
+        if (early := min(moment - self._clock.monotonic(), self._left)) > 0:
+            yield Pause(early)
 
     def _floor(self, outcome: Outcome) -> float:
         """The seconds that must pass before the next read."""

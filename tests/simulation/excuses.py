@@ -133,6 +133,11 @@ class Excuses:
                     open_jobs[subject] = "journal away"
                 elif kind == "let go" and subject.take.order == order and not process.dead:
                     self._for_client[subject] = "journal away"
+                    if subject in self._empty_handed:  # a write in doubt may open its key twice
+                        bought = (
+                            p.job for p in self._purchases.values() if p.call.client is subject
+                        )
+                        open_jobs |= {job.id: "journal away" for job in bought}
         for job_id, why in open_jobs.items():
             if self._purchases[job_id].order == order:
                 self.for_merging.setdefault(job_id, why)
