@@ -141,10 +141,10 @@ class _TalkingTransport(httpx.HTTPTransport):
             self.say(status)
 
     def handle_request(self, request):
-        """A take's first request is its submit, or the read that stands in for a resend."""
+        """A submit that takes a key over reads its job first, and ends with its POST."""
         self.say("polling" if self._submitted else "sending")
         response = super().handle_request(request)
-        if not self._submitted:
+        if request.method == "POST":
             self._submitted = True
             self.say("answered" if self._waits_apart else "polling")
         return response
