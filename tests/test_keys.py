@@ -386,6 +386,14 @@ def test_the_callers_own_key_is_not_sent_where_sume_may_not_know_it(sandbox, cal
     assert keys_sent(sandbox) == ["order-42"]
 
 
+def test_a_full_queue_does_not_hold_the_callers_key_of_a_known_job(sandbox, caller):
+    sandbox.job_seconds, sandbox.queue_places = math.inf, 1
+    own = {"idempotency-key": "order-42"}
+    first = job_id(caller.submit(headers=own))
+    assert caller.submit(json={"prompt": "an owl"}, max_wait=10).status_code == 429
+    assert job_id(caller.submit(headers=own, max_wait=0)) == first
+
+
 def test_throwaway_keys_get_one_warning_that_names_the_setting(sandbox, caller, caplog):
     lose_a_submit(sandbox, caller, headers={"Idempotency-Key": "a"})
     for key in "bc":

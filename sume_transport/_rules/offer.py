@@ -36,7 +36,7 @@ class Offer:
 
     def make(self) -> Flow[Result | Spent]:
         record, ticket = self._record, self._ticket
-        needs_place = True
+        needs_place = record.job_id is None
         callers_word_stands = ticket.kind == "callers" and self._sume_remembers()
         if record.job_id and not callers_word_stands:  # sent blind, the key might buy another job
             read = yield from self._read(record.job_id)
@@ -98,7 +98,7 @@ class Offer:
             job = job_in(read)
         if isinstance(read, Lost) or (read.status >= 400 and read.status != 404):
             return read
-        if job is None:
+        if job is None:  # a 404 too, which a submit's caller would take for a wrong path
             return stand_ins.unreadable_job(self._record.job_id)
         answer = stand_ins.replay(read, call.target.root)
         if changed and not self._any_body:
