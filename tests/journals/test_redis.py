@@ -139,13 +139,23 @@ def test_a_dead_owner_costs_one_grace_for_all_its_records(empty_redis, journal, 
     assert empty_redis.client.info("commandstats")["cmdstat_eval"]["calls"] <= 4 * 5 + 1
 
 
-def suspend(worker, seconds):
-    worker.send_signal(signal.SIGSTOP)
-    threading.Timer(seconds, worker.send_signal, [signal.SIGCONT]).start()
+@pytest.fixture
+def suspend(start_worker):
+    """Depends on the workers, so that its timers end before they do."""
+    timers = []
+
+    def suspend(worker, seconds):
+        worker.send_signal(signal.SIGSTOP)
+        timers.append(threading.Timer(seconds, worker.send_signal, [signal.SIGCONT]))
+        timers[-1].start()
+
+    yield suspend
+    for timer in timers:
+        timer.join()
 
 
 def test_an_owner_whose_connection_drops_is_not_robbed(
-    empty_redis, journal, start_worker, monkeypatch
+    empty_redis, journal, start_worker, suspend, monkeypatch
 ):
     monkeypatch.setattr(_redis_owners, "GRACE_SECONDS", 20)  # so that a busy machine passes too
     worker = start_worker(empty_redis.url)
@@ -156,7 +166,7 @@ def test_an_owner_whose_connection_drops_is_not_robbed(
         assert take_over(journal) == []
 
 
-def test_a_restart_keeps_keys_and_spares_the_living(tmp_path, start_worker):
+def test_a_restart_keeps_keys_and_spares_the_living(tmp_path, start_worker, suspend):
     with RedisServer(tmp_path, appendonly=True) as server:
         journal, living, dead = open_journal(server.url), *map(start_worker, [server.url] * 2)
         written = claim(journal) + living.do(claim) + dead.do(claim)
