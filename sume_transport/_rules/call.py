@@ -112,18 +112,13 @@ class Call:
     def read_job(self, job_id: str, *, attempts: int = 1) -> Flow[Result]:
         return self._exchange(Send(Route("job", True, job_id), aside=True), attempts)
 
-    def with_reason(self, result: Result) -> Flow[Job | None]:
-        """The job that a reply shows, read again if it has failed with no reason given."""
-        job = job_in(result)
+    def with_reason(self, job: Job | None) -> Flow[Job | None]:
+        """The job, read again if it has failed with no reason given."""
         asks = self.target.route.shows_failure and not self.watch  # wait makes that read itself
         if asks and job and job.id and job.failed and not job.error:
             fuller = job_in((yield from self.read_job(job.id)))
             return fuller if fuller and fuller.failed else job
         return job
-
-    def pause(self, reason: str, seconds: float) -> Flow[None]:
-        with self.trace.waiting(reason):
-            yield Pause(seconds)
 
     def conclude(
         self, result: Result, job: Job | None, key: str | None, note: str = "", named: bool = False
@@ -189,7 +184,7 @@ class Call:
                 if retries >= attempts:
                     return result
                 if verdict.retry is Retry.WITH_BACKOFF:
-                    yield from self.pause(reason_for(result, verdict), wait)
+                    yield from traced_pause(self.trace, reason_for(result, verdict), wait)
                     # Paid after the pause, by when others' successes show if the outage is over.
                     if not self.pacer.budget.spend():
                         self.trace.describe(gave_up="retry_budget")
@@ -252,6 +247,11 @@ class Call:
                         return hold
                     hold = self.pacer.ask(turn)
         return None
+
+
+def traced_pause(trace: Trace, reason: str, seconds: float) -> Flow[None]:
+    with trace.waiting(reason):
+        yield Pause(seconds)
 
 
 def job_in(result: Result) -> Job | None:

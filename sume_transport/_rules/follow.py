@@ -8,7 +8,7 @@ from .._report.telemetry import Trace
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
 from .._sume.replies import Job, Reply
 from ..journals import State
-from .call import Outcome, Watch
+from .call import Outcome, Watch, traced_pause
 from .keys import Keys, Ticket, state_after
 from .process import KnownJob, Process
 from .retries import judge
@@ -114,8 +114,7 @@ class Follower:
                     raise
                 reason = str(failure.action)
             jitter = self._process.random.random() * min(pause, self._left - pause) / 4
-            with self._trace.waiting(reason):
-                yield Pause(pause + jitter)
+            yield from traced_pause(self._trace, reason, pause + jitter)
             self._trace.describe(resubmits=done + 1)
         return (yield from self._submit_and_follow())
 
@@ -189,8 +188,7 @@ class Follower:
             if (pause := max(usual, floor)) > self._left:
                 self._confirmed = False
                 break
-            with self._trace.waiting("confirm_failure"):
-                yield Pause(pause)
+            yield from traced_pause(self._trace, "confirm_failure", pause)
             outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}", self._left)
             self._confirmed, floor = outcome.job is not None, self._floor(outcome)
             if outcome.job and isinstance(outcome.result, Reply):

@@ -6,7 +6,7 @@ from .._sume import stand_ins
 from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
 from .._sume.replies import Job, Reply
 from ..journals import Record
-from .call import Call, job_in
+from .call import Call, job_in, traced_pause
 from .identity import Fingerprint, Submission
 from .keys import Ticket
 from .steps import Flow, Lost, Result
@@ -93,7 +93,7 @@ class Offer:
         call, job = self._call, job_in(read)
         if job and job.id and job.action == "poll_first" and self._spends(job, changed):
             if call.left > 0:
-                yield from call.pause("confirm_failure", min(SECOND_LOOK, call.left))
+                yield from traced_pause(call.trace, "confirm_failure", min(SECOND_LOOK, call.left))
             read = yield from self._read(job.id)
             job = job_in(read)
         if isinstance(read, Lost) or (read.status >= 400 and read.status != 404):

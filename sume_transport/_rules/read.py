@@ -22,7 +22,7 @@ def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
     job = job_in(result)
     if job and not job.ended and known.needs_no_news:  # as most polls do
         return call.conclude(result, job, key=None)
-    job = yield from call.with_reason(result)
+    job = yield from call.with_reason(job)
     try:
         yield from _note(call, job_id, known, job)
         yield from keys.clerk.flush()

@@ -68,7 +68,7 @@ class _Submit:
         try:
             result = yield from self._get_answer()
             job = job_in(result)  # kept if the next line is interrupted
-            job = yield from call.with_reason(result)
+            job = yield from call.with_reason(job)
             note = self._settle(result, job)
             yield from clerk.flush()
         except BaseException as error:
