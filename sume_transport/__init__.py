@@ -1,10 +1,7 @@
 """One line makes an httpx client safe for Sume: `client = sume_transport.enable(client)`."""
 
-from ._httpx.attach import enable, install, uninstall
-from ._httpx.jobs import run, run_async, wait, wait_async
-from ._httpx.transports import AsyncSumeTransport, SumeTransport
-from ._pending import OpenKey, pending
-from ._report.errors import (
+from ._calls.call import CallInfo
+from ._errors.kinds import (
     APIError,
     IdempotencyConflict,
     InsufficientCredits,
@@ -17,9 +14,12 @@ from ._report.errors import (
     SumeError,
     WaitTimeout,
 )
-from ._report.redaction import redact
-from ._rules.call import CallInfo
-from ._rules.identity import operation
+from ._httpx.attach import enable, install, uninstall
+from ._httpx.jobs import run, run_async, wait, wait_async
+from ._httpx.transports import AsyncSumeTransport, SumeTransport
+from ._keys.identity import operation
+from ._pending import OpenKey, pending
+from ._redaction.text import redact
 from ._sume.advice import next_step
 from ._sume.replies import Job
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ._rules import process
+from ._calls import process
 from .journals import Record, State
 from .journals._open import Where, missing_file, open_journal
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from ._report.redaction import printable
+from ._redaction.text import printable
 from .journals._open import Where
 
 if TYPE_CHECKING:

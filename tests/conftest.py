@@ -9,8 +9,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import sume_transport
-from sume_transport._report.logs import stop_redacting
-from sume_transport._rules import process
+from sume_transport._calls import process
+from sume_transport._redaction.logs import stop_redacting
 from sume_transport.testing import Readings, Sandbox, isolated
 
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401

@@ -10,7 +10,8 @@ import sume_transport.testing
 from .support import ROOT
 
 # From the rules out to the edge. Each may import only those before it.
-LAYERS = "_recent _sume _report journals _settings _rules _httpx _pending testing _cli".split()
+LAYERS = """_recent _log _sume _redaction _errors _telemetry journals _settings _flow _retries _keys
+    _calls _httpx _pending testing _cli""".split()
 
 
 def test_the_exported_names():

@@ -2,9 +2,10 @@
 
 import pytest
 
+from sume_transport._calls import call
 from sume_transport._httpx.wire import Wire
-from sume_transport._rules import call, retries
-from sume_transport._rules.keys import Keys
+from sume_transport._keys.lifecycle import Keys
+from sume_transport._retries import rules as retries
 from sume_transport._sume.replies import Job, Reply
 
 from .simulation.__main__ import play

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .._report.redaction import printable
+from .._redaction.text import printable
 
 
 class Failure(Exception):

@@ -8,10 +8,10 @@ from typing import Any
 import httpx
 
 from .. import APIError, OpenKey, _pending, enable
+from .._errors import explain
+from .._errors.kinds import ticket
 from .._httpx.origins import Origins
-from .._report import explain
-from .._report.errors import ticket
-from .._report.redaction import printable
+from .._redaction.text import printable
 from .._sume.replies import Job, Reply
 from .._sume.routes import api_route
 from .._sume.values import as_id, as_text, parse_json

@@ -13,8 +13,8 @@ from typing import Any, TypeVar, Unpack
 import httpx
 import wrapt
 
-from .._report.errors import library_of
-from .._report.logs import stop_redacting
+from .._errors.kinds import library_of
+from .._redaction.logs import stop_redacting
 from .._settings import Options, Settings
 from .guard import Guard
 from .transports import Guarded

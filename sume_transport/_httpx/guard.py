@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-from .._report.errors import APIError, library_of, scrub, with_response
-from .._report.logs import start_redacting
-from .._report.redaction import learn_credential, printable
-from .._report.telemetry import Telemetry
-from .._rules import process
-from .._rules.call import Call, Outcome, Target, Watch
-from .._rules.identity import digest
-from .._rules.read import read
-from .._rules.steps import Flow, Lost
-from .._rules.submit import submit
+from .._calls import process
+from .._calls.call import Call, Outcome, Target, Watch
+from .._calls.read import read
+from .._calls.submit import submit
+from .._errors.kinds import APIError, library_of, scrub, with_response
+from .._flow.steps import Flow, Lost
+from .._keys.identity import digest
+from .._redaction.logs import start_redacting
+from .._redaction.text import learn_credential, printable
 from .._settings import Settings
 from .._sume.replies import Reply
 from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, is_read
+from .._telemetry import Telemetry
 from ..journals._open import disk_will_not_last, open_journal
 from . import origins
 from .streams import rewinder

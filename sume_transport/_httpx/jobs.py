@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from .._report.errors import library_of
-from .._report.redaction import printable
-from .._rules import process
-from .._rules.call import Outcome
-from .._rules.follow import Follower, finished_without_job
-from .._rules.steps import Ask, Flow, Lost, Notify, Step
+from .._calls import process
+from .._calls.call import Outcome
+from .._calls.follow import Follower, finished_without_job
+from .._errors.kinds import library_of
+from .._flow.drivers import drive, drive_async
+from .._flow.steps import Ask, Flow, Lost, Notify, Step
+from .._redaction.text import printable
 from .._settings import count, seconds
 from .._sume.replies import Job, Reply
 from .._sume.routes import CREDENTIAL_HEADERS, Route
 from .._sume.values import as_id, parse_json
 from .attach import guard_of
-from .drivers import drive, drive_async
 from .guard import WATCH, Guard
 from .origins import origin_of
 from .wire import transient_errors

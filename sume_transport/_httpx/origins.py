@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from .._recent import Recent
-from .._report.redaction import printable
+from .._redaction.text import printable
 from .._sume import routes
 from .._sume.routes import Route
 

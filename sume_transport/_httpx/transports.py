@@ -5,10 +5,10 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from .._report.errors import library_of
-from .._rules import process
+from .._calls import process
+from .._errors.kinds import library_of
+from .._flow.drivers import drive, drive_async
 from .._settings import Options, Settings
-from .drivers import drive, drive_async
 from .guard import Guard
 from .wire import Wire
 

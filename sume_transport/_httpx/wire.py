@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._report.errors import library_of, scrub
-from .._rules.call import Target
-from .._rules.identity import Body
-from .._rules.steps import Lost, Result, Send, Step
+from .._calls.call import Target
+from .._errors.kinds import library_of, scrub
+from .._flow.steps import Lost, Result, Send, Step
+from .._keys.identity import Body
 from .._sume.replies import Reply
 from .._sume.routes import KEY_HEADER
 from .._sume.values import parse_json

@@ -1,9 +1,11 @@
 """The record of a key, and what a store must do to hold it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+from .._errors.kinds import JournalError
 
 FORMAT = 1  # of a stored record and of each store's layout; raise it with a migration
 
@@ -20,6 +22,10 @@ State = Literal[
     "refused",  # for lack of funds, an answer that the key may keep
     "unused",
 ]
+
+
+class CorruptRecord(JournalError, ValueError):
+    """One record cannot be parsed. The rest of the journal may be sound."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +56,10 @@ class Record:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Record":
-        return cls(**json.loads(text))
+        try:
+            return cls(**json.loads(text))
+        except (ValueError, TypeError) as error:
+            raise CorruptRecord(f"A record in the journal is corrupt ({error}).") from error
 
 
 @runtime_checkable
@@ -79,3 +88,48 @@ class Journal(Protocol):
         """A record with this label whose owner is None or gone: the oldest of that owner's."""
 
     def records(self) -> Iterable[Record]: ...
+
+
+class Orphans(NamedTuple):
+    """Asks for the records with a label whose owner is None or gone.
+
+    The answer has the `limit` oldest of each such owner. It leaves out, and does not count, those
+    that are corrupt, were last updated before `since`, or have expired by `now`.
+    """
+
+    label: str
+    limit: int
+    since: float
+    now: float
+
+
+class Found(NamedTuple):
+    """The answers to a `look_up`. A question with no answer has no entry."""
+
+    by_id: dict[str, Record | CorruptRecord]
+    by_job: dict[str, list[Record]]  # every sound record of the job
+    orphans: dict[Orphans, list[Record]]
+
+
+Swap = tuple[Record | None, Record | None]  # the old record, and the new
+
+
+@runtime_checkable
+class BatchJournal(Protocol):
+    """A store that serves many records in one transaction or round trip."""
+
+    def owner(self) -> str:
+        """As `Journal.owner`."""
+
+    def living(self, owners: Collection[str]) -> set[str]:
+        """Those of the owners that are alive."""
+
+    def look_up(
+        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
+    ) -> Found: ...
+
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
+        """`Journal.swap` for each. No two name one record, and each wins or loses by itself."""
+
+    def records(self) -> Iterable[Record]:
+        """Every record that is not corrupt."""

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl, urlsplit
 import redis
 from redis.connection import parse_url
 
-from .._report.errors import JournalError
-from .._report.redaction import MASK, printable
+from .._errors.kinds import JournalError
+from .._redaction.text import MASK, printable
 from ._fork import ForkLock
 
 TIMEOUT_SECONDS = 2.0  # to connect, and for each reply, unless the URL sets socket_timeout

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .._report.errors import JournalError
+from .._errors.kinds import JournalError
 from ._fork import ForkLock
 from ._owners import Owners, still_there
 from ._protocol import FORMAT, Record

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._rules import process
-from .._rules.clock import Clock
+from .._calls import process
+from .._flow.clock import Clock
 from ..journals._memory import MemoryJournal
 from ..journals._open import Where, open_journal
 

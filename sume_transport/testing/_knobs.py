@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .._rules.clock import Clock
+from .._flow.clock import Clock
 
 
 @dataclass(frozen=True)

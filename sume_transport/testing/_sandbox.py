@@ -18,8 +18,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import httpx
 
-from .._rules import process
-from .._rules.clock import Clock
+from .._calls import process
+from .._flow.clock import Clock
 from . import _in_process, _loopback, _shapes
 from ._key_memory import KeyMemory, KeyUse
 from ._knobs import Knobs

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import pytest
 
-from sume_transport._report import logs, redaction
+from sume_transport._redaction import logs
+from sume_transport._redaction import text as redaction
 
 
 class Capture(logging.StreamHandler):

@@ -8,7 +8,7 @@ import sentry_sdk
 from sentry_sdk.integrations.logging import LoggingIntegration
 
 import sume_transport
-from sume_transport._report.logs import start_redacting
+from sume_transport._redaction.logs import start_redacting
 
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
 

@@ -8,8 +8,8 @@ import weakref
 import httpx
 import pytest
 
-from sume_transport._report.logs import start_redacting, stop_redacting
-from sume_transport._report.redaction import MASK
+from sume_transport._redaction.logs import start_redacting, stop_redacting
+from sume_transport._redaction.text import MASK
 
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
 

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sume_transport import redact
-from sume_transport._report import redaction
-from sume_transport._report.redaction import MASK, MAX_ESCAPING, learn_credential, redact_text
+from sume_transport._redaction import text as redaction
+from sume_transport._redaction.text import MASK, MAX_ESCAPING, learn_credential, redact_text
 
 from .hostile import HOSTILE
 

@@ -3,7 +3,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from sume_transport._report.redaction import (
+from sume_transport._redaction.text import (
     MASK,
     MAX_CREDENTIALS,
     learn_credential,

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from functools import partial
 from typing import NamedTuple
 
-from sume_transport._rules import process
+from sume_transport._calls import process
 
 from ..support import positive
 from .callers import Application

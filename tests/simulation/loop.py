@@ -6,7 +6,7 @@ import types
 from contextvars import Context
 from functools import partial
 
-from sume_transport._rules.clock import Clock
+from sume_transport._flow.clock import Clock
 
 EPOCH = 1_800_000_000
 

@@ -6,7 +6,7 @@ It never looks at a journal's records or at the library's state.
 import re
 from collections import Counter, defaultdict
 
-from sume_transport._rules.steps import Pause
+from sume_transport._flow.steps import Pause
 
 from .excuses import Excuses, Purchase
 from .schedule import FULL_QUEUE, PASSING_FAILURES

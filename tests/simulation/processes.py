@@ -4,7 +4,7 @@ from contextlib import suppress
 from random import Random
 
 from sume_transport import JournalError
-from sume_transport._rules import process
+from sume_transport._calls import process
 from sume_transport.journals._memory import MemoryJournal
 
 from .loop import sleep

@@ -1,0 +1,1 @@
+"""Our exceptions, and the words in them."""

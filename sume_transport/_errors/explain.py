@@ -1,0 +1,202 @@
+"""Turning a reply into an error that reads: what happened, the ids, what to do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._redaction.text import printable
+from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, Action, next_step, remedy
+from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
+from .._sume.routes import Route
+from .._sume.values import as_amount, as_objects, as_text
+from . import kinds
+
+MOST_EVENTS = 200
+
+_ADVICE: dict[Action, str] = {
+    "fix_input": "change the input before you submit again",
+    "fix_auth": "check the API key and its scopes",
+    "top_up": "add funds or raise the key's spend limit, then send the request again",
+    "retry_later": "send the same request again later",
+    "retry_slowly": "wait a minute or more, then send the same request again",
+    "poll_first": "read the job again before you resubmit, because it may still finish",
+    "read_events": "read the job's events to see where it stopped, then change the input",
+    "support": "send error.report() to Sume's support",
+    "stop": "do not send the same request again; Sume says that it cannot succeed",
+}
+_NAMED_402 = (
+    " Inside operation(), send it again with the same journal: only the journal knows that this"
+    " name must move on to a new key."
+)
+_NAMED_FAILURE = ". Until its body or its name changes, this operation gets this job back"
+_NAMED_CONFLICT = (
+    " This operation's name already has a job with another body. For several submits, nest a name"
+    " for each; to get that job back, use operation(name, any_body=True)."
+)
+_CONFLICT = (
+    " The key belongs to a request with another body. Read that job, or use a new key: your own,"
+    ' or extensions={"sume": {"fresh": True}}.'
+)
+_CHARGED = (
+    "Sume has kept the charge, so the same request gets this job back. To pay for another, send it"
+    ' with extensions={"sume": {"fresh": True}}, or under a new operation name'
+)
+_LOOK_FIRST = "look for the job with `sume-transport pending --check` before you send it again"
+_NO_SUCH_JOB = "check the job id, and that the job was made with this account and on this host"
+_STILL_THERE = "read the job again by its id, and do not submit it again: it may be running"
+_STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
+
+OPERATION_IN_USE = "Another call was still sending this operation when max_wait ran out"
+KEY_IN_OPERATION = (
+    "A submit inside operation() has its own Idempotency-Key, which is sent unchanged, so the"
+    ' name does not protect it. Leave the header out, or set caller_keys="replace".'
+)
+THROWAWAY_KEYS = (
+    "A submit whose earlier key is still open came back under another Idempotency-Key, which may"
+    ' buy its job twice. If your code or SDK makes a key for each call, set caller_keys="replace".'
+)
+
+
+def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> kinds.JobFailed:
+    facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
+    facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
+    facts |= {"request_id": reply.request_id, "action": job.action, **ids}
+    reasons = (facts["public_reason"], _facts(job.error, "message")["message"])
+    what = f"Sume job failed with {facts['category'] or 'no category given'}"
+    what += f" at stage {facts['stage']}" if facts["stage"] else ""
+    news = dict.fromkeys(text for text in reasons if text not in (None, facts["category"]))
+    what += "".join(f": {reason}" for reason in news)
+    mend, advice, named = remedy(job.error), _ADVICE[job.action], ids.get("operation")
+    if job.action == "stop" and mend not in WORTH_A_RETRY:
+        advice = f"it cannot succeed as things are, so {_ADVICE[mend]}"
+    if job.charged and (named or job.action in WORTH_A_RETRY):
+        advice = _CHARGED if job.action in WORTH_A_RETRY else f"{advice}. {_CHARGED}"
+    elif named and job.action not in WORTH_A_RETRY and mend not in MENDED_ON_THE_ACCOUNT:
+        advice += _NAMED_FAILURE
+    return kinds.JobFailed(_sentences(what, facts, advice), **facts)
+
+
+def api_error(
+    reply: Reply, now: float, route: Route, *, key: str | None, named: bool, unsure: bool
+) -> kinds.APIError:
+    kind, action = _classify(reply)
+    advice = _NO_SUCH_JOB if reply.code == "job_not_found" else None
+    if route.transfer and reply.status in (403, 404):
+        action, advice = "fix_input", _STALE_LINK
+    elif route.paid and unsure and not route.repeatable:
+        action, advice = "poll_first", _LOOK_FIRST
+    elif route.job_id and route.shows_failure and not (reply.job or advice):  # a refused poll
+        action = "poll_first" if action == "fix_input" else action
+        advice = f"{_ADVICE[action]}, then {_STILL_THERE}" if action == "fix_auth" else _STILL_THERE
+    facts = _facts(reply.error, "code", "category", "stage", "next_action")
+    facts |= {
+        "status_code": reply.status,
+        "request_id": reply.request_id,
+        "job_id": reply.job.id if reply.job else reply.named_job_id or route.job_id,
+        "idempotency_key": key,
+        "retry_after": reply.retry_after(now),
+        "action": action,
+    }
+    who = "Sume's storage" if route.transfer else "Sume"
+    what = f"{who} answered {reply.status} {facts['code'] or ''}".rstrip()
+    if reply.not_sent:
+        what = f"Not sent ({facts['code']})"
+    if message := as_text(reply.error.get("message")):
+        what += f": {printable(message)}"
+    for field in as_objects(reply.details.get("errors"))[:5]:
+        what += f" [{printable(field.get('path'), 60)}: {printable(field.get('message'), 120)}]"
+    text = _sentences(what, facts, advice)
+    if reply.conflict and facts["job_id"]:
+        text += _NAMED_CONFLICT if named else _CONFLICT
+    elif reply.out_of_funds and named:
+        text += _NAMED_402
+    return kind(text, **facts)
+
+
+def job_canceled(reply: Reply, ids: Mapping[str, Any]) -> kinds.JobCanceled:
+    facts = {"request_id": reply.request_id, "action": "stop", **ids}
+    advice = "if you still want the result, submit a new job"
+    advice += ", under a new operation name" if ids.get("operation") else ""
+    return kinds.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
+
+
+def wait_timeout(timeout: float, ids: Mapping[str, Any]) -> kinds.WaitTimeout:
+    facts = {"action": "poll_first", "request_id": ids.get("submit_request_id"), **ids}
+    what = f"Stopped waiting after {timeout:g} s. The job still runs, and still bills"
+    advice = "call wait() with this job id, or cancel the job"
+    return kinds.WaitTimeout(_sentences(what, facts, advice), **facts)
+
+
+def unreadable_submit(reply: Reply, key: str | None) -> kinds.SumeError:
+    facts: dict[str, Any] = {"request_id": reply.request_id, "idempotency_key": key}
+    facts["action"] = "support"
+    what = f"Sume answered {reply.status} with no job that could be read; one may exist"
+    return kinds.SumeError(_sentences(what, facts), **facts)
+
+
+def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
+    """The note on a submit's network error."""
+    if not may_exist:
+        return f"Sume made no job (Idempotency-Key {key}). It is safe to send the request again."
+    advice = (
+        "Send the same request again: it gets the same key, and so the same job."
+        if honours_key
+        else f"This route is not known to honour the key, so it was not resent: {_LOOK_FIRST}."
+    )
+    return f"The job may exist (Idempotency-Key {key}). {advice}"
+
+
+def takeover(key: str, state: str, job_id: str | None, operation: str | None) -> str:
+    earlier = {
+        "failed": f"whose job failed ({job_id})",
+        "waiting": f"whose process ended while it waited ({job_id})",
+        "abandoned": f"whose wait was cut short ({job_id})",
+    }.get(state, "that got no answer")
+    submit = f"a submit of operation {operation!r}" if operation else "an identical submit"
+    return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
+
+
+def history(job: Job, reply: Reply | None) -> dict[str, Any]:
+    """A job's `events`, from a read of them, and whether it ever `started`."""
+    fields = ("id", "type", "status", "message", "created_at")
+    latest = reply.events[-MOST_EVENTS:] if reply else []
+    events = [{name: printable(event.get(name) or "") for name in fields} for event in latest]
+    started = bool(job.raw.get("started_at")) or any(e["type"] == "job.started" for e in events)
+    return {"events": events, "started": started if events or "started_at" in job.raw else None}
+
+
+def _classify(reply: Reply) -> tuple[type[kinds.APIError], Action]:
+    if reply.out_of_funds:
+        return kinds.InsufficientCredits, "top_up"
+    if reply.code in QUEUE_FULL:
+        return kinds.QueueFull, "retry_later"
+    if reply.code in RATE_LIMITED or reply.status == 429:
+        return kinds.RateLimited, "retry_later"
+    if reply.code == "provider_capacity_exceeded":
+        return kinds.ProviderCapacityExceeded, "retry_later"
+    if reply.conflict:  # with no job named, the key's first request is still being served
+        return kinds.IdempotencyConflict, "fix_input" if reply.named_job_id else "retry_later"
+    if reply.code == "job_not_completed":
+        return kinds.APIError, "poll_first"
+    if reply.status in (401, 403):
+        return kinds.APIError, "fix_auth"
+    if reply.status in (400, 404, 413, 422):
+        return kinds.APIError, "fix_input"
+    passing = {"next_action": "retry_later"} if reply.status >= 500 or reply.status == 408 else {}
+    return kinds.APIError, next_step(passing | {k: v for k, v in reply.error.items() if v != ""})
+
+
+def _facts(error: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {n: (text := as_text(error.get(n))) and printable(text) for n in names}
+    retryable = error.get("retryable")
+    return facts | {"retryable": retryable if isinstance(retryable, bool) else None}
+
+
+def _sentences(what: str, facts: Mapping[str, Any], advice: str | None = None) -> str:
+    labels = {"job_id": "job", "request_id": "request", "idempotency_key": "key"}
+    ids = ", ".join(f"{label} {printable(facts[n])}" for n, label in labels.items() if facts.get(n))
+    advice = advice or _ADVICE[facts["action"]]
+    if facts.get("retry_after"):
+        advice += f" (not within {facts['retry_after']:g} s)"
+    return (
+        f"{what.rstrip('.')}{f' ({ids})' if ids else ''}. Next step, {facts['action']}: {advice}."
+    )

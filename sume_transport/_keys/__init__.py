@@ -1,0 +1,1 @@
+"""Which Idempotency-Key a submit gets. Start with `lifecycle`."""

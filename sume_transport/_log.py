@@ -1,0 +1,5 @@
+"""The logger that all our messages go to."""
+
+import logging
+
+logger = logging.getLogger("sume_transport")

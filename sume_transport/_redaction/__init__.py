@@ -1,0 +1,1 @@
+"""Keeping keys, signed URLs and media links out of text and logs."""

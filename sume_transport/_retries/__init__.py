@@ -1,0 +1,1 @@
+"""Whether a request is sent again, and when any request may leave."""

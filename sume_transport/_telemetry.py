@@ -1,0 +1,239 @@
+"""Spans and metrics, through the OpenTelemetry API alone."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from opentelemetry import context, trace
+
+from ._redaction.text import printable, redact_text
+from ._sume.advice import BY_CATEGORY
+from ._sume.replies import Job, Reply
+from ._version import VERSION
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
+_SCOPE = "sume_transport"
+_NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
+_DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+
+
+class Telemetry:
+    """The instruments of one configured transport."""
+
+    def __init__(
+        self, tracers: trace.TracerProvider | None, meters: "MeterProvider | None"
+    ) -> None:
+        from opentelemetry import metrics  # slow to import
+
+        self._tracers = tracers
+        self._tracer = trace.get_tracer(_SCOPE, VERSION, tracers)
+        meter = metrics.get_meter(_SCOPE, VERSION, meters)
+        self.duration = meter.create_histogram(
+            "http.client.request.duration",
+            "s",
+            "Duration of HTTP client requests.",
+            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        )
+        self.retries = meter.create_counter("sume.retries", "{retry}", "Requests sent again.")
+        self.waited = meter.create_counter("sume.wait.time", "s", "Time spent waiting to send.")
+        self.takeovers = meter.create_counter("sume.takeovers", "{key}", "Open keys taken over.")
+        self.failures = meter.create_counter("sume.job.failures", "{job}", "Jobs seen to fail.")
+
+    def start(self, name: str, now: Callable[[], float], *, for_caller: bool = True) -> "Trace":
+        """`for_caller` is False under wait and run, which report what reaches the caller."""
+        if isinstance(self._tracers or trace.get_tracer_provider(), _NO_SDK):
+            return Trace(self, None, trace.INVALID_SPAN, now, for_caller)
+        return Trace(self, self._tracer, self._tracer.start_span(f"sume.{name}"), now, for_caller)
+
+
+class Trace:
+    """The INTERNAL span of one call, and all that is reported under it."""
+
+    __slots__ = ("_for_caller", "_now", "_span", "_telemetry", "_tracer", "recording")
+
+    def __init__(
+        self,
+        telemetry: Telemetry,
+        tracer: trace.Tracer | None,
+        span: trace.Span,
+        now: Callable[[], float],
+        for_caller: bool,
+    ) -> None:
+        self._now = now
+        self._for_caller = for_caller
+        self._telemetry = telemetry
+        self._tracer = tracer
+        self._span = span
+        self.recording = tracer is not None and span.is_recording()
+
+    def __enter__(self) -> "Trace":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self.fail(error)
+        self._span.end()
+
+    @property
+    def reference(self) -> str | None:
+        """How another call, in any process, can link to this one."""
+        ids = self._span.get_span_context()
+        return f"{ids.trace_id:032x}-{ids.span_id:016x}" if ids.is_valid else None
+
+    def link(self, reference: str | None) -> None:
+        if reference and self.recording:
+            trace_id, span_id = (int(part, 16) for part in reference.split("-"))
+            self._span.add_link(trace.SpanContext(trace_id, span_id, is_remote=True))
+
+    @contextmanager
+    def as_parent(self) -> Iterator[None]:
+        parent = trace.set_span_in_context(self._span) if self._tracer else context.get_current()
+        token = context.attach(parent)
+        try:
+            yield
+        finally:
+            context.detach(token)
+
+    def describe(self, **facts: Any) -> None:
+        if self.recording:
+            self._span.set_attributes(_attributes(facts))
+
+    @contextmanager
+    def waiting(self, reason: str) -> Iterator[None]:
+        timestamp, began = time.time_ns(), self._now()
+        try:
+            yield
+        finally:
+            seconds = self._now() - began
+            facts = _attributes({"reason": reason, "seconds": round(seconds, 3)}, "sume.wait.")
+            self._span.add_event("sume.wait", facts, timestamp)
+            self._telemetry.waited.add(seconds, {"sume.wait.reason": reason})
+
+    def retried(self, reason: str) -> None:
+        self._telemetry.retries.add(1, {"sume.retry.reason": reason})
+
+    def took_over(self, key: str, state: str, reference: str | None) -> None:
+        self.link(reference)
+        self._span.add_event("sume.takeover", _attributes({"idempotency_key": key, "state": state}))
+        self._telemetry.takeovers.add(1, {"sume.state": state})
+
+    def spent(self, key: str) -> None:
+        self._span.add_event("sume.key_spent", _attributes({"idempotency_key": key}))
+
+    def count_failure(self, job: Job) -> None:
+        category = str(job.error.get("category"))
+        facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
+        self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
+
+    def fail(self, error: BaseException, action: str | None = None) -> None:
+        """`action` is the next step for an error that is not ours, and so has none."""
+        span = self._span
+        if not self.recording:
+            return
+        if not isinstance(error, Exception):  # a cancellation or Ctrl-C is no fault of the call
+            span.set_attribute("sume.interrupted_by", type(error).__name__)
+            return
+        facts = {"action": action, **vars(error)}
+        self.describe(**{name: facts.get(name) for name in ("request_id", "job_id")})
+        named = {name: facts.get(name) for name in ("code", "category", "stage", "action")}
+        span.set_attributes(_attributes(named, "sume.error."))
+        span.set_attribute("error.type", type(error).__name__)
+        message = printable(" ".join([str(error), *getattr(error, "__notes__", ())]), 1000)
+        span.set_status(trace.StatusCode.ERROR, message)
+        if self._for_caller:  # not record_exception, which would export the raw text
+            event = {
+                "exception.type": f"{type(error).__module__}.{type(error).__qualname__}",
+                "exception.message": message,
+                "exception.stacktrace": redact_text("".join(traceback.format_exception(error))),
+            }
+            span.add_event("exception", event)
+
+    def attempt(
+        self, method: str, origin: str, path: str, resends: int, private: bool
+    ) -> "Attempt":
+        """Start a request's CLIENT span. A `private` URL is hidden from other tracers too."""
+        labels = _labels(method, origin).copy()
+        attempt = Attempt(self._telemetry, labels)
+        if self._tracer:
+            url = f"{origin}/[redacted]" if private else printable(origin + path)
+            facts = {**labels, "url.full": url}
+            if resends:
+                facts["http.request.resend_count"] = resends
+            parent = trace.set_span_in_context(self._span)
+            name = method if method in _METHODS else "HTTP"
+            attempt.enter(self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, facts))
+        elif private:
+            attempt.enter(trace.get_current_span(), own=False)
+        return attempt
+
+
+class Attempt:
+    """One request on the wire. `headers` carries the trace to the server."""
+
+    __slots__ = ("_labels", "_span", "_telemetry", "_token", "headers")
+
+    def __init__(self, telemetry: Telemetry, labels: dict[str, Any]) -> None:
+        self._telemetry = telemetry
+        self._labels = labels
+        self._span: trace.Span | None = None
+        self._token: Any = None
+        self.headers: dict[str, str] = {}
+
+    def enter(self, span: trace.Span, *, own: bool = True) -> None:
+        from opentelemetry import propagate  # slow to import
+
+        # The httpx instrumentor would add a second span, with the whole URL. Silencing it also
+        # stops it from sending traceparent, so we send that.
+        current = trace.set_span_in_context(span)
+        current = context.set_value(context._SUPPRESS_HTTP_INSTRUMENTATION_KEY, True, current)
+        self._token = context.attach(current)
+        propagate.inject(self.headers, current)
+        if own:
+            self._span = span
+
+    def end(self, seconds: float, result: Reply | BaseException) -> None:
+        if self._token is not None:
+            context.detach(self._token)
+        labels, span = self._labels, self._span
+        if isinstance(result, BaseException):
+            labels["error.type"] = type(result).__name__
+        else:
+            labels["http.response.status_code"] = result.status
+            if result.status >= 400:
+                labels["error.type"] = str(result.status)
+        self._telemetry.duration.record(seconds, labels)
+        if span is None:
+            return
+        if span.is_recording():
+            span.set_attributes(labels)
+            if isinstance(result, Reply):
+                facts = {"request_id": result.request_id, "error.code": result.code}
+                span.set_attributes(_attributes(facts))
+            if "error.type" in labels:
+                span.set_status(trace.StatusCode.ERROR)
+        span.end()
+
+
+@lru_cache(64)
+def _labels(method: str, origin: str) -> dict[str, Any]:
+    server = urlsplit(origin)
+    return {
+        "http.request.method": method if method in _METHODS else "_OTHER",
+        "server.address": server.hostname,
+        "server.port": server.port or (443 if server.scheme == "https" else 80),
+    }
+
+
+def _attributes(facts: dict[str, Any], prefix: str = "sume.") -> dict[str, Any]:
+    return {
+        prefix + name: value if isinstance(value, int | float) else printable(value)
+        for name, value in facts.items()
+        if value is not None
+    }

@@ -1,0 +1,168 @@
+"""`sume-transport`, as whoever is on call meets it."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import sume_transport
+from sume_transport._cli import main
+from sume_transport.testing import Sandbox, faults
+
+from ..support import AUTH, FOX, VIDEO, http
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, url):
+    monkeypatch.setenv("SUME_API_BASE_URL", url)
+    monkeypatch.setenv("SUME_API_KEY", f"{Sandbox.API_KEY}\n")
+
+    def run(*arguments, exit_code=0):
+        assert main([*map(str, arguments)]) == exit_code
+        out, error = capsys.readouterr()
+        assert error.count("\n") == bool(exit_code)
+        return out + error
+
+    return run
+
+
+@pytest.fixture
+def three_open_keys(sandbox, scripts):
+    """One never arrived, one lost its reply, and one was being waited for."""
+    sandbox.job_seconds = math.inf
+    sandbox.play(faults.drop_request(), faults.drop_reply())
+    scripts.run(
+        """
+        from contextlib import suppress
+        sume_transport.enable(client, max_attempts=1)
+        for n in range(2):
+            with suppress(httpx.TransportError):
+                client.post(VIDEO, json={"n": n})
+        with suppress(sume_transport.WaitTimeout), sume_transport.operation("order\\x1b-42"):
+            sume_transport.run(client, VIDEO, json=FOX, timeout=0)
+        """
+    )
+    return [request.key for request in sandbox.submits]
+
+
+def test_pending_lists_the_open_keys(sandbox, command, three_open_keys):
+    rows = json.loads(command("pending", "--json"))
+    assert [row["key"] for row in rows] == three_open_keys
+    assert [row["state"] for row in rows] == ["unanswered", "unanswered", "abandoned"]
+    assert (rows[2]["job_id"], rows[2]["route"]) == (sandbox.ledger[1].id, VIDEO)
+
+    head, *lines = command("pending").splitlines()
+    assert head.split() == [
+        "AGE",
+        "STATE",
+        "OPERATION",
+        "ROUTE",
+        "KEY",
+        "JOB",
+        "ID",
+        "REQUEST",
+        "ID",
+        "MACHINE",
+    ]
+    assert all(rows[2][name] in lines[2] for name in ("key", "request_id", "machine", "operation"))
+    assert all(line.isprintable() for line in lines)
+
+
+def test_check_asks_sume_and_changes_nothing(sandbox, command, three_open_keys):
+    def without_age():
+        return [{**row, "age": 0} for row in json.loads(command("pending", "--json"))]
+
+    before = without_age()
+    sandbox.finish()
+    rows = json.loads(command("pending", "--json", "--check"))
+    assert [row["sume_says"] for row in rows] == ["not in the latest 2 jobs", *["completed"] * 2]
+    assert rows[1]["job_id"] == sandbox.ledger[0].id
+    assert without_age() == before
+    assert len(sandbox.submits) == 3
+
+
+def test_check_says_so_when_sume_cannot_be_asked(sandbox, command, three_open_keys):
+    sandbox.outage(faults.error("unauthorized"))
+    said = command("pending", "--check", exit_code=1)
+    assert said.count("unknown") == 3 and "fix_auth" in said
+
+
+def test_check_sends_the_key_only_to_an_origin_known_as_sume(
+    sandbox, command, three_open_keys, monkeypatch
+):
+    monkeypatch.delenv("SUME_API_BASE_URL")
+    before = len(sandbox.requests)
+    assert "not known as Sume" in command("pending", "--check", exit_code=1)
+    assert len(sandbox.requests) == before
+
+
+def test_forget_closes_a_key(sandbox, scripts, command, three_open_keys):
+    assert "Closed" in command("forget", three_open_keys[1])
+    assert "new name" in command("forget", three_open_keys[2])
+    assert [key.key for key in sume_transport.pending()] == three_open_keys[:1]
+    assert "No open key" in command("forget", three_open_keys[1], exit_code=1)
+    scripts.run("client.post(VIDEO, json={'n': 1})")
+    assert sandbox.charges == 3
+
+
+def test_report_prints_a_ticket_with_no_secret_prompt_or_link(sandbox, command):
+    sandbox.fail_next("generation_rejected", public_reason="cannot draw a fox")
+    for _ in range(2):
+        sandbox.client().post(VIDEO, json=FOX, headers={"idempotency-key": f"key-{_}"})
+    failed, completed = (command("report", job.id) for job in sandbox.ledger)
+    for fact in (sandbox.ledger[0].id, "req_", "key-0", "generation_rejected", "job.started"):
+        assert fact in failed
+    assert "job.completed" in completed
+    assert not any(word in failed + completed for word in ("fox", "http", "artf_", "sume_live"))
+    assert "has no job" in command("report", "job_unknown", exit_code=1)
+
+
+def test_what_is_missing_is_said_in_one_line(command, monkeypatch, journal_path):
+    assert "no journal at" in command("pending", exit_code=2)
+    assert "no journal at" in command("forget", "key", exit_code=2)
+    assert "its own process" in command("pending", "--journal", "memory", exit_code=2)
+    assert "in that folder" in command("pending", "--journal", journal_path.parent, exit_code=2)
+    assert "hunter2" not in command("pending", "--journal", "redis//:hunter2@db:1", exit_code=2)
+    with monkeypatch.context() as pasted:
+        pasted.setenv("SUME_API_KEY", "\N{LEFT DOUBLE QUOTATION MARK}key")
+        assert "SUME_API_KEY has" in command("report", "job_1", exit_code=2)
+    assert not journal_path.exists()
+    assert "JOB_ID" in command("report", "https://api.sume.com/v1/jobs/job_1", exit_code=2)
+    assert "journal" in command("pending", "--journal", "postgres://db", exit_code=2)
+    journal_path.write_text("my notes")
+    assert "not a sume_transport journal" in command("pending", exit_code=2)
+    journal_path.unlink()
+    monkeypatch.delenv("SUME_API_KEY")
+    assert "SUME_API_KEY" in command("report", "job_1", exit_code=2)
+
+
+def test_a_wrong_sandbox_option_is_said_in_one_line(command, url):
+    assert "'boom'" in command("sandbox", "--faults", "boom", exit_code=2)
+    assert "--latency" in command("sandbox", "--latency", "-1", exit_code=2)
+    assert "Cannot listen" in command("sandbox", "--port", url.rpartition(":")[2], exit_code=2)
+
+
+@pytest.mark.parametrize("name", ["demo", "sandbox", "pending", "forget", "report"])
+def test_each_command_has_help(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert f"usage: sume-transport {name}" in capsys.readouterr().out
+
+
+def test_the_sandbox_serves_other_programs(skipping):
+    options = "--port 0 --job-seconds 0 --faults drop_reply,queue_full --fail queue".split()
+    command = [sys.executable, "-m", "sume_transport", "sandbox", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            server.stdout.readline()
+            url = server.stdout.readline().strip().partition("=")[2]
+            with http.Client(base_url=url, headers=AUTH) as client:
+                sume_transport.run(sume_transport.enable(client, base_url=url), VIDEO, json=FOX)
+                assert client.get("/sandbox/ledger").json()["charges"] == 1
+        finally:
+            server.send_signal(signal.SIGTERM)
+        assert "Jobs made: 2. Charged: 1." in server.stdout.read()
+    assert server.returncode == 0

@@ -1,0 +1,167 @@
+"""Real processes, killed and rerun on one journal file."""
+
+import math
+
+import pytest
+
+from sume_transport.testing import faults
+
+from ..support import BOTH, readings, states, until
+
+SUBMIT = "print(client.post(VIDEO, json=FOX).json()['data']['job']['id'])"
+SUBMIT_ASYNC = """
+async def main():
+    client = sume_transport.enable(httpx.AsyncClient(**OPTIONS))
+    print((await client.post(VIDEO, json=FOX)).json()['data']['job']['id'])
+asyncio.run(main())
+"""
+POLL_FIVE = """
+jobs = [client.post(VIDEO, json=FOX).json()["data"]["status_url"] for _ in range(5)]
+for _ in range(int(sys.argv[1])):
+    if all([client.get(job).json()["data"]["terminal"] for job in jobs]):
+        sys.exit(0)
+    time.sleep(0.01)
+sys.exit(3)
+"""
+POLL_FIVE_ASYNC = """
+async def main():
+    client = sume_transport.enable(httpx.AsyncClient(**OPTIONS))
+    replies = await asyncio.gather(*(client.post(VIDEO, json=FOX) for _ in range(5)))
+    for _ in range(int(sys.argv[1])):
+        polls = [await client.get(reply.json()["data"]["status_url"]) for reply in replies]
+        if all(poll.json()["data"]["terminal"] for poll in polls):
+            return 0
+        await asyncio.sleep(0.01)
+    return 3
+sys.exit(asyncio.run(main()))
+"""
+FOR_EVER = 10**6
+
+
+def polls(sandbox):
+    return sum(request.kind == "status" for request in sandbox.requests)
+
+
+@readings(replay_status=(200, 202))
+@pytest.mark.parametrize("script", [SUBMIT, SUBMIT_ASYNC], ids=["sync", "async"])
+def test_killed_in_mid_submit_and_rerun(sandbox, scripts, script):
+    sandbox.play(faults.hang())
+    with scripts.started(script):
+        until(lambda: sandbox.ledger)
+        assert states() == ["sending"]
+    assert states() == ["unanswered"]
+    rerun = scripts.run(script)
+    assert rerun.stdout.strip() == sandbox.ledger[0].id
+    assert "Taking over" in rerun.stderr
+    assert sandbox.charges == 1
+
+
+@readings(status_has_job=BOTH)
+@pytest.mark.parametrize("script", [POLL_FIVE, POLL_FIVE_ASYNC], ids=["sync", "async"])
+@pytest.mark.parametrize("end", ["killed", "gives up"])
+def test_five_jobs_left_while_polling_serve_the_rerun(sandbox, scripts, script, end):
+    sandbox.job_seconds = math.inf
+    if end == "killed":
+        with scripts.started(script, FOR_EVER):
+            until(lambda: polls(sandbox) > 10)
+    else:
+        scripts.run(script, 3, exit_code=3)
+    assert states() == ["abandoned"] * 5
+    sandbox.finish()
+    scripts.run(script, FOR_EVER)
+    assert sandbox.charges == 5
+    assert states() == []
+
+
+def test_a_rerun_that_dies_before_it_polls_does_not_lose_the_jobs(sandbox, scripts):
+    sandbox.job_seconds = math.inf
+    for polls_before_the_end in (3, 0, 1, 0):
+        scripts.run(POLL_FIVE, polls_before_the_end, exit_code=3)
+    assert (sandbox.charges, states()) == (5, ["abandoned"] * 5)
+
+
+@pytest.mark.parametrize("end", ["killed", "gives up"])
+def test_a_loop_that_never_got_its_result_was_still_waiting(sandbox, scripts, end):
+    script = """
+        job = client.post(VIDEO, json=FOX).json()["data"]
+        while not client.get(job["status_url"]).json()["data"]["terminal"]:
+            time.sleep(0.01)
+        client.get(job["result_url"], extensions={"sume": {"max_attempts": 1}})
+        """
+    sandbox.job_seconds = math.inf
+    sandbox.play(faults.hang() if end == "killed" else faults.drop_reply(), on="result")
+    with scripts.started(script) as first:
+        until(lambda: polls(sandbox) > 2)
+        sandbox.finish()
+        until(lambda: sandbox.requests[-1].kind == "result")
+        assert end == "killed" or first.wait() == 1
+    scripts.run(script)
+    assert (sandbox.charges, states()) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        SUBMIT,
+        SUBMIT + "; os._exit(1 - 1)",
+        "client.get(client.post(VIDEO, json=FOX).json()['data']['status_url'])",
+        "sume_transport.run(client, VIDEO, json=FOX)",
+        "import random; random.seed(0); " + SUBMIT,
+    ],
+    ids=["hands off", "os._exit", "looks once", "waits to the end", "seeded"],
+)
+def test_a_script_run_four_times_to_its_end_is_four_jobs(sandbox, scripts, script):
+    sandbox.poll_after, sandbox.job_seconds = 0.01, 0.1
+    for _ in range(4):
+        scripts.run(script)
+    assert sandbox.charges == 4
+
+
+def test_recycled_pool_workers_make_four_jobs(sandbox, scripts):
+    """The parent has been waiting, which its children must not inherit."""
+    sandbox.poll_after, sandbox.job_seconds = 0.01, 0.1
+    scripts.run(
+        """
+        import multiprocessing
+        sume_transport.run(client, VIDEO, json={"prompt": "first"})
+        def take(_):
+            with sume_transport.enable(httpx.Client(**OPTIONS)) as own:
+                own.post(VIDEO, json=FOX).raise_for_status()
+        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+            pool.map(take, range(4), chunksize=1)
+        """
+    )
+    assert sandbox.charges == 1 + 4
+
+
+def test_a_living_process_is_not_robbed(sandbox, scripts):
+    sandbox.job_seconds, sandbox.poll_after = math.inf, 0.01
+    with scripts.started("sume_transport.run(client, VIDEO, json=FOX)"):
+        until(lambda: polls(sandbox))
+        assert scripts.run(SUBMIT).stdout.strip() == sandbox.ledger[1].id
+    assert sandbox.charges == 2
+
+
+def test_an_orphan_that_someone_has_read_is_not_taken_over(sandbox, scripts):
+    sandbox.job_seconds, sandbox.poll_after = math.inf, 0.01
+    with scripts.started("sume_transport.run(client, VIDEO, json=FOX)"):
+        until(lambda: polls(sandbox))
+    scripts.run(f"client.get('/v1/jobs/{sandbox.ledger[0].id}'); {SUBMIT}")
+    assert sandbox.charges == 2
+
+
+def test_a_list_of_jobs_does_not_count_as_looking_after_them(sandbox, scripts):
+    sandbox.job_seconds, sandbox.poll_after = math.inf, 0.01
+    with scripts.started("sume_transport.run(client, VIDEO, json=FOX)"):
+        until(lambda: polls(sandbox))
+    sandbox.finish()
+    scripts.run(f"client.get('/v1/jobs'); {SUBMIT}")
+    assert sandbox.charges == 1
+
+
+def test_a_process_that_polls_the_list_is_waiting(sandbox, scripts):
+    sandbox.job_seconds = math.inf
+    script = f"{SUBMIT}\nfor _ in range(2): client.get('/v1/jobs')"
+    scripts.run(script)
+    scripts.run(script)
+    assert sandbox.charges == 1

@@ -1,0 +1,174 @@
+"""examples/batch.py, as a real process against the sandbox on a socket."""
+
+import math
+import os
+import signal
+import sys
+
+import pytest
+
+from sume_transport.testing import faults
+
+from ..support import PATIENCE, ROOT, Scripts, until
+
+BATCH = ROOT / "examples" / "batch.py"
+
+
+class Batch(Scripts):
+    """Runs the example on a folder of images, with any further options."""
+
+    def __init__(self, url, journal, home):
+        super().__init__(url, journal)
+        self.videos = home / "videos"
+
+    def saved(self):
+        return sorted(video.name for video in self.videos.iterdir())
+
+    def _command(self, images, options):
+        return [sys.executable, BATCH, images, self.videos, "--prompt", "zoom in", *options]
+
+
+@pytest.fixture
+def batch(url, journal_path, tmp_path, sandbox):
+    sandbox.poll_after = 0
+    return Batch(url, journal_path, tmp_path)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return tmp_path / "photos"
+
+
+def fill(folder, *names):
+    folder.mkdir()
+    for name in names:
+        (folder / name).write_bytes(os.fsencode(folder / name))
+
+
+def test_300_images_killed_near_job_170_and_rerun_from_the_top_cost_300(sandbox, batch, photos):
+    names = [f"{number:03}.jpg" for number in range(300)]
+    fill(photos, *names)
+    with batch.started(photos):
+        until(lambda: len(sandbox.ledger) >= 170)
+    assert len(batch.saved()) < len(sandbox.ledger) < 300
+    first_run = len(sandbox.requests)
+
+    done = batch.run(photos)
+
+    assert "Saved 300 of 300" in done.stdout
+    assert "300/300" in done.stderr
+    uploads = [request.path for request in sandbox.requests if request.kind == "upload"]
+    assert len(set(uploads)) == len(uploads) >= 170 + 300
+    downloads = [each.path for each in sandbox.requests[first_run:] if each.kind == "download"]
+    assert {path.split("/")[2] for path in downloads} == {job.artifact_id for job in sandbox.ledger}
+    assert batch.saved() == [f"{name}.mp4" for name in names]
+    assert {video.stat().st_size for video in batch.videos.iterdir()} == {sandbox.media_bytes}
+    assert sandbox.charges == 300
+
+
+def test_ctrl_c_stops_it_while_jobs_run_and_a_rerun_collects_them(sandbox, batch, photos, capfd):
+    fill(photos, "a.jpg", "b.jpg", "c.jpg")
+    sandbox.job_seconds = math.inf
+    with batch.started(photos, "--jobs", "2") as running:
+        until(lambda: len(sandbox.ledger) == 2)
+        running.send_signal(signal.SIGINT)
+        assert running.wait(PATIENCE) == 130
+    said = capfd.readouterr().err
+    assert "rerun to collect them" in said
+    assert "Traceback" not in said
+    assert sandbox.charges == 2
+
+    sandbox.job_seconds = 0
+    sandbox.finish()
+    batch.run(photos)
+
+    assert len(batch.saved()) == sandbox.charges == 3
+
+
+def test_a_failed_job_is_reported_with_its_next_step_and_the_rest_go_on(sandbox, batch, photos):
+    fill(photos, "a.jpg", "b.jpg", "c.jpg")
+    sandbox.fail_next("validation")
+
+    done = batch.run(photos, "--jobs", "1", exit_code=1)
+
+    [report] = [line for line in done.stderr.splitlines() if line.startswith("a.jpg: ")]
+    assert sandbox.ledger[0].id in report
+    assert "Next step, fix_input" in report
+    assert "Saved 2 of 3" in done.stdout
+    assert batch.saved() == ["b.jpg.mp4", "c.jpg.mp4"]
+    assert sandbox.charges == 2
+
+
+def test_a_rerun_mends_a_cut_download_and_an_empty_balance(sandbox, batch, photos):
+    fill(photos, "a.jpg", "b.jpg")
+    sandbox.balance_usd = 1
+    sandbox.play(faults.cut_reply(), on="download")
+    done = batch.run(photos, "--jobs", "1", exit_code=1)
+    assert "Next step, top_up" in done.stderr
+    assert batch.saved() == ["a.jpg.tmp"]
+
+    sandbox.top_up(10)
+    batch.run(photos)
+
+    assert batch.saved() == ["a.jpg.mp4", "b.jpg.mp4"]
+    assert sandbox.charges == 2
+
+
+def test_only_a_new_image_prompt_or_take_is_a_new_job(sandbox, batch, photos):
+    fill(photos, "a.jpg")
+    batch.run(photos)
+    (photos / "a.jpg").rename(photos / "renamed.jpg")
+    (photos / "copy.jpg").write_bytes((photos / "renamed.jpg").read_bytes())
+    batch.run(photos)
+    assert sandbox.charges == 1
+
+    (photos / "renamed.jpg").write_bytes(b"retouched")
+    batch.run(photos)
+    assert sandbox.charges == 2
+
+    batch.run(photos, "--prompt", "zoom out")
+    assert sandbox.charges == 4
+
+    batch.run(photos, "--take", "2")
+    assert sandbox.charges == 6
+
+
+def test_the_key_goes_to_the_api_alone_whose_url_may_end_in_v1(sandbox, url, batch, photos):
+    fill(photos, "a.jpg")
+    batch.environment["SUME_API_BASE_URL"] = f"{url}/v1/"
+
+    batch.run(photos)
+
+    keyless = [each.kind for each in sandbox.requests if sandbox.API_KEY not in str(each.headers)]
+    assert keyless == ["upload", "download"]
+    assert sandbox.charges == 1
+
+
+def test_odd_file_names_each_get_their_own_video(sandbox, batch, photos):
+    names = ["cat.jpg", "cat.png", "LOUD.JPEG", "a b#1?%20.webp", "猫 🦊.png", "-n.jpg", "a\nb.jpg"]
+    fill(photos, *names, "._cat.jpg", "Thumbs.db", "notes.txt")
+
+    batch.run(photos)
+
+    assert batch.saved() == sorted(f"{name}.mp4" for name in names)
+    assert sandbox.charges == len(names)
+
+
+@pytest.mark.parametrize(
+    ("environment", "files", "complaint"),
+    [
+        ({"SUME_API_KEY": ""}, ["a.jpg"], "Set SUME_API_KEY"),
+        ({"SUME_API_BASE_URL": "no scheme"}, ["a.jpg"], "SUME_API_BASE_URL must be a URL"),
+        ({}, None, "photos: No such file or directory"),
+        ({}, ["notes.txt"], "no JPEG, PNG or WebP file"),
+    ],
+)
+def test_a_wrong_setting_or_folder_is_a_line(sandbox, batch, photos, environment, files, complaint):
+    batch.environment |= environment
+    if files:
+        fill(photos, *files)
+
+    [line] = batch.run(photos, exit_code=1).stderr.splitlines()
+
+    assert complaint in line
+    assert not sandbox.requests
