@@ -69,9 +69,9 @@ def soak(kills, journal, seed=0):
                 doom = random.randint(1, MOST_WORDS), random.uniform(0, LONGEST_FUSE)
                 task.attempt(url, journal, doom if doomed else None)
             landed.update(task.kills)
-        ledger = httpx.get(f"{url}/v1/jobs?limit=1000000", headers=AUTH, trust_env=False).json()
+        ledger = httpx.get(f"{url}/sandbox/ledger", trust_env=False).json()
 
-    bought, excused, faults = ledger["data"]["jobs"], Counter(), []
+    bought, excused, faults = ledger["ledger"], Counter(), []
     for task in tasks:
         jobs = {job["id"] for job in bought if job["input"]["prompt"] == task.name}
         excuses = [] if "named" in task.style else [k for k in task.kills if k in EXCUSED]

@@ -21,6 +21,9 @@ class Readings:
     status_has_job: bool = False  # /status carries data.job
     replay_status: int = 200
     refunds: bool = True  # False: a failed or canceled job stays captured
+    usage_has_cents: bool = True  # False: a usage_summary has only its *_credits
+    list_has_usage: bool = True  # the list's rows carry usage_summary
+    list_lag: float = 0.0  # seconds until a new job is listed
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ._knobs import Knobs
-from ._shapes import PRICE_USD, Json
+from ._shapes import PRICE_USD, Json, media_kind
 from ._traffic import Request, fields_of
 
 
@@ -18,6 +18,7 @@ class Job:
     """An entry in the ledger. Its times are monotonic; adding `epoch` gives the time of day."""
 
     id: str
+    number: int = field(repr=False)  # its place in the ledger
     key: str | None
     path: str
     body: Any = field(repr=False)
@@ -47,7 +48,7 @@ class Job:
     @property
     def inline(self) -> bool:
         """The reply is the result: this is charged for, but there is no job to read."""
-        return self.path == "/v1/images"
+        return self.path == "/v1/images" and self._asked_mode not in ("async", "webhook")
 
     @property
     def input(self) -> Json:
@@ -55,7 +56,24 @@ class Job:
 
     @property
     def mode(self) -> Any:
-        return self.input.get("mode", "webhook" if self.input.get("webhook_url") else "async")
+        return self._asked_mode or "async"
+
+    @property
+    def type(self) -> str:
+        return f"{media_kind(self.path)}_generation"
+
+    @property
+    def webhook_url(self) -> Any:
+        return self._communication("webhook_url")
+
+    @property
+    def _asked_mode(self) -> Any:
+        return self._communication("mode") or ("webhook" if self.webhook_url else None)
+
+    def _communication(self, name: str) -> Any:
+        """A Format run nests what other submits have at the top."""
+        fields = self.input
+        return fields.get(name) or fields_of(fields.get("communication")).get(name)
 
 
 class Failure(NamedTuple):
@@ -79,6 +97,7 @@ class Ledger:
         now = request.at
         job = Job(
             id=f"job_{uuid.UUID(self._token(), version=4)}",
+            number=len(self.entries),
             key=request.key,
             path=request.path,
             body=request.parsed(),

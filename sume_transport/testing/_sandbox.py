@@ -3,10 +3,8 @@
 It shares no route table or parser with the library, so that a mistake there shows up here.
 """
 
-import itertools
 import json
 import random
-import re
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -21,21 +19,19 @@ import httpx
 from .._calls import process
 from .._flow.clock import Clock
 from . import _in_process, _loopback, _shapes
-from ._key_memory import KeyMemory, KeyUse
+from ._jobs import JobRoutes
+from ._key_memory import KeyMemory
 from ._knobs import Knobs
 from ._ledger import Failure, Job, Ledger
 from ._rate_limit import RateLimit
-from ._shapes import PRICE_USD, Answer, Json, View
+from ._shapes import Answer, View
+from ._submits import Submits
 from ._traffic import KINDS, Exchange, Request, fields_of, kind_of, size_of
 from .faults import Fault
 
 _API = "https://api.sume.com"
 _MEDIA = "https://media.sume.com"
 _STORAGE = "https://sandbox.r2.cloudflarestorage.com"
-
-_SYNC_SECONDS = 30.0
-_AMPLE_QUEUE = 1_000_000
-_VALID_KEY = re.compile(r"[ -~]{1,255}")
 
 
 @dataclass(eq=False, repr=False)
@@ -57,6 +53,8 @@ class Sandbox(Knobs):
         self._random = random.Random(0)
         self._ledger = Ledger(self, self._token)
         self._keys = KeyMemory(self)
+        self._submits = Submits(self, self._ledger, self._keys)
+        self._jobs = JobRoutes(self, self._ledger)
         self._rate_limit = RateLimit(self)
         self._scripts: dict[str, deque[Fault]] = {on: deque() for on in (*KINDS, "read", "any")}
         self._outage: Fault | None = None
@@ -112,6 +110,15 @@ class Sandbox(Knobs):
             for job in self._ledger.entries if job_id is None else [self._ledger.jobs[job_id]]:
                 self._ledger.finish(job, now)
 
+    def forget_job(self, job_id: str) -> None:
+        """Answer 404 for this job from now on, and leave it out of the list.
+
+        It stays in the ledger, and its key is remembered for `readings.key_lifetime`.
+        Raises `KeyError` if there is no such job to read.
+        """
+        with self._present():
+            del self._ledger.jobs[job_id]
+
     def top_up(self, usd: float) -> None:
         with self._present():
             self._ledger.credit(usd)
@@ -149,7 +156,7 @@ class Sandbox(Knobs):
         parts = urlsplit(url)
         origin = f"{parts.scheme}://{parts.netloc}"
         media, storage = (origin, origin) if hosts_media else (_MEDIA, _STORAGE)
-        view = View(origin, media, storage, self.poll_after, self.media_bytes)
+        view = View(origin, media, storage, self)
         kind = kind_of(method, parts.path)
         query = dict(parse_qsl(parts.query))
         headers = {name.lower(): value for name, value in headers.items()}
@@ -198,13 +205,12 @@ class Sandbox(Knobs):
             return refusal
         match request.kind:
             case "submit":
-                return self._submit(request, view)
+                return self._submits.answer(request, view, epoch=self._clock.now() - request.at)
             case "list":
-                return self._list(request, view)
+                return self._jobs.page(request, view)
             case "other" | "upload":
                 return self._free(request, view)
-        job = self._ledger.jobs.get(request.path.split("/")[3])
-        return self._about(job, request, view) if job else _shapes.error("job_not_found")
+        return self._jobs.about(request, view)
 
     def _exchange(self, request: Request, answer: Answer, fault: Fault) -> Exchange:
         content, headers = answer.body, answer.headers
@@ -250,91 +256,11 @@ class Sandbox(Knobs):
                 return _shapes.ok({})
         return _shapes.error("not_found")
 
-    def _list(self, request: Request, view: View) -> Answer:
-        limit = request.query.get("limit", "20")
-        if not re.fullmatch(r"[0-9]{1,9}", limit):
-            return _shapes.invalid("limit", "Expected a whole number.")
-        latest = itertools.islice(reversed(self._ledger.jobs.values()), int(limit))
-        return _shapes.ok({"jobs": [_shapes.record(job, view) for job in latest]})
-
-    def _about(self, job: Job, request: Request, view: View) -> Answer:
-        match request.kind, job.status:
-            case "status", _:
-                return _shapes.status(job, view, with_job=self.readings.status_has_job)
-            case "result", _:
-                return _shapes.result(job, view)
-            case "events", _:
-                return _shapes.ok(_shapes.events(job))
-            case "cancel", "processing":
-                return _shapes.error("job_generation_already_started")
-            case "cancel", "completed" | "failed":
-                return _shapes.error("job_not_cancelable")
-            case "cancel", "queued":
-                self._ledger.move(job, "canceled", request.at)
-        return _shapes.ok({"job": _shapes.record(job, view)})
-
     def _statement(self) -> Answer:
-        shown = ("id", "key", "path", "status", "refunded")
+        shown = ("id", "key", "path", "status", "refunded", "input")
         ledger = [{name: getattr(job, name) for name in shown} for job in self._ledger.entries]
         charges = sum(not job.refunded for job in self._ledger.entries)
         return Answer(200, {"ledger": ledger, "charges": charges})
-
-    # Submits
-
-    def _submit(self, request: Request, view: View) -> Answer:
-        if request.key is not None and not _VALID_KEY.fullmatch(request.key):
-            return _shapes.invalid("Idempotency-Key", "Expected 1 to 255 printable characters.")
-        earlier = self._keys.recall(request)
-        if earlier and (answer := self._repeat(request, earlier, view)):
-            return answer
-        if refusal := self._admit():
-            self._keys.remember_refusal(request, refusal)
-            return refusal
-        job = self._ledger.add(request, epoch=self._clock.now() - request.at)
-        self._keys.remember(request, job)
-        return self._accepted(job, request.at, view, replayed=False)
-
-    def _repeat(self, request: Request, earlier: KeyUse, view: View) -> Answer | None:
-        """The answer to a key that was seen before, or None if it runs again."""
-        readings, first, job = self.readings, earlier.request, earlier.outcome
-        if isinstance(job, Answer):
-            return job
-        if request.at < earlier.served_at and readings.overlap != "replay":
-            return _shapes.error("idempotency_conflict") if readings.overlap == "conflict" else None
-        same_body = request.body == first.body or (
-            not readings.compares_bytes and request.meaning() == first.meaning()
-        )
-        if not same_body or request.path != first.path:
-            return _shapes.error("idempotency_conflict", details={"job_id": job.id})
-        if job.status == "failed" and readings.failed_key_reruns:
-            return None
-        return self._accepted(job, request.at, view, replayed=True)
-
-    def _admit(self) -> Answer | None:
-        if self.balance_usd is not None and self.balance_usd < PRICE_USD:
-            details = {"required_usd": f"{PRICE_USD}", "available_usd": f"{self.balance_usd:.2f}"}
-            return _shapes.error("insufficient_credits", details=details)
-        if not self._queue()["queue_capacity_remaining"]:
-            return _shapes.error("queue_full", self.queue_retry_after)
-        return None
-
-    def _accepted(self, job: Job, now: float, view: View, *, replayed: bool) -> Answer:
-        held = 0.0
-        if job.mode in ("sync", "subscribe") and not job.ended:
-            held = min(job.due_at - now, _SYNC_SECONDS)
-            if job.due_at <= now + _SYNC_SECONDS:  # shown as it will be when the reply is due
-                job = replace(job, status=job.outcome, started_at=now, ended_at=job.due_at)
-        data = _shapes.submitted(job, view, replayed=replayed)
-        if self.limit_headers:
-            data["generation_limits"] = self._queue()
-        if replayed:
-            return Answer(self.readings.replay_status, {"data": data}, delay=held)
-        return Answer(200 if job.ended else 202, {"data": data}, delay=max(held, self.latency))
-
-    def _queue(self) -> Json:
-        places = _AMPLE_QUEUE if self.queue_places is None else self.queue_places
-        queued, processing = self._ledger.statuses["queued"], self._ledger.statuses["processing"]
-        return _shapes.generation_limits(places, queued, processing)
 
     # Time and chance
 

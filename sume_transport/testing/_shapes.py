@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from ._knobs import Knobs
     from ._ledger import Job
 
 Json = dict[str, Any]
@@ -45,10 +46,10 @@ ERRORS = {
     "provider_not_configured": (503, False, "internal", "contact_support"),
 }
 
-# category: retryable, next_action. Never False, which would hide the advice behind "stop".
+# category: retryable, next_action. Only the input's own faults are marked as not retryable.
 _FAILURES = {
-    "validation": (None, "fix_input"),
-    "generation_rejected": (None, "inspect_events"),
+    "validation": (False, "fix_input"),
+    "generation_rejected": (False, "inspect_events"),
     "auth": (None, "authenticate"),
     "quota": (None, "add_funds"),
     "queue": (True, "retry_later"),
@@ -60,6 +61,7 @@ _FAILURES = {
 }
 
 _STATUS_SPELLINGS = {"queued": "IN_QUEUE", "processing": "IN_PROGRESS"}
+_NEXT_ACTIONS = {"queued": "poll_status", "processing": "poll_status", "completed": "fetch_result"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +84,7 @@ class View(NamedTuple):
     api: str
     media: str
     storage: str
-    poll_after: float
-    media_bytes: int
+    knobs: Knobs
 
 
 def ok(data: Json) -> Answer:
@@ -141,7 +142,7 @@ def record(job: Job, view: View) -> Json:
     errors = {"failed": job.failure, "canceled": failure("internal")}
     return {
         "id": job.id,
-        "type": f"{media_kind(job.path)}_generation",
+        "type": job.type,
         "status": job.status,
         "model": job.input.get("model", "sandbox"),
         "idempotency_key": job.key,
@@ -154,22 +155,30 @@ def record(job: Job, view: View) -> Json:
         "auth_source": "api_key",
         "result": _result(job, view) if job.status == "completed" else None,
         "error": errors.get(job.status),
-        "usage_summary": _usage_summary(job),
+        "usage_summary": _usage_summary(job, view),
         "webhook_delivery": None,
         "input": job.input,
     }
 
 
-def status(job: Job, view: View, *, with_job: bool) -> Answer:
+def row(job: Job, view: View) -> Json:
+    """A job as the list shows it."""
+    shown = record(job, view)
+    if not view.knobs.readings.list_has_usage:
+        del shown["usage_summary"]
+    return shown
+
+
+def status(job: Job, view: View) -> Answer:
     data = {
         "job_id": job.id,
         "sume_status": job.status,
         "status": _STATUS_SPELLINGS.get(job.status, job.status.upper()),
         "queue_position": 1 if job.status == "queued" else None,
         **_progress(job, view),
-        **({"job": record(job, view)} if with_job else {}),
+        **({"job": record(job, view)} if view.knobs.readings.status_has_job else {}),
     }
-    headers = {} if job.ended else {"x-sume-poll-after": str(view.poll_after)}
+    headers = {} if job.ended else {"x-sume-poll-after": str(view.knobs.poll_after)}
     return Answer(200, {"data": data}, headers)
 
 
@@ -236,10 +245,10 @@ def _presigned(token: str, view: View) -> str:
 
 
 def _progress(job: Job, view: View) -> Json:
-    poll_after = None if job.ended else view.poll_after
+    poll_after = None if job.ended else view.knobs.poll_after
     return {
         "cancelable": job.status == "queued",
-        "next_action": None if job.ended else "poll_status",
+        "next_action": _NEXT_ACTIONS.get(job.status),
         "next_poll_after_seconds": poll_after,
         "recommended_poll_interval_seconds": poll_after,
         "retry_after_seconds": None,
@@ -258,21 +267,23 @@ def _result(job: Job, view: View) -> Json:
         "content_type": f"{kind}/{extension}",
         "public_artifact_id": job.artifact_id,
         "visibility": "public_by_link",
-        "size_bytes": view.media_bytes,
+        "size_bytes": view.knobs.media_bytes,
         **dict.fromkeys(("width", "height", "duration_ms", "checksum_sha256")),
     }
     return {"artifacts": [artifact]}
 
 
-def _usage_summary(job: Job) -> Json:
+def _usage_summary(job: Job, view: View) -> Json:
     summary: Json = {
         "status": job.charge,
         "final": job.charge != "reserved",
         "updated_at": _updated_at(job),
     }
     for step in ("reserved", "captured", "refunded", "released"):
-        taken = step in ("reserved", job.charge)
-        summary |= {f"{step}_credits": _CREDITS * taken, f"{step}_usd_cents": _CENTS * taken}
+        taken = step in ("reserved", job.charge) or (step == "released" and job.refunded)
+        summary[f"{step}_credits"] = _CREDITS * taken
+        if view.knobs.readings.usage_has_cents:
+            summary[f"{step}_usd_cents"] = _CENTS * taken
     return summary
 
 

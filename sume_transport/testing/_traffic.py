@@ -21,8 +21,9 @@ KINDS = {
     "cancel": r"POST /v1/jobs/[^/]+/cancel",
     "upload": r"PUT /(?!v1/).*|POST /v1/files/upload",
     "download": r"(GET|HEAD) /(artifacts/artf_|assets/asset_).+",
-    "other": r"POST /v1/(open/estimate|files/generate-upload-url|assets/(upload-url|[^/]+/complete)"
-    r"|generation/admission-preview|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)",
+    "other": r"POST /v1/(open/estimate|generation/admission-preview|workspaces/select"
+    r"|files/generate-upload-url|assets(/upload-url|/[^/]+/complete)?"
+    r"|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)",
     "submit": r"POST /v1/.+",
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()))
@@ -46,6 +47,11 @@ class Request:
     @property
     def key(self) -> str | None:
         return self.headers.get("idempotency-key")
+
+    @property
+    def job_id(self) -> str:
+        """The id in a path under /v1/jobs."""
+        return self.path.split("/")[3]
 
     @property
     def for_api(self) -> bool:

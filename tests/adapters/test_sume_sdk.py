@@ -125,7 +125,7 @@ def test_a_refusal_is_still_its_own_error_and_a_top_up_mends_it(sdk, sandbox):
     sandbox.balance_usd = 0
     with pytest.raises(sume_client.SumeClientError) as caught:
         sdk("subscribe", MODEL, FOX)
-    assert (caught.value.status_code, caught.value.code) == (402, "insufficient_credits")
+    assert (caught.value.status_code, caught.value.code) == (402, "insufficient_funds")
     assert caught.value.request_id.startswith("req_")
 
     sandbox.top_up(10)

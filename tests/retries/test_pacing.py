@@ -198,10 +198,11 @@ async def test_wrong_figures_stop_no_one(sandbox, skipping, monkeypatch, remaini
         lies = {"ratelimit-remaining": str(remaining), "ratelimit-reset": str(reset)}
         return replace(exchange, headers=exchange.headers | lies | {"ratelimit-limit": "1000000"})
 
-    truthful, admit = sandbox.begin, sandbox._queue
+    truthful, admit = sandbox.begin, sandbox._submits._queue
     monkeypatch.setattr(sandbox, "begin", begin)
-    monkeypatch.setattr(sandbox, "_admit", lambda: None)
-    monkeypatch.setattr(sandbox, "_queue", lambda: admit() | {"queue_capacity_remaining": queue})
+    monkeypatch.setattr(sandbox._submits, "_admit", lambda: None)
+    lie = {"queue_capacity_remaining": queue}
+    monkeypatch.setattr(sandbox._submits, "_queue", lambda: admit() | lie)
     sandbox.rate_limit, sandbox.rate_window = 10, 1
     client = connected(sandbox, http.AsyncClient)
     await all_at_once([partial(client.post, VIDEO, json=FOX)] * 100)
