@@ -45,7 +45,8 @@ def download(ours, size, _folder):
 
 
 def upload(ours, size, folder):
-    url = data(ours.client.post("/v1/files/generate-upload-url", json={}))["upload_url"]
+    video = {"content_type": "video/mp4", "size_bytes": size}
+    ticket = data(ours.client.post("/v1/files/generate-upload-url", json=video))
     with (folder / "upload").open("w+b") as file:
         file.truncate(size)  # sparse, so it takes no room
-        return ours.client.put(url, content=file)
+        return ours.client.put(ticket["upload_url"], content=file, headers=ticket["upload_headers"])

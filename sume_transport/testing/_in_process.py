@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from ._content import Intake
+from ._traffic import is_upload
+
 if TYPE_CHECKING:
     from ._sandbox import Sandbox
     from ._traffic import Exchange
@@ -33,8 +36,8 @@ class _Transport:
     # Both iterate over the stream: request.read() would make a one-shot body replayable.
 
     def handle_request(self, request: Any) -> Any:
-        if self._sandbox.is_upload(request.method, str(request.url)):
-            exchange = self._begin(request, sum(map(len, request.stream)))
+        if is_upload(request.method, request.url.path):
+            exchange = self._begin(request, Intake.of(request.headers, request.stream))
         else:
             exchange = self._begin(request, b"".join(request.stream))
         if wait := self._wait(request, exchange):
@@ -42,14 +45,17 @@ class _Transport:
         return self._deliver(request, exchange)
 
     async def handle_async_request(self, request: Any) -> Any:
-        if self._sandbox.is_upload(request.method, str(request.url)):
-            exchange = self._begin(request, sum([len(part) async for part in request.stream]))
+        if is_upload(request.method, request.url.path):
+            intake = Intake(request.headers)
+            async for part in request.stream:
+                intake.write(part)
+            exchange = self._begin(request, intake)
         else:
             exchange = self._begin(request, b"".join([part async for part in request.stream]))
         await anyio.sleep(self._wait(request, exchange))
         return self._deliver(request, exchange)
 
-    def _begin(self, request: Any, body: bytes | int) -> Exchange:
+    def _begin(self, request: Any, body: bytes | Intake) -> Exchange:
         return self._sandbox.begin(request.method, str(request.url), request.headers, body)
 
     def _wait(self, request: Any, exchange: Exchange) -> float:

@@ -24,6 +24,7 @@ class Readings:
     usage_has_cents: bool = True  # False: a usage_summary has only its *_credits
     list_has_usage: bool = True  # the list's rows carry usage_summary
     list_lag: float = 0.0  # seconds until a new job is listed
+    serves_ranges: bool = True  # False: a download ignores Range
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -37,6 +38,6 @@ class Knobs:
     limit_headers: bool = True  # whether replies tell of the rate limit and the queue
     balance_usd: float | None = None  # None is unlimited
     poll_after: float = 2
-    media_bytes: int = 1024  # the size of a download
+    media_bytes: int = 1024  # the size of an artifact
     readings: Readings = field(default_factory=Readings)
     clock: Clock | None = None  # None follows the library's own

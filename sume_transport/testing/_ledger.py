@@ -63,6 +63,10 @@ class Job:
         return f"{media_kind(self.path)}_generation"
 
     @property
+    def poster_id(self) -> str:
+        return f"artf_{self.artifact_id.removeprefix('artf_')[::-1]}"
+
+    @property
     def webhook_url(self) -> Any:
         return self._communication("webhook_url")
 

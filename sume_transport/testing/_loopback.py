@@ -1,4 +1,4 @@
-"""The sandbox as an HTTP/1.1 server on 127.0.0.1."""
+"""The sandbox as HTTP/1.1 on 127.0.0.1: one port for the API and media, and one for storage."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from ._content import Intake
+from ._traffic import is_upload
+
 if TYPE_CHECKING:
     from ._sandbox import Sandbox
 
@@ -20,7 +23,13 @@ _CHUNK_BYTES = 64 * 1024
 
 @contextmanager
 def serve(sandbox: Sandbox, port: int) -> Iterator[str]:
-    with _Server(sandbox, port) as server:
+    with _listen(sandbox, 0) as storage, _listen(sandbox, port, storage) as api:
+        yield api
+
+
+@contextmanager
+def _listen(sandbox: Sandbox, port: int, storage: str | None = None) -> Iterator[str]:
+    with _Server(sandbox, port, storage) as server:
         accepting = threading.Thread(target=server.accept, name="sume-sandbox", daemon=True)
         accepting.start()
         try:
@@ -40,9 +49,10 @@ class _Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 4096
 
-    def __init__(self, sandbox: Sandbox, port: int) -> None:
+    def __init__(self, sandbox: Sandbox, port: int, storage: str | None) -> None:
         super().__init__((_HOST, port), _Handler)
         self.sandbox = sandbox
+        self.storage = storage
         self.port = self.server_address[1]
         self.url = f"http://{_HOST}:{self.port}"
         self.stopping = threading.Event()
@@ -76,13 +86,16 @@ class _Handler(BaseHTTPRequestHandler):
     def _respond(self) -> None:
         sandbox, target = self.server.sandbox, urlsplit(self.path)
         url = f"{self.server.url}{target.path}?{target.query}"
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        upload = is_upload(self.command, target.path)
         try:
-            parts = self._body()
-            body = sum(map(len, parts)) if sandbox.is_upload(self.command, url) else b"".join(parts)
+            body = Intake.of(headers, self._body()) if upload else b"".join(self._body())
         except ValueError:
             self.send_error(400, "Malformed body framing")
             return
-        exchange = sandbox.begin(self.command, url, dict(self.headers), body, hosts_media=True)
+        exchange = sandbox.begin(
+            self.command, url, headers, body, hosts_media=True, storage=self.server.storage
+        )
         wait = min(sandbox.real_wait(exchange.delay), threading.TIMEOUT_MAX)
         if self.server.stopping.wait(wait) or exchange.breaks in ("connect", "before_reply"):
             exchange.request.status = exchange.request.retry_after = None

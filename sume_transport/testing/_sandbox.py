@@ -19,6 +19,8 @@ import httpx
 from .._calls import process
 from .._flow.clock import Clock
 from . import _in_process, _loopback, _shapes
+from ._content import Intake
+from ._downloads import download
 from ._jobs import JobRoutes
 from ._key_memory import KeyMemory
 from ._knobs import Knobs
@@ -26,7 +28,8 @@ from ._ledger import Failure, Job, Ledger
 from ._rate_limit import RateLimit
 from ._shapes import Answer, View
 from ._submits import Submits
-from ._traffic import KINDS, Exchange, Request, fields_of, kind_of, size_of
+from ._traffic import KINDS, Exchange, Request, fields_of, kind_of
+from ._uploads import Upload, Uploads
 from .faults import Fault
 
 _API = "https://api.sume.com"
@@ -55,6 +58,7 @@ class Sandbox(Knobs):
         self._keys = KeyMemory(self)
         self._submits = Submits(self, self._ledger, self._keys)
         self._jobs = JobRoutes(self, self._ledger)
+        self._uploads = Uploads(self._token)
         self._rate_limit = RateLimit(self)
         self._scripts: dict[str, deque[Fault]] = {on: deque() for on in (*KINDS, "read", "any")}
         self._outage: Fault | None = None
@@ -75,6 +79,12 @@ class Sandbox(Knobs):
     @property
     def submits(self) -> list[Request]:
         return [request for request in self.requests if request.kind == "submit"]
+
+    @property
+    def uploads(self) -> list[Upload]:
+        """Every upload that succeeded, with its `url`, `content_type`, `size` and `sha256`."""
+        with self._lock:
+            return list(self._uploads.succeeded)
 
     # What happens next
 
@@ -145,37 +155,38 @@ class Sandbox(Knobs):
         method: str,
         url: str,
         headers: Mapping[str, str],
-        body: bytes | int = b"",
+        body: bytes | Intake = b"",
         *,
         hosts_media: bool = False,
+        storage: str | None = None,
     ) -> Exchange:
         """Carry out a request now, and return the reply for the caller to deliver when it is due.
 
-        An upload's size may stand in for its body. With `hosts_media`, links stay on this origin.
+        With `hosts_media`, links stay on this origin. `storage` is another one for upload URLs.
         """
         parts = urlsplit(url)
         origin = f"{parts.scheme}://{parts.netloc}"
-        media, storage = (origin, origin) if hosts_media else (_MEDIA, _STORAGE)
-        view = View(origin, media, storage, self)
+        media, usual_storage = (origin, origin) if hosts_media else (_MEDIA, _STORAGE)
+        view = View(origin, media, storage or usual_storage, self)
         kind = kind_of(method, parts.path)
         query = dict(parse_qsl(parts.query))
         headers = {name.lower(): value for name, value in headers.items()}
-        kept = b"" if kind == "upload" or isinstance(body, int) else body
+        if kind == "upload" and not isinstance(body, Intake):
+            body = Intake.of(headers, [body])
+        kept = b"" if isinstance(body, Intake) else body
         with self._present() as now:
-            request = Request(method, parts.path, query, headers, kept, size_of(body), now, kind)
+            request = Request(
+                method, origin, parts.path, query, headers, kept, len(body), now, kind
+            )
             if (method, parts.path) == ("GET", "/sandbox/ledger"):
                 return self._exchange(request, self._statement(), Fault())
             self.requests.append(request)
             fault = self._outage or self._scripted(request)
-            answer = self._answer(request, view) if fault.carried_out else Answer(0, b"")
+            answer = self._answer(request, body, view) if fault.carried_out else Answer(0, b"")
             if fault.answer:
                 answer = replace(fault.answer, delay=answer.delay)
                 self._keys.remember_refusal(request, answer)
             return self._exchange(request, answer, fault)
-
-    def is_upload(self, method: str, url: str) -> bool:
-        """Whether `begin` needs only the size of this request's body."""
-        return kind_of(method, urlsplit(url).path) == "upload"
 
     def real_wait(self, seconds: float) -> float:
         """How long to block for `seconds` to pass on the sandbox's clock."""
@@ -196,19 +207,21 @@ class Sandbox(Knobs):
                 return self._scripts[on].popleft()
         return Fault()
 
-    def _answer(self, request: Request, view: View) -> Answer:
+    def _answer(self, request: Request, body: bytes | Intake, view: View) -> Answer:
         if not request.for_api:
-            return self._transfer(request)
+            return self._transfer(request, body)
         if request.credential is None:
             return _shapes.error("unauthorized")
         if refusal := self._rate_limit.count(request):
             return refusal
+        if isinstance(body, Intake):
+            return self._uploads.direct(request, body, view)
         match request.kind:
             case "submit":
-                return self._submits.answer(request, view, epoch=self._clock.now() - request.at)
+                return self._submits.answer(request, view, self._epoch(request))
             case "list":
                 return self._jobs.page(request, view)
-            case "other" | "upload":
+            case "other":
                 return self._free(request, view)
         return self._jobs.about(request, view)
 
@@ -222,7 +235,7 @@ class Sandbox(Knobs):
             ours = {"content-type": "application/json", "x-sume-request-id": request_id}
             headers = ours | self._rate_limit.headers(request) | headers
         # Even an empty body has to promise a byte, if it is to be cut short.
-        length = max(size_of(content), int(fault.breaks == "mid_body"))
+        length = max(len(content), int(fault.breaks == "mid_body"))
         headers = {"content-length": str(length)} | headers
         if fault.breaks in (None, "mid_body"):
             request.status = answer.status
@@ -230,28 +243,26 @@ class Sandbox(Knobs):
         delay = max(answer.delay, fault.delay)
         return Exchange(request, answer.status, headers, content, delay, fault.breaks)
 
-    def _transfer(self, request: Request) -> Answer:
+    def _transfer(self, request: Request, body: bytes | Intake) -> Answer:
+        if isinstance(body, Intake):
+            return self._uploads.put(request, body)
         if request.kind == "download":
-            return Answer(200, self.media_bytes, {"content-type": "application/octet-stream"})
-        if request.kind != "upload":
-            return _shapes.error("not_found")
-        if "X-Amz-Signature" not in request.query:
-            return Answer(403, b"<Error><Code>AccessDenied</Code></Error>")
-        return Answer(200, b"")
+            return download(request, self._uploads, self)
+        return _shapes.error("not_found")
 
     def _free(self, request: Request, view: View) -> Answer:
-        fields = fields_of(request.parsed())
-        content_type = fields.get("content_type", "application/octet-stream")
         match request.method, request.path.split("/")[2:]:
             case "GET", ["open", "catalog", *name] if name:
                 model = unquote("/".join(name))
                 return _shapes.ok({"id": model, "kind": _shapes.media_kind(model)})
             case "POST", ["open", "estimate"]:
-                return _shapes.ok(_shapes.estimate(fields.get("model")))
-            case "POST", ["files", _]:
-                return _shapes.ok(_shapes.file_upload(self._token(), content_type, view))
+                return _shapes.ok(_shapes.estimate(fields_of(request.parsed()).get("model")))
+            case "POST", ["files", "generate-upload-url"]:
+                return self._uploads.presign(request, view, self._epoch(request), as_asset=False)
             case "POST", ["assets", "upload-url"]:
-                return _shapes.ok(_shapes.asset_upload(self._token(), content_type, view))
+                return self._uploads.presign(request, view, self._epoch(request), as_asset=True)
+            case "POST", ["assets", asset_id, "complete"]:
+                return self._uploads.complete(asset_id, request)
             case "POST", [name, *_] if name:
                 return _shapes.ok({})
         return _shapes.error("not_found")
@@ -275,6 +286,10 @@ class Sandbox(Knobs):
     @property
     def _clock(self) -> Clock:
         return self.clock or process.current().clock
+
+    def _epoch(self, request: Request) -> float:
+        """What to add to a monotonic time to get the time of day."""
+        return self._clock.now() - request.at
 
     def _token(self) -> str:
         return self._random.randbytes(16).hex()

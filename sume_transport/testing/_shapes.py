@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ._content import Generated, Part
+
 if TYPE_CHECKING:
     from ._knobs import Knobs
     from ._ledger import Job
@@ -15,6 +17,7 @@ Json = dict[str, Any]
 PRICE_USD = 0.99
 _CENTS, _CREDITS = 99, 62
 _USAGE = {"credits": _CREDITS, "usd": str(PRICE_USD)}
+MEDIA_TYPES = {"mp4": "video/mp4", "png": "image/png", "jpg": "image/jpeg"}
 
 # code: status, retryable, category, next_action
 ERRORS = {
@@ -30,6 +33,7 @@ ERRORS = {
     "model_not_found": (404, False, "validation", "fix_input"),
     "idempotency_conflict": (409, False, "validation", "fix_input"),
     "job_not_completed": (409, True, "queue", "poll_status"),
+    "asset_not_uploaded": (409, False, "validation", "fix_input"),  # our name: Sume's is unknown
     "job_failed": (409, False, "provider", "inspect_events"),
     "job_canceled": (409, False, "validation", "inspect_events"),
     "job_generation_already_started": (409, False, "validation", "poll_status"),
@@ -66,10 +70,10 @@ _NEXT_ACTIONS = {"queued": "poll_status", "processing": "poll_status", "complete
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A reply before it is encoded. A number as the body stands for so many zero bytes."""
+    """A reply before it is encoded."""
 
     status: int
-    body: Json | bytes | int
+    body: Json | bytes | Part
     headers: dict[str, str] = field(default_factory=dict)
     delay: float = 0.0
 
@@ -108,6 +112,11 @@ def error(code: str, retry_after: float | None = None, **fields: Any) -> Answer:
 
 def invalid(path: str, message: str) -> Answer:
     return error("invalid_request", details={"errors": [{"path": path, "message": message}]})
+
+
+def storage_error(status: int, code: str, message: str) -> Answer:
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    return Answer(status, body.encode(), {"content-type": "application/xml"})
 
 
 def failure(category: str) -> Json:
@@ -219,29 +228,13 @@ def estimate(model: object) -> Json:
     return {"model": model, "currency": "USD", "usd": f"{PRICE_USD:.4f}", "usd_micros": 990_000}
 
 
-def file_upload(token: str, content_type: object, view: View) -> Json:
-    return {
-        "upload_url": _presigned(token, view),
-        "upload_headers": {"Content-Type": content_type},
-        "public_url": f"{view.media}/assets/asset_{token}/source.mp4",
-    }
-
-
-def asset_upload(token: str, content_type: object, view: View) -> Json:
-    file = file_upload(token, content_type, view)
-    return {
-        "asset": {"id": f"asset_{token}", "url": file["public_url"]},
-        "upload": {"method": "PUT", "url": file["upload_url"], "headers": file["upload_headers"]},
-    }
-
-
 def media_kind(name: str) -> str:
     return "image" if "image" in name and "video" not in name else "video"
 
 
-def _presigned(token: str, view: View) -> str:
-    query = f"X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Expires=900&X-Amz-Signature={token[::-1] * 2}"
-    return f"{view.storage}/uploads/asset_{token}/source.mp4?{query}"
+def timestamp(seconds: float) -> str:
+    moment = datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _progress(job: Job, view: View) -> Json:
@@ -258,19 +251,26 @@ def _progress(job: Job, view: View) -> Json:
 
 
 def _result(job: Job, view: View) -> Json:
-    kind = media_kind(job.path)
-    extension = "png" if kind == "image" else "mp4"
-    artifact = {
-        "id": job.artifact_id,
-        "type": kind,
-        "url": f"{view.media}/artifacts/{job.artifact_id}/{kind}.{extension}",
-        "content_type": f"{kind}/{extension}",
-        "public_artifact_id": job.artifact_id,
+    if media_kind(job.path) == "image":
+        return {"artifacts": [_artifact(job.artifact_id, "image.png", view)]}
+    video = _artifact(job.artifact_id, "video.mp4", view)
+    poster = _artifact(job.poster_id, "poster-00.jpg", view) | {"stage": "poster"}
+    return {"artifacts": [video, poster], "poster_url": poster["url"]}
+
+
+def _artifact(artifact_id: str, filename: str, view: View) -> Json:
+    content_type = MEDIA_TYPES[filename.partition(".")[2]]
+    return {
+        "id": artifact_id,
+        "type": content_type.partition("/")[0],
+        "url": f"{view.media}/artifacts/{artifact_id}/{filename}",
+        "content_type": content_type,
+        "public_artifact_id": artifact_id,
         "visibility": "public_by_link",
         "size_bytes": view.knobs.media_bytes,
-        **dict.fromkeys(("width", "height", "duration_ms", "checksum_sha256")),
+        "checksum_sha256": Generated(artifact_id, view.knobs.media_bytes).sha256,
+        **dict.fromkeys(("width", "height", "duration_ms")),
     }
-    return {"artifacts": [artifact]}
 
 
 def _usage_summary(job: Job, view: View) -> Json:
@@ -292,7 +292,4 @@ def _updated_at(job: Job) -> str | None:
 
 
 def _time(job: Job, monotonic: float | None) -> str | None:
-    if monotonic is None:
-        return None
-    moment = datetime.fromtimestamp(job.epoch + monotonic, UTC)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return None if monotonic is None else timestamp(job.epoch + monotonic)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ._content import Part
 from ._shapes import Json
 from .faults import Break
 
@@ -34,6 +35,7 @@ class Request:
     """A request that the sandbox saw, and how it was answered."""
 
     method: str
+    origin: str
     path: str
     query: dict[str, str] = field(repr=False)
     headers: dict[str, str] = field(repr=False)
@@ -88,7 +90,7 @@ class Exchange:
     request: Request
     status: int
     headers: dict[str, str]
-    content: bytes | int = field(repr=False)  # a number stands for so many zero bytes
+    content: bytes | Part = field(repr=False)
     delay: float = 0.0
     breaks: Break | None = None
 
@@ -99,10 +101,14 @@ class Exchange:
     def chunks(self) -> Iterator[bytes]:
         """As much of the body as arrives, in constant memory."""
         content = b"" if self.request.method == "HEAD" else self.content
-        size = size_of(content) // 2 if self.breaks == "mid_body" else size_of(content)
+        size = len(content) // 2 if self.breaks == "mid_body" else len(content)
         for start in range(0, size, _CHUNK_BYTES):
-            stop = min(size, start + _CHUNK_BYTES)
-            yield bytes(stop - start) if isinstance(content, int) else content[start:stop]
+            yield content[start : min(size, start + _CHUNK_BYTES)]
+
+
+def is_upload(method: str, path: str) -> bool:
+    """Whether the body may be too large to hold, and goes through an `Intake`."""
+    return kind_of(method, path) == "upload"
 
 
 def kind_of(method: str, path: str) -> str:
@@ -112,7 +118,3 @@ def kind_of(method: str, path: str) -> str:
 
 def fields_of(body: object) -> Json:
     return body if isinstance(body, dict) else {}
-
-
-def size_of(content: bytes | int) -> int:
-    return content if isinstance(content, int) else len(content)

@@ -20,14 +20,18 @@ class Unseekable(io.RawIOBase):
         self.read = io.BytesIO(content).read
 
 
+PNG = {"content-type": "image/png"}
+
+
 @pytest.fixture
 def small_limit(monkeypatch):
     for module in (streams, wire):
         monkeypatch.setattr(module, "MOST_HELD", 5000)
 
 
-def upload_url(caller):
-    return caller.post("/v1/files/generate-upload-url", json={}).json()["data"]["upload_url"]
+def upload_url(caller, size=4):
+    file = {"content_type": "image/png", "size_bytes": size}
+    return caller.post("/v1/files/generate-upload-url", json=file).json()["data"]["upload_url"]
 
 
 def uploads(sandbox):
@@ -121,7 +125,9 @@ def test_an_upload_is_resent_from_where_its_file_stood(sandbox, url, skipping, t
         sume_transport.enable(client, base_url=url)
         sandbox.play(faults.reply(503), faults.drop_reply(), on="upload")
         file.seek(100)
-        response = client.put(upload_url(client), content=file, headers={"content-length": "900"})
+        response = client.put(
+            upload_url(client, 900), content=file, headers=PNG | {"content-length": "900"}
+        )
     assert response.status_code == 200
     assert uploads(sandbox) == [900] * 3
     assert states() == []
@@ -132,7 +138,9 @@ def test_an_upload_is_resent_only_if_its_body_can_be(sandbox, caller):
     assert (
         caller.request("PUT", upload_url(caller), content=caller.stream(b"abc")).status_code == 503
     )
-    assert caller.request("PUT", upload_url(caller), content=b"abcd").status_code == 200
+    assert (
+        caller.request("PUT", upload_url(caller), content=b"abcd", headers=PNG).status_code == 200
+    )
     assert uploads(sandbox) == [3, 4, 4]
 
 

@@ -204,9 +204,14 @@ def test_the_instrumentor_exports_no_link_of_a_transfer(
         provider = spans.provider if we_trace_too else None
         sume_transport.enable(client, base_url=url, tracer_provider=provider)
         link = sume_transport.run(client, VIDEO, json=FOX).artifacts[0]["url"]
-        signed = client.post("/v1/files/generate-upload-url").json()["data"]["upload_url"]
+        file = {"content_type": "image/png", "size_bytes": 6}
+        signed = client.post("/v1/files/generate-upload-url", json=file).json()["data"][
+            "upload_url"
+        ]
         client.get(link).raise_for_status()
-        client.put(signed, content=b"pixels").raise_for_status()
+        client.put(
+            signed, content=b"pixels", headers={"content-type": "image/png"}
+        ).raise_for_status()
     exported = "".join(span.to_json() for span in spans.get_finished_spans())
     assert VIDEO in exported
     assert not any(word in exported for word in ("artf_", "asset_", "Signature"))

@@ -85,7 +85,10 @@ def test_no_secret_reaches_a_log_span_error_pickle_or_journal(
 
         link = caller.run(json=body).artifacts[0]["url"]
         assert caller.get(link).http_version == version
-        signed = caller.post("/v1/files/generate-upload-url").json()["data"]["upload_url"]
+        file = {"content_type": "image/png", "size_bytes": 6}
+        signed = caller.post("/v1/files/generate-upload-url", json=file).json()["data"][
+            "upload_url"
+        ]
         sandbox.play(faults.reply(302, headers={"location": SIGNED}), on="download")
         fails(lambda: caller.get(link).raise_for_status())
         sandbox.play(faults.reply(403, echo), on="upload")

@@ -20,7 +20,7 @@ def test_a_job_is_queued_then_processing_then_completed(sandbox, either_door, cl
         seen.append(data(either_door.get(accepted["status_url"]))["status"])
 
     assert seen == ["IN_QUEUE", "IN_PROGRESS", "COMPLETED"]
-    [artifact] = data(either_door.get(accepted["result_url"]))["result"]["artifacts"]
+    artifact, _poster = data(either_door.get(accepted["result_url"]))["result"]["artifacts"]
     assert len(either_door.get(artifact["url"]).content) == 1024
     assert data(either_door.get(accepted["events_url"]))["events"][-1]["type"] == "job.completed"
     assert data(either_door.get(accepted["status_url"]))["next_action"] == "fetch_result"

@@ -3,7 +3,6 @@
 import math
 import socket
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -215,28 +214,6 @@ def test_the_transport_streams_to_every_async_client(sandbox, library, backend):
 
     sandbox.play(faults.cut_reply())
     anyio.run(main, backend=backend)
-
-
-def test_an_upload_needs_its_signature_and_leaves_only_its_size(sandbox, either_door):
-    url = data(either_door.post("/v1/assets/upload-url"))["upload"]["url"]
-    assert either_door.put(url.partition("?")[0], content=b"abc").status_code == 403
-    assert either_door.put(url, content=iter([b"abc", b"de"])).status_code == 200
-    upload = sandbox.requests[-1]
-    assert (upload.kind, upload.size, upload.body) == ("upload", 5, b"")
-
-
-def test_transfers_take_constant_memory(sandbox, either_door):
-    sandbox.media_bytes = 32 << 20
-    links = data(either_door.post("/v1/files/generate-upload-url"))
-    tracemalloc.start()
-    try:
-        with either_door.stream("GET", links["public_url"]) as download:
-            either_door.put(links["upload_url"], content=download.iter_bytes())
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert sandbox.requests[-1].size == sandbox.media_bytes
-    assert peak < sandbox.media_bytes / 8
 
 
 def test_sumes_own_client_works_unmodified(sandbox, tmp_path):

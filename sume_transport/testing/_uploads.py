@@ -1,0 +1,164 @@
+"""The sandbox's three ways to upload, and the presigned store behind two of them.
+
+Ticket   POST /v1/files/generate-upload-url, then PUT
+Asset    POST /v1/assets/upload-url, PUT, then POST /v1/assets/{id}/complete
+Direct   POST /v1/files/upload
+"""
+
+import mimetypes
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from urllib.parse import urlencode
+
+from . import _shapes
+from ._content import Intake
+from ._shapes import Answer, Json, View, storage_error
+from ._traffic import Request, fields_of
+
+_MOST_BYTES = 2 << 30
+_MOST_KEPT_IN_ALL = 128 << 20  # bytes; the oldest uploads make room
+_SIGNED_SECONDS = 900
+_CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    """An upload that succeeded. `url` is the link for a submit."""
+
+    url: str = field(repr=False)
+    content_type: str
+    size: int
+    sha256: str
+
+
+@dataclass(slots=True)
+class _Asset:
+    id: str
+    url: str
+    content_type: str
+    size: int
+    expires_at: float
+    signed_path: str
+    signed_query: dict[str, str]
+    awaits_complete: bool = False
+    upload: Upload | None = None
+
+
+class Uploads:
+    def __init__(self, token: Callable[[], str]) -> None:
+        self.succeeded: list[Upload] = []
+        self._token = token
+        self._assets: dict[str, _Asset] = {}
+        self._kept: OrderedDict[str, bytes] = OrderedDict()
+        self._kept_bytes = 0
+
+    # The API
+
+    def presign(self, request: Request, view: View, epoch: float, *, as_asset: bool) -> Answer:
+        fields = fields_of(request.parsed())
+        content_type, size = fields.get("content_type", ""), fields.get("size_bytes", 0)
+        if refusal := _invalid(content_type, size):
+            return refusal
+        asset = self._new_asset(content_type, size, request.at, view)
+        asset.awaits_complete = as_asset
+        put: Json = {
+            "url": f"{view.storage}{asset.signed_path}?{urlencode(asset.signed_query)}",
+            "method": "PUT",
+            "headers": {"Content-Type": content_type},
+        }
+        expiry = {"expires_at": _shapes.timestamp(epoch + asset.expires_at)}
+        if as_asset:
+            pending = {"id": asset.id, "status": "pending", "url": None}
+            return Answer(201, {"data": {"asset": pending, "upload": put | expiry}})
+        ticket = {f"upload_{name}": value for name, value in put.items()}
+        return Answer(201, {"data": _file(asset) | ticket | expiry})
+
+    def complete(self, asset_id: str, request: Request) -> Answer:
+        asset = self._assets.get(asset_id)
+        if asset is None:
+            return _shapes.error("not_found")
+        if asset.upload is None:
+            return _shapes.error("asset_not_uploaded")
+        if fields_of(request.parsed()).get("size_bytes") != asset.size:
+            return _shapes.invalid("size_bytes", f"Expected {asset.size}, as was uploaded.")
+        asset.awaits_complete = False
+        return _shapes.ok({"asset": {"id": asset.id, "status": "ready", "url": asset.url}})
+
+    def direct(self, request: Request, intake: Intake, view: View) -> Answer:
+        content_type = request.headers.get("content-type", "")
+        if refusal := _invalid(content_type, request.size):
+            return refusal
+        asset = self._new_asset(content_type, request.size, request.at, view)
+        self._store(asset, intake)
+        return _shapes.ok(_file(asset))
+
+    # The store
+
+    def put(self, request: Request, intake: Intake) -> Answer:
+        if request.headers.keys() & {"authorization", "x-api-key"}:
+            return storage_error(400, "InvalidArgument", "A presigned URL takes no credential.")
+        asset = self._assets.get(request.path.removeprefix("/uploads/").partition("/")[0])
+        if not asset or (request.path, request.query) != (asset.signed_path, asset.signed_query):
+            return storage_error(403, "SignatureDoesNotMatch", "This URL was not signed.")
+        if request.at > asset.expires_at:
+            return storage_error(403, "ExpiredRequest", "This URL has expired.")
+        if "content-length" not in request.headers:
+            return storage_error(411, "MissingContentLength", "Send a Content-Length.")
+        if request.size != asset.size:
+            return storage_error(403, "SignatureDoesNotMatch", "Another size was signed.")
+        if request.headers.get("content-type") != asset.content_type:
+            return storage_error(403, "SignatureDoesNotMatch", "Another Content-Type was signed.")
+        self._store(asset, intake)
+        return Answer(200, b"")
+
+    def published(self, asset_id: str) -> Upload | None:
+        asset = self._assets.get(asset_id)
+        return asset.upload if asset and not asset.awaits_complete else None
+
+    def content(self, asset_id: str) -> bytes | None:
+        return self._kept.get(asset_id)
+
+    def _new_asset(self, content_type: str, size: int, now: float, view: View) -> _Asset:
+        asset_id = f"asset_{self._token()}"
+        extension = mimetypes.guess_extension(content_type.partition(";")[0]) or ".bin"
+        place = f"{asset_id}/source{extension}"
+        asset = self._assets[asset_id] = _Asset(
+            id=asset_id,
+            url=f"{view.media}/assets/{place}",
+            content_type=content_type,
+            size=size,
+            expires_at=now + _SIGNED_SECONDS,
+            signed_path=f"/uploads/{place}",
+            signed_query={
+                "X-Amz-Algorithm": "AWS4-HMAC-SHA256",
+                "X-Amz-Expires": str(_SIGNED_SECONDS),
+                "X-Amz-Signature": self._token() + self._token(),
+            },
+        )
+        return asset
+
+    def _store(self, asset: _Asset, intake: Intake) -> None:
+        asset.upload = Upload(asset.url, asset.content_type, asset.size, intake.sha256)
+        self.succeeded.append(asset.upload)
+        content = intake.content
+        if content is None:
+            return
+        self._kept_bytes += len(content) - len(self._kept.pop(asset.id, b""))
+        self._kept[asset.id] = content
+        while self._kept_bytes > _MOST_KEPT_IN_ALL:
+            _, oldest = self._kept.popitem(last=False)
+            self._kept_bytes -= len(oldest)
+
+
+def _file(asset: _Asset) -> Json:
+    return {"asset_id": asset.id, "public_url": asset.url, "content_type": asset.content_type}
+
+
+def _invalid(content_type: object, size: object) -> Answer | None:
+    if not isinstance(content_type, str) or not _CONTENT_TYPE.fullmatch(content_type):
+        return _shapes.invalid("content_type", "Expected a content type, such as image/png.")
+    if type(size) is not int or not 1 <= size <= _MOST_BYTES:
+        return _shapes.invalid("size_bytes", "Expected a size from 1 byte to 2 GiB.")
+    return None
