@@ -24,7 +24,9 @@ def test_the_exported_names():
     ]
     public = {name for name in vars(sume_transport) if not name.startswith("_")}
     assert public == {*sume_transport.__all__, "journals", "testing"}
-    assert sume_transport.journals.__all__ == ["Journal", "Record", "State"]
+    assert sume_transport.journals.__all__ == [
+        *("BatchJournal", "CorruptRecord", "Found", "Journal", "Orphans", "Record", "State", "Swap")
+    ]
     assert sume_transport.testing.__all__ == ["Readings", "Sandbox", "faults", "isolated"]
 
 

@@ -1,5 +1,14 @@
 """Where keys are kept. A journal stores records atomically and holds no policy."""
 
-from ._protocol import Journal, Record, State
+from ._protocol import BatchJournal, CorruptRecord, Found, Journal, Orphans, Record, State, Swap
 
-__all__ = ["Journal", "Record", "State"]
+__all__ = [
+    "BatchJournal",
+    "CorruptRecord",
+    "Found",
+    "Journal",
+    "Orphans",
+    "Record",
+    "State",
+    "Swap",
+]

@@ -1,20 +1,25 @@
 """A journal that lasts as long as its process."""
 
 import secrets
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
+from itertools import islice
+from operator import attrgetter
 
+from ._batches import purge_limit, record_id, written_at
 from ._fork import ForkLock
-from ._protocol import Record
+from ._protocol import Found, Orphans, Record, Swap
+from ._single_calls import SingleCalls
 
-SWEEP_BATCH = 4  # records checked for expiry at each write
+_age = attrgetter("created", "id")
 
 
-class MemoryJournal:
+class MemoryJournal(SingleCalls):
     def __init__(self) -> None:
         self._records: OrderedDict[str, Record] = OrderedDict()
         self._by_job: dict[str, dict[str, Record]] = {}
-        self._by_label: dict[str, dict[str | None, dict[str, Record]]] = {}
+        self._by_label: dict[str, dict[str | None, list[Record]]] = {}  # by owner, oldest first
         self._lineage: list[str] = []  # the processes that this one was forked from, then itself
         self._take_name()
         self._lock = ForkLock(in_child=self._take_name)
@@ -22,53 +27,62 @@ class MemoryJournal:
     def owner(self) -> str:
         return self._lineage[-1]
 
-    def alive(self, owner: str) -> bool:
+    def living(self, owners: Collection[str]) -> set[str]:
         # A child has only a copy of the records, so taking over a parent's could not be atomic.
-        return owner in self._lineage
+        return set(owners).intersection(self._lineage)
 
-    def swap(self, old: Record | None, new: Record | None) -> bool:
-        subject = old or new
-        assert subject is not None
+    def look_up(
+        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
+    ) -> Found:
         with self._lock:
-            stored = self._records.get(subject.id)
-            if (stored and stored.revision) != (old and old.revision):
-                return False
-            if stored:
-                self._remove(stored)
-            if new:
-                self._sweep(new.updated)
-                self._add(new)
-            return True
+            answers = {question: self._orphans(question) for question in orphans}
+            return Found(
+                {each: self._records[each] for each in ids if each in self._records},
+                {job: list(self._by_job[job].values()) for job in job_ids if job in self._by_job},
+                {question: records for question, records in answers.items() if records},
+            )
 
-    def get(self, record_id: str) -> Record | None:
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
         with self._lock:
-            return self._records.get(record_id)
+            won = [self._swap(old, new) for old, new in swaps]
+            self._purge(written_at(swaps), purge_limit(swaps))
+            return won
 
-    def find(self, job_id: str) -> Record | None:
-        with self._lock:
-            return next(iter(self._by_job.get(job_id, {}).values()), None)
-
-    def orphan(self, label: str) -> Record | None:
-        with self._lock:
-            for owner, records in self._by_label.get(label, {}).items():
-                if owner is None or not self.alive(owner):
-                    return min(records.values(), key=lambda record: record.created)
-            return None
-
-    def records(self) -> Iterable[Record]:
+    def records(self) -> list[Record]:
         with self._lock:
             return list(self._records.values())
 
     def _take_name(self) -> None:
         self._lineage.append(secrets.token_hex(8))
 
+    def _orphans(self, question: Orphans) -> list[Record]:
+        by_owner = self._by_label.get(question.label)
+        if not by_owner:
+            return []
+        living = self.living([owner for owner in by_owner if owner])
+        orphans: list[Record] = []
+        for owner, records in by_owner.items():
+            if owner not in living:
+                orphans += islice(filter(question.admits, records), question.limit)
+        return sorted(orphans, key=_age)
+
+    def _swap(self, old: Record | None, new: Record | None) -> bool:
+        stored = self._records.get(record_id((old, new)))
+        if (stored and stored.revision) != (old and old.revision):
+            return False
+        if stored:
+            self._remove(stored)
+        if new:
+            self._add(new)
+        return True
+
     def _add(self, record: Record) -> None:
         self._records[record.id] = record
         if record.job_id:
             self._by_job.setdefault(record.job_id, {})[record.id] = record
         if record.label:
-            owners = self._by_label.setdefault(record.label, {})
-            owners.setdefault(record.owner, {})[record.id] = record
+            by_owner = self._by_label.setdefault(record.label, {})
+            insort(by_owner.setdefault(record.owner, []), record, key=_age)
 
     def _remove(self, record: Record) -> None:
         del self._records[record.id]
@@ -77,17 +91,17 @@ class MemoryJournal:
             if not self._by_job[record.job_id]:
                 del self._by_job[record.job_id]
         if record.label:
-            owners = self._by_label[record.label]
-            del owners[record.owner][record.id]
-            if not owners[record.owner]:
-                del owners[record.owner]
-            if not owners:
+            by_owner = self._by_label[record.label]
+            records = by_owner[record.owner]
+            del records[bisect_left(records, _age(record), key=_age)]
+            if not records:
+                del by_owner[record.owner]
+            if not by_owner:
                 del self._by_label[record.label]
 
-    def _sweep(self, now: float) -> None:
+    def _purge(self, now: float, limit: int) -> None:
         """Look at the next few records in rotation, which outpaces the writes that add them."""
-        for _ in range(min(SWEEP_BATCH, len(self._records))):
-            record = next(iter(self._records.values()))
+        for record in list(islice(self._records.values(), limit)):
             self._records.move_to_end(record.id)
             if record.expires <= now:
                 self._remove(record)

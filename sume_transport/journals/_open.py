@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ._memory import MemoryJournal
-from ._protocol import Journal
+from ._protocol import BatchJournal, Journal
 
 Place = TypeVar("Place", str, Path)
-Where = str | os.PathLike[str] | Journal | None
+Where = str | os.PathLike[str] | Journal | BatchJournal | None
 
 VARIABLE = "SUME_TRANSPORT_JOURNAL"
 
@@ -21,6 +21,8 @@ _REDIS_SCHEMES = {
     "unix": "unix",
     "valkey": "redis",
     "valkeys": "rediss",
+    "redis+sentinel": "redis+sentinel",
+    "rediss+sentinel": "rediss+sentinel",
 }
 # A near miss must not quietly become a file, which no other replica would share.
 _NO_PATH = re.compile(
@@ -48,8 +50,8 @@ def open_journal(where: Where) -> Journal:
         return _open_file(where)
     if isinstance(where, str):
         return _shared(where, lambda _: MemoryJournal()) if where == "memory" else _open_url(where)
-    if isinstance(where, Journal) and not isinstance(where, type):
-        return where
+    if isinstance(where, Journal | BatchJournal) and not isinstance(where, type):
+        return cast(Journal, where)
     raise TypeError(f"journal must be {_CHOICES}, not {type(where).__name__}.")
 
 
@@ -107,8 +109,8 @@ def _open_file(path: os.PathLike[str]) -> Journal:
 
 def _open_url(url: str) -> Journal:
     scheme, separator, rest = url.partition("://")
-    if "sentinel" in scheme or "cluster" in scheme:
-        raise ValueError("journal must name one Redis server: Sentinel and Cluster do not work.")
+    if "cluster" in scheme:
+        raise ValueError("journal must name one Redis server, or Sentinels: Cluster does not work.")
     if not separator or scheme.lower() not in _REDIS_SCHEMES:
         # The value is not shown, since it may hold a password.
         raise ValueError(

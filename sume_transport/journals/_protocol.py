@@ -1,9 +1,11 @@
 """The record of a key, and what a store must do to hold it."""
 
 import json
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, Protocol, get_args, get_type_hints, runtime_checkable
 
 from .._errors.kinds import JournalError
 
@@ -52,14 +54,36 @@ class Record:
     trace: str | None = None
 
     def to_json(self) -> str:
-        return json.dumps({name: getattr(self, name) for name in self.__slots__})
+        """The record as one line of ASCII, for a store to keep."""
+        return json.dumps(dict(zip(_FIELDS, _values(self), strict=True)))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Record":
+        """The record that `to_json` gave this text for. Raises `CorruptRecord` for other text."""
         try:
-            return cls(**json.loads(text))
-        except (ValueError, TypeError) as error:
+            record = cls(**json.loads(text))
+            _check_fields(record)
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise CorruptRecord(f"A record in the journal is corrupt ({error}).") from error
+        return record
+
+
+def _json_type(annotation: Any) -> Any:
+    return {State: str, float: (int, float)}.get(annotation, annotation)
+
+
+_FIELDS = {name: _json_type(annotation) for name, annotation in get_type_hints(Record).items()}
+_STATES = frozenset(get_args(State))
+_values = attrgetter(*_FIELDS)
+
+
+def _check_fields(record: Record) -> None:
+    if not all(map(isinstance, _values(record), _FIELDS.values())):
+        raise TypeError("a field has the wrong type")
+    if record.state not in _STATES:
+        raise ValueError("its state is unknown")
+    if not math.isfinite(record.created + record.updated) or math.isnan(record.expires):
+        raise ValueError("a time is not a number")
 
 
 @runtime_checkable
@@ -101,6 +125,11 @@ class Orphans(NamedTuple):
     limit: int
     since: float
     now: float
+
+    def admits(self, record: Record) -> bool:
+        """Whether the record belongs in the answer, if its owner is gone and there is room."""
+        recent = record.updated >= self.since and record.expires > self.now
+        return recent and record.label == self.label
 
 
 class Found(NamedTuple):

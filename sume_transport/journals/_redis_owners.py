@@ -2,24 +2,31 @@
 
 Each process subscribes to a channel of its own, and Redis drops the subscription when the
 connection closes, however the process ends. A lease would have to be waited out.
+
+A living process loses its subscription too, when its connection drops or the server changes. So an
+absence is believed only after a grace, in which a living owner would have come back.
 """
 
 import secrets
 import threading
 import time
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
 
 from ._fork import ForkLock
-from ._redis_link import FAILURES, TIMEOUT_SECONDS, Link
-from ._redis_scripts import CHANNEL, PRESENCE
+from ._redis_link import Link
+from ._redis_scripts import ABSENT, CHANNEL
+from ._redis_url import FAILURES, TIMEOUT_SECONDS
 
 GRACE_SECONDS = 0.25  # for a living owner whose connection dropped to subscribe again
 RESTART_SECONDS = 3  # the same after Redis starts; it counts whole seconds, so two at the least
-VERDICT_SECONDS = 5.0  # for which an owner found dead gets no second grace
+FAILOVER_SECONDS = 6.0  # the same after a promotion: a ping, and two timeouts on the old primary
+VERDICT_SECONDS = 5.0  # after it was last seen absent, for which a dead owner gets no second grace
 POLL_SECONDS = 0.02
 # Both are well within a restart's grace. Pings are needed since a reboot closes no connection.
 PING_SECONDS = 1.0
 MAX_RECONNECT_SECONDS = 0.5
+
+Ages = Mapping[str, float]  # seconds since the server "started", and since it was "promoted"
 
 
 class RedisOwners:
@@ -32,49 +39,51 @@ class RedisOwners:
 
     def me(self) -> str:
         """This process's name, once everyone can see that it is alive."""
+        if self._subscription and self._subscription.confirmed:
+            return self._name
         give_up = time.monotonic() + TIMEOUT_SECONDS
-        while not self._presence(self._name).subscribers:
+        while self._link.run(ABSENT, [self._name])["absent"]:
             subscription = self._subscription or self._subscribe()
             if time.monotonic() > give_up:
-                raise self._link.refusal(
-                    f"subscribing to {CHANNEL}* failed: {subscription.problem}"
-                )
+                problem = f"subscribing to {CHANNEL}* failed: {subscription.problem}"
+                raise self._link.refusal(problem)
             time.sleep(POLL_SECONDS)
         return self._name
 
-    def alive(self, owner: str) -> bool:
-        """Believes an absence only once a living owner would have had time to come back."""
+    def living(self, owners: Collection[str]) -> set[str]:
+        return set(owners) - self.confirm_dead(*self._absent(owners))
+
+    def confirm_dead(self, absent: set[str], ages: Ages) -> set[str]:
+        """Those of the absent owners that stay away for one grace, which they all share."""
         start = time.monotonic()
         recent = start - VERDICT_SECONDS
-        while True:
-            waited = time.monotonic() - start
-            subscribers, uptime = self._presence(owner)
-            if subscribers or owner == self._name:
-                self._found_dead.pop(owner, None)
-                return True
-            restarting = uptime < RESTART_SECONDS
-            if not restarting and self._found_dead.get(owner, recent) > recent:
-                return False
-            # The grace is over when Redis has been up for long enough, or we have watched as long.
-            if waited >= (RESTART_SECONDS if restarting else GRACE_SECONDS):
-                verdicts = self._found_dead | {owner: time.monotonic()}
-                self._found_dead = {name: at for name, at in verdicts.items() if at > recent}
-                return False
+        verdicts = {owner: at for owner, at in self._found_dead.items() if at > recent}
+        absent = absent - {self._name}
+        waited = 0.0
+        while absent and waited < _grace(ages, known_dead=absent <= verdicts.keys()):
             time.sleep(POLL_SECONDS)
+            waited = time.monotonic() - start
+            self._link.follow_primary()  # the absent may have followed it before us
+            absent, ages = self._absent(absent)
+        self._found_dead = verdicts | dict.fromkeys(absent, time.monotonic())
+        return absent
 
     def close(self) -> None:
-        if subscription := self._subscription:
-            self._subscription = None
+        subscription, self._subscription = self._subscription, None
+        if subscription:
             subscription.end()
 
-    def _presence(self, owner: str) -> "Presence":
-        return Presence(*self._link.evaluate(PRESENCE, owner))
+    def _absent(self, owners: Collection[str]) -> tuple[set[str], Ages]:
+        reply = self._link.run(ABSENT, list(owners))
+        absent = set(reply["absent"])
+        for present in set(owners) - absent:
+            self._found_dead.pop(present, None)
+        return absent, reply["ages"]
 
     def _subscribe(self) -> "Subscription":
         with self._lock:
             if not self._subscription:
-                connection = self._link.new_connection()
-                self._subscription = Subscription(connection, CHANNEL + self._name, self._lock)
+                self._subscription = Subscription(self._link, CHANNEL + self._name, self._lock)
             return self._subscription
 
     def _start_afresh(self) -> None:
@@ -84,21 +93,27 @@ class RedisOwners:
         self._name = secrets.token_hex(8)
 
 
-class Presence(NamedTuple):
-    subscribers: int
-    uptime: int  # of the server, in seconds
+def _grace(ages: Ages, *, known_dead: bool) -> float:
+    """How long to watch an absence. It shortens once the server has been in place for as long."""
+    if ages.get("promoted", FAILOVER_SECONDS) < FAILOVER_SECONDS:
+        return FAILOVER_SECONDS
+    if ages["started"] < RESTART_SECONDS:
+        return RESTART_SECONDS
+    return 0.0 if known_dead else GRACE_SECONDS
 
 
 class Subscription:
-    """Held by a daemon thread, through dropped connections and restarts."""
+    """Held by a daemon thread, through dropped connections, restarts and failovers."""
 
-    def __init__(self, connection: Any, channel: str, no_fork: ForkLock) -> None:
+    def __init__(self, link: Link, channel: str, no_fork: ForkLock) -> None:
+        self.confirmed = False  # Redis has it, as far as we know
         self.problem = "no reply"  # why it last failed
-        self._connection = connection
+        self._link = link
+        self._connection = link.new_connection()
         self._channel = channel
         self._no_fork = no_fork
         self._ended = threading.Event()
-        threading.Thread(target=self._hold, name="sume-transport-journal", daemon=True).start()
+        threading.Thread(target=self._hold, name="sume-transport-presence", daemon=True).start()
 
     def end(self) -> None:
         self._ended.set()
@@ -110,16 +125,25 @@ class Subscription:
     def _hold(self) -> None:
         pause = 0.0
         while not self._ended.wait(pause):
-            pause = min(2 * pause or POLL_SECONDS, MAX_RECONNECT_SECONDS)
             try:
-                with self._no_fork:  # a child forked now would get a socket that it cannot find
-                    self._connection.connect()
-                self._connection.send_command("SUBSCRIBE", self._channel)
-                while not self._ended.is_set():
-                    self._connection.read_response()
-                    pause = 0.0
-                    if not self._connection.can_read(PING_SECONDS):
-                        self._connection.send_command("PING")
+                self._subscribe_and_listen()
             except FAILURES as error:
                 self.problem = str(error)
+            pause = 0.0 if self.confirmed else min(2 * pause or POLL_SECONDS, MAX_RECONNECT_SECONDS)
+            self.confirmed = False
             self._connection.disconnect()
+
+    def _subscribe_and_listen(self) -> None:
+        connection = self._connection
+        with self._no_fork:  # a child forked now would get a socket that it cannot find
+            connection.connect()
+        connection.send_command("SUBSCRIBE", self._channel)
+        while not self._ended.is_set():
+            connection.read_response()
+            self.confirmed = True
+            if connection.can_read(PING_SECONDS):
+                continue
+            primary = self._link.follow_primary()
+            if primary and primary != (connection.host, connection.port):
+                return
+            connection.send_command("PING")

@@ -4,120 +4,273 @@ sume:format        the format's number
 sume:record:<id>   a hash: the record's JSON, its revision, and where it is indexed
 sume:open:<label>  an index of the records with this label
 sume:job:<job id>  an index of the records of this job
+sume:deadlines     an index of all records, by when they expire on the server's clock
+sume:migration     how far the search for keys with a TTL has come
+sume:primary       which server was last promoted, and when we first saw that
 sume:owner:<name>  a channel, to which that owner subscribes while it lives
 
-An index is a sorted set of entries, `owner|created|id`, in lexicographic order. Records expire by
-themselves. An index outlives its records, and loses a stale entry whenever one is looked at.
+An index is a sorted set in lexicographic order. Its entries are `owner|created|id`, or among the
+deadlines `milliseconds|id`.
+
+No key has a TTL, so no volatile-* policy can evict one: each batch of swaps purges some expired
+records instead. Version 0.1.0 sets TTLs, and may still be running, so each batch also searches a
+little further for such keys. The scripts need no command but those that 0.1.0 was allowed.
+
+Each script takes one JSON document, and gives one.
 """
 
-from ._protocol import FORMAT, Record
+from ._protocol import FORMAT
 
 CHANNEL = "sume:owner:"
-RECORD = "sume:record:"
-
-_NO_OWNER = "-"  # sorts before every owner's name, and nobody subscribes to it
-
-
-def entry(record: Record) -> str:
-    return f"{record.owner or _NO_OWNER}|{record.created:020.6f}|{record.id}"
-
+REFUSED = "SUME "  # starts an error that a script has worded in full
 
 _PRELUDE = f"""
-local FORMAT, RECORD, CHANNEL = '{FORMAT}', '{RECORD}', '{CHANNEL}'
-local INDEXES = {{label = 'sume:open:', job = 'sume:job:'}}
+local FORMAT, CHANNEL, REFUSED = '{FORMAT}', '{CHANNEL}', '{REFUSED}'
+"""
+_PRELUDE += """
+local RECORD, DEADLINES = 'sume:record:', 'sume:deadlines'
+local INDEXES = {label = 'sume:open:', job = 'sume:job:'}
+local request, resent = cjson.decode(ARGV[1]), ARGV[2] == 'resent'
 
+local server = redis.call('INFO', 'server')
+if server:find('_mode:cluster', 1, true) then
+  return redis.error_reply(REFUSED .. 'is a Cluster node, and Cluster is not supported. Point '
+    .. 'journal= or SUME_TRANSPORT_JOURNAL at one server, or at Sentinels.')
+end
 local format = redis.call('GET', 'sume:format')
 if format and format ~= FORMAT then
-  return redis.error_reply('ERR it has format ' .. format .. ', and this version of '
-    .. 'sume_transport reads format ' .. FORMAT .. '. Upgrade sume_transport')
+  return redis.error_reply(REFUSED .. 'has format ' .. format .. ', and this version of '
+    .. 'sume_transport reads format ' .. FORMAT .. '. Upgrade sume_transport.')
 end
 
-local function subscribers(owner)
-  return redis.call('PUBSUB', 'NUMSUB', CHANNEL .. owner)[2]
+local function info(section, name)
+  local _, last = section:find('\\n' .. name .. ':', 1, true)
+  return section:match('[^\\r]*', last + 1)
 end
 
--- The JSON of an entry's record. If that has expired, its id may since have been used again.
+local now = math.floor(info(server, 'server_time_usec') / 1000)
+
+-- Fields of a record's hash. A key of another type has none.
+local function fields(id, ...)
+  return redis.pcall('HMGET', RECORD .. id, ...)
+end
+
+-- A stored revision has a prefix, so that '' can stand for no record.
+local function row(id)
+  local stored = fields(id, 'revision', 'json')
+  return {id, (stored[1] or ''):sub(2), stored[2] or ''}
+end
+
+-- The row of an index's entry. If 0.1.0 let the record expire, its id may have been used again.
 local function follow(field, value, entry)
-  local key = RECORD .. entry:match('^[^|]*|[^|]*|(.*)')
-  local stored = redis.call('HMGET', key, 'json', 'entry', field)
-  if stored[2] == entry and stored[3] == value then return stored[1] end
+  local id = entry:match('^[^|]*|[^|]*|(.*)') or ''
+  local stored = fields(id, 'entry', field)
+  if stored[1] == entry and stored[2] == value then return row(id) end
   redis.call('ZREM', INDEXES[field] .. value, entry)
 end
 
--- The JSON and owner of the index's first record, among the owners that sort after this one.
-local function first(field, value, after)
-  local start = after == '' and '-' or '(' .. after .. '}}'  -- the character that follows |
-  while true do
-    local entry = redis.call('ZRANGEBYLEX', INDEXES[field] .. value, start, '+', 'LIMIT', 0, 1)[1]
-    if not entry then return nil end
-    local json = follow(field, value, entry)
-    if json then return json, entry:match('^[^|]*') end
+local function subscribed(owner)
+  return redis.call('PUBSUB', 'NUMSUB', CHANNEL .. owner)[2] > 0
+end
+
+-- Seconds since this server started, and since it took over from another, if it ever did.
+local function ages()
+  local replication = redis.call('INFO', 'replication')
+  local ages = {started = tonumber(info(server, 'uptime_in_seconds'))}
+  if info(replication, 'second_repl_offset') == '-1' then return ages end
+  local history = info(replication, 'master_replid')
+  local noted, since = (redis.call('GET', 'sume:primary') or ''):match('(%x+) (%d+)')
+  if noted ~= history then
+    since = now
+    redis.pcall('SET', 'sume:primary', string.format('%s %d', history, now))
   end
+  ages.promoted = (now - since) / 1000
+  return ages
 end
 """
 
-# Revisions come with a prefix, so that '' can stand for no record.
-SWAP = f"""{_PRELUDE}
-local attempt, id, old, new, json, lifetime, entry, label, job = unpack(ARGV)
-local key = RECORD .. id
-
-local revision = redis.call('HGET', key, 'revision') or ''
-if revision ~= old then
-  return attempt == 'resent' and revision == new  -- the first attempt won, and its reply was lost
+LOOK_UP = (
+    _PRELUDE
+    + """
+local function entries(index, from, to, count)
+  return redis.call('ZRANGEBYLEX', index, from, to, 'LIMIT', 0, count)
 end
 
--- The first write is one that a full Redis refuses: after any other, it would let the rest pass.
-if new ~= '' then redis.call('SET', 'sume:format', FORMAT) end
-
-for field, prefix in pairs(INDEXES) do
-  local stored = redis.call('HMGET', key, field, 'entry')
-  if stored[1] then redis.call('ZREM', prefix .. stored[1], stored[2]) end
+-- What cannot be read here is judged when it is parsed.
+local function too_old(json, question)
+  local updated = tonumber(json:match('"updated": ([^,]+)') or '') or math.huge
+  local expires = tonumber(json:match('"expires": ([^,]+)') or '') or math.huge
+  return updated < question.since or expires <= question.now
 end
-redis.call('DEL', key)
-if new == '' then return true end
 
-redis.call('HSET', key, 'json', json, 'revision', new, 'entry', entry)
-redis.call('PEXPIRE', key, lifetime)
-for field, value in pairs({{label = label, job = job}}) do
-  if value ~= '' then
-    local index = INDEXES[field] .. value
-    -- Checking three entries for each new one keeps stale ones few in an index that never rests.
-    for _, other in ipairs(redis.call('ZRANDMEMBER', index, 3)) do follow(field, value, other) end
-    redis.call('HSET', key, field, value)
-    redis.call('ZADD', index, 0, entry)
-    if redis.call('PTTL', index) < tonumber(lifetime) then
-      redis.call('PEXPIRE', index, lifetime)
+-- An owner's entries lie between `owner|` and `owner}`, since } is the character that follows |.
+local function oldest(question, owner)
+  local rows, from = {}, '[' .. owner .. '|'
+  local page_size = question.limit
+  repeat
+    local page = entries(INDEXES.label .. question.label, from, '(' .. owner .. '}', page_size)
+    for _, entry in ipairs(page) do
+      local found = follow('label', question.label, entry)
+      if found and not too_old(found[3], question) then table.insert(rows, found) end
+      if #rows == question.limit then return rows end
+      from = '(' .. entry
+    end
+    page_size = 100
+  until #page == 0
+  return rows
+end
+
+local reply = {by_id = {}, by_job = {}, unattended = {}}
+for _, id in ipairs(request.ids) do
+  if redis.call('PTTL', RECORD .. id) ~= -2 then table.insert(reply.by_id, row(id)) end
+end
+for _, job in ipairs(request.jobs) do
+  for _, entry in ipairs(entries(INDEXES.job .. job, '-', '+', -1)) do
+    reply.by_job[#reply.by_job + 1] = follow('job', job, entry)
+  end
+end
+-- It steps from each owner straight to the next, however many records they hold.
+for position, question in ipairs(request.orphans) do
+  local index = INDEXES.label .. question.label
+  local entry = entries(index, '-', '+', 1)[1]
+  while entry do
+    local owner = entry:match('^[^|]*')
+    if not subscribed(owner) then
+      for _, found in ipairs(oldest(question, owner)) do
+        table.insert(reply.unattended, {position - 1, owner, found})
+      end
+    end
+    entry = entries(index, '(' .. owner .. '}', '+', 1)[1]
+  end
+end
+if #reply.unattended > 0 then reply.ages = ages() end
+return cjson.encode(reply)
+"""
+)
+
+SWAP_ALL = (
+    _PRELUDE
+    + """
+local policy = info(redis.call('INFO', 'memory'), 'maxmemory_policy')
+if policy:find('^allkeys') then
+  return redis.error_reply(REFUSED .. 'has maxmemory-policy ' .. policy .. ', which can evict an '
+    .. 'open key and so buy a job twice. Set it to noeviction or to a volatile-* policy.')
+end
+
+local function remove_ttl_of_index(index)
+  if redis.call('PTTL', index) < 0 or redis.pcall('PERSIST', index) == 1 then return end
+  -- This user may not PERSIST, so write the index anew.
+  local entries = redis.call('ZRANGEBYLEX', index, '-', '+')
+  redis.call('DEL', index)
+  for _, entry in ipairs(entries) do redis.call('ZADD', index, 0, entry) end
+end
+
+local function remove(id)
+  local entry, label, job, deadline = unpack(fields(id, 'entry', 'label', 'job', 'deadline'))
+  if entry and label then redis.call('ZREM', INDEXES.label .. label, entry) end
+  if entry and job then redis.call('ZREM', INDEXES.job .. job, entry) end
+  if deadline then redis.call('ZREM', DEADLINES, deadline) end
+  redis.call('DEL', RECORD .. id)
+end
+
+local function add(id, new)
+  local key, deadline = RECORD .. id, string.format('%016d|', now + new.lifetime) .. id
+  redis.call('HSET', key, 'json', new.json, 'revision', new.revision, 'entry', new.entry,
+    'deadline', deadline)
+  redis.call('ZADD', DEADLINES, 0, deadline)
+  for field, prefix in pairs(INDEXES) do
+    if new[field] then
+      redis.call('HSET', key, field, new[field])
+      redis.call('ZADD', prefix .. new[field], 0, new.entry)
+      remove_ttl_of_index(prefix .. new[field])
     end
   end
 end
-return true
-"""
 
-GET = f"""{_PRELUDE}
-return redis.call('HGET', RECORD .. ARGV[2], 'json')
-"""
+local function purge(limit)
+  local due = string.format('(%016d', now)
+  for _, deadline in ipairs(redis.call('ZRANGEBYLEX', DEADLINES, '-', due, 'LIMIT', 0, limit)) do
+    local id = deadline:match('|(.*)') or ''
+    -- Unless 0.1.0 has written the record since.
+    if fields(id, 'deadline')[1] == deadline then remove(id) end
+    redis.call('ZREM', DEADLINES, deadline)
+  end
+end
 
-FIND = f"""{_PRELUDE}
-return (first('job', ARGV[2], ''))
-"""
+local function swap(id, old, new)
+  local revision = fields(id, 'revision')[1] or ''
+  if revision ~= old then
+    return resent and revision == (new and new.revision or '')  -- we won, and the reply was lost
+  end
+  remove(id)
+  if new then add(id, new) end
+  return true
+end
 
-# One lookup for each owner, however many records the living ones hold.
-UNATTENDED = f"""{_PRELUDE}
-local label, owner, json = ARGV[2], ARGV[3]
-repeat
-  json, owner = first('label', label, owner)
-until not json or subscribers(owner) == 0
-return json
-"""
+local function migrate_record(id)
+  local lifetime = redis.call('PTTL', RECORD .. id)
+  if lifetime < 0 then return end
+  local json, revision, entry, label, job =
+    unpack(fields(id, 'json', 'revision', 'entry', 'label', 'job'))
+  if not (json and revision and entry) then return end  -- corrupt, so let it expire
+  redis.call('DEL', RECORD .. id)
+  add(id, {
+    json = json, revision = revision, entry = entry, label = label, job = job, lifetime = lifetime,
+  })
+end
 
-PAGE = f"""{_PRELUDE}
-local cursor, keys = unpack(redis.call('SCAN', ARGV[2], 'MATCH', RECORD .. '*', 'COUNT', 500))
-local page = {{}}
-for _, key in ipairs(keys) do page[#page + 1] = redis.call('HGET', key, 'json') or nil end
-return {{cursor, page}}
-"""
+-- With its TTL gone, an index would keep for ever the entries of records that expired by theirs.
+local function migrate_index(field, value)
+  local index = INDEXES[field] .. value
+  remove_ttl_of_index(index)
+  for _, entry in ipairs(redis.pcall('ZRANDMEMBER', index, 3)) do follow(field, value, entry) end
+end
 
-PRESENCE = f"""{_PRELUDE}
-local uptime = redis.call('INFO', 'server'):match('uptime_in_seconds:(-?%d+)')
-return {{subscribers(ARGV[2]), tonumber(uptime)}}
+-- One step of an endless search. The steps are long until it has been all the way round once.
+local function migrate()
+  local lap, cursor = (redis.call('GET', 'sume:migration') or 'first 0'):match('(%a+) (%d+)')
+  local step = lap == 'first' and 500 or 10
+  local next_cursor, keys = unpack(redis.call('SCAN', cursor, 'MATCH', 'sume:*', 'COUNT', step))
+  for _, key in ipairs(keys) do
+    local kind, name = key:match('^(sume:%a+:)(.*)')
+    if kind == RECORD then migrate_record(name) end
+    if kind == INDEXES.label then migrate_index('label', name) end
+    if kind == INDEXES.job then migrate_index('job', name) end
+  end
+  if next_cursor == '0' then lap = 'later' end
+  redis.call('SET', 'sume:migration', lap .. ' ' .. next_cursor)
+  return lap ~= 'first'
+end
+
+-- A full Redis judges a script by its first write. It lets a purge through, which makes room;
+-- failing that it refuses the SET, and with it the whole batch.
+purge(request.purge_limit)
+if request.adds then redis.call('SET', 'sume:format', FORMAT) end
+
+local won = {}
+for position, each in ipairs(request.swaps) do won[position] = swap(each.id, each.old, each.new) end
+ages()  -- so that a promotion is noted when it happens, and not at some later takeover
+return cjson.encode({won = won, migrated = migrate()})
 """
+)
+
+PAGE = (
+    _PRELUDE
+    + """
+local cursor, keys = unpack(redis.call('SCAN', request, 'MATCH', RECORD .. '*', 'COUNT', 500))
+local rows = {}
+for position, key in ipairs(keys) do rows[position] = row(key:sub(#RECORD + 1)) end
+return cjson.encode({cursor = cursor, rows = rows})
+"""
+)
+
+ABSENT = (
+    _PRELUDE
+    + """
+local absent = {}
+for _, owner in ipairs(request) do
+  if not subscribed(owner) then table.insert(absent, owner) end
+end
+return cjson.encode({absent = absent, ages = ages()})
+"""
+)

@@ -1,48 +1,34 @@
 """A journal in a SQLite file, shared by the processes of one machine."""
 
-import os
+import json
 import sqlite3
-import struct
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from .._errors.kinds import JournalError
+from . import _sqlite_statements as sql
+from ._batches import purge_limit, record_id, written_at
 from ._fork import ForkLock
-from ._owners import Owners, still_there
-from ._protocol import FORMAT, Record
-
-APPLICATION_ID = int.from_bytes(b"SUME")
-BUSY_SECONDS = 5.0
-PURGE_BATCH = 8  # expired records dropped for each new one
-
-_SCHEMA = (
-    """CREATE TABLE records (
-        id TEXT PRIMARY KEY, revision TEXT NOT NULL, label TEXT, owner TEXT NOT NULL, job_id TEXT,
-        created REAL NOT NULL, expires REAL NOT NULL, record TEXT NOT NULL
-    )""",
-    "CREATE INDEX by_label ON records (label, owner, created) WHERE label IS NOT NULL",
-    "CREATE INDEX by_job ON records (job_id) WHERE job_id IS NOT NULL",
-    "CREATE INDEX by_expiry ON records (expires)",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
-)
-_HEADER = struct.Struct(">16xH42xi4xi")  # page_size, user_version and application_id
-_NO_OWNER = "-"  # sorts before every owner's name
+from ._owners import Owners
+from ._protocol import Orphans, Record, Swap
+from ._rows import NO_OWNER, Row, RowJournal, Rows, finite, load
+from ._sqlite_file import connect, explain
 
 
-class SQLiteJournal:
+class SQLiteJournal(RowJournal):
     """One for each file in a process, as `open_journal` ensures: see `Owners`."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
         self._path = path
-        self._owners = Owners(Path(f"{path}-owners"))
+        self._owners = Owners(path)
         self._connection: sqlite3.Connection | None = None
-        self._verified: os.stat_result | None = None  # the file that was last found sound
+        self._synchronous: str | None = None  # the connection's setting, once we have made it
+        self._verified = False  # the file that is open was found sound
         # No connection may cross a fork, even unused: SQLite in the child would believe that it
         # holds the parent's file locks. Both sides reconnect on next use.
-        self._lock = ForkLock(before_fork=self._disconnect, in_child=self._owners.start_afresh)
+        self._lock = ForkLock(before_fork=self._before_fork, in_child=self._owners.start_afresh)
 
     def __repr__(self) -> str:
         return f"<SQLiteJournal {self._path}>"
@@ -51,158 +37,96 @@ class SQLiteJournal:
         with self._database():
             return self._owners.me()
 
-    def alive(self, owner: str) -> bool:
+    def living(self, owners: Collection[str]) -> set[str]:
         with self._database():
-            return self._owners.alive(owner)
+            return self._owners.living(owners)
 
-    def swap(self, old: Record | None, new: Record | None) -> bool:
-        subject = old or new
-        assert subject is not None
-        with self._database() as db, db:
-            # Every write survives kill -9. Only a key about to be sent must survive a power cut.
-            claim = new is not None and new.state == "sending"
-            db.execute("PRAGMA synchronous = FULL" if claim else "PRAGMA synchronous = NORMAL")
-            db.execute("BEGIN IMMEDIATE")
-            row = db.execute("SELECT revision FROM records WHERE id = ?", (subject.id,)).fetchone()
-            if (row and row[0]) != (old and old.revision):
-                return False
-            if new is None:
-                db.execute("DELETE FROM records WHERE id = ?", (subject.id,))
-                return True
-            if old is None:
-                db.execute(
-                    "DELETE FROM records WHERE id IN"
-                    " (SELECT id FROM records WHERE expires <= ? LIMIT ?)",
-                    (new.updated, PURGE_BATCH),
-                )
-            indexed = (new.label, new.owner or _NO_OWNER, new.job_id, new.created, new.expires)
-            db.execute(
-                "REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                (new.id, new.revision, *indexed, new.to_json()),
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
+        batch = json.dumps([_encode(swap) for swap in swaps])
+        # Every write survives kill -9. Only a key about to be sent must survive a power cut.
+        has_claim = any(new and new.state == "sending" for _, new in swaps)
+        synchronous = "FULL" if has_claim else "NORMAL"
+        with self._database() as db:
+            if synchronous != self._synchronous:
+                db.execute(f"PRAGMA synchronous = {synchronous}")
+                self._synchronous = synchronous
+            db.execute(sql.SWAP_ALL, (batch, written_at(swaps), purge_limit(swaps)))
+            [winners] = _query(db, sql.WINNERS)
+        won = set(winners)
+        return [position in won for position in range(len(swaps))]
+
+    def _fetch(self, ids: list[str], job_ids: list[str], orphans: list[Orphans]) -> Rows:
+        labels = [question.label for question in orphans]
+        with self._database() as db:
+            by_id, by_job, owners = _query(
+                db,
+                sql.LOOK_UP,
+                ids=json.dumps(ids),
+                jobs=json.dumps(job_ids),
+                labels=json.dumps(labels),
             )
-            return True
+            living = self._owners.living({owner for _, owner in owners} - {NO_OWNER})
+            searches = [
+                (position, labels[position], owner, orphans[position].since, orphans[position].now)
+                for position, owner in owners
+                if owner not in living
+            ]
+            if not searches:
+                return Rows(by_id, by_job, [])
+            limit = max(orphans[position].limit for position, *_ in searches)
+            [rows] = _query(db, sql.ORPHANS, searches=json.dumps(searches), limit=limit)
+            return Rows(by_id, by_job, rows)
 
-    def get(self, record_id: str) -> Record | None:
-        return self._first("id = ?", record_id)
-
-    def find(self, job_id: str) -> Record | None:
-        return self._first("job_id = ?", job_id)
-
-    def orphan(self, label: str) -> Record | None:
-        # One lookup for each owner, however many records the living ones hold.
-        after = ""
-        next_owners_oldest = "label = ? AND owner > ? ORDER BY owner, created"
-        while record := self._first(next_owners_oldest, label, after):
-            if record.owner is None or not self.alive(record.owner):
-                return record
-            after = record.owner
-        return None
-
-    def records(self) -> Iterable[Record]:
-        with self._database() as db:
-            return [Record.from_json(text) for (text,) in db.execute("SELECT record FROM records")]
-
-    def _first(self, condition: str, *values: str) -> Record | None:
-        with self._database() as db:
-            query = f"SELECT record FROM records WHERE {condition} LIMIT 1"
-            rows = db.execute(query, values).fetchall()
-            return Record.from_json(rows[0][0]) if rows else None
+    def _fetch_all(self) -> Iterator[Row]:
+        last_id = b""
+        while last_id is not None:
+            with self._database() as db:  # for a page at a time, so that the writer gets its turns
+                [(page, last_id)] = db.execute(sql.PAGE, (last_id,))
+            yield from load(page)
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
         with self._lock:
             try:
-                if self._verified and not still_there(self._path, self._verified):
+                if self._owners.journal_was_replaced():
                     self._disconnect()  # keys written to a deleted file would be lost
-                    self._verified = None
-                self._connection = self._connection or self._connect()
-                yield self._connection
-            except (sqlite3.Error, OSError, ValueError, TypeError) as error:
-                raise self._refusal(f"cannot be used ({error})") from error
+                    self._verified = False
+                yield self._connection or self._connect()
+            except (sqlite3.Error, OSError) as error:
+                raise explain(self._path, error) from error
 
     def _connect(self) -> sqlite3.Connection:
-        self._create_or_recognise()
-        db = sqlite3.connect(
-            self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
+        with self._owners.keeping_locks():
+            db = connect(self._path, verify=not self._verified)
         try:
-            _create_schema(db)
-            self._check_format(_pragma(db, "user_version"), _pragma(db, "application_id"))
-            if not self._verified and _pragma(db, "quick_check(1)") != "ok":
-                raise self._refusal("is corrupt")
-            _use_write_ahead_log(db)
-            self._verified = self._path.stat()
+            self._owners.attend()
         except BaseException:
             db.close()
             raise
+        self._connection, self._synchronous, self._verified = db, None, True
         return db
-
-    def _create_or_recognise(self) -> None:
-        """Read the header by hand: merely opening someone else's database can change it.
-
-        Only while disconnected, since closing the file here would drop SQLite's locks on it.
-        """
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            self._path.touch(0o600, exist_ok=False)
-        if not self._path.is_file():
-            raise JournalError(
-                f"The journal {self._path} is not a regular file. Point journal= or"
-                " SUME_TRANSPORT_JOURNAL at a file, such as journal.sqlite3 in that folder."
-            )
-        with self._path.open("rb") as file:
-            header = file.read(_HEADER.size)
-        if not header:
-            self._path.chmod(0o600)  # SQLite gives the -wal and -shm files the same mode
-            return
-        page_size, version, application_id = _HEADER.unpack(header.ljust(_HEADER.size))
-        self._check_format(version, application_id)
-        # SQLite would fill out a partial page with zeros, unless its log holds the rest.
-        if self._path.stat().st_size % (page_size or 1) and not Path(f"{self._path}-wal").exists():
-            raise self._refusal("has been cut short")
-
-    def _check_format(self, version: object, application_id: object) -> None:
-        if application_id != APPLICATION_ID:
-            raise self._refusal("is not a sume_transport journal, or is corrupt")
-        if version != FORMAT:
-            raise JournalError(
-                f"The journal {self._path} has format {version}, and this version of"
-                f" sume_transport reads format {FORMAT}. Upgrade sume_transport."
-            )
-
-    def _refusal(self, problem: str) -> JournalError:
-        return JournalError(
-            f"The journal {self._path} {problem}. Repair it or move it away with any -wal and -shm"
-            " files, or point journal= or SUME_TRANSPORT_JOURNAL at a file that you can write."
-        )
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()
 
-
-def _create_schema(db: sqlite3.Connection) -> None:
-    if _pragma(db, "user_version"):
-        return
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        if not _pragma(db, "user_version"):  # unless another process was first
-            for statement in _SCHEMA:
-                db.execute(statement)
+    def _before_fork(self) -> None:
+        with suppress(OSError), self._owners.keeping_locks():
+            self._disconnect()
 
 
-def _use_write_ahead_log(db: sqlite3.Connection) -> None:
-    give_up = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:  # this statement ignores the busy timeout
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                raise
-            time.sleep(0.01)
+def _query(db: sqlite3.Connection, statement: str, **parameters: str | int) -> list[Any]:
+    """The JSON documents in the statement's one row."""
+    [documents] = db.execute(statement, parameters)
+    return [load(document) for document in documents]
 
 
-def _pragma(db: sqlite3.Connection, name: str) -> object:
-    return db.execute(f"PRAGMA {name}").fetchall()[0][0]
+def _encode(swap: Swap) -> tuple[object, ...]:
+    old, new = swap
+    return record_id(swap), old and old.revision, new and _columns(new)
+
+
+def _columns(record: Record) -> tuple[object, ...]:
+    indexed = (record.label, record.owner or NO_OWNER, record.job_id)
+    return record.revision, *indexed, record.created, finite(record.expires), record.to_json()

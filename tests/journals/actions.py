@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from sume_transport.journals import Record
+from sume_transport.journals import Orphans, Record
 
 LABEL = "one request"
 STRANGER = "0123456789abcde"  # the name of an owner that is long gone
@@ -34,14 +34,41 @@ def revised(old, **fields):
     return replace(old, revision=secrets.token_hex(8), **fields)
 
 
+def swap(journal, old, new):
+    [won] = journal.swap_all([(old, new)])
+    return won
+
+
+def get(journal, record_id):
+    return journal.look_up([record_id], [], []).by_id.get(record_id)
+
+
+def find(journal, job_id):
+    return journal.look_up([], [job_id], []).by_job.get(job_id, [None])[0]
+
+
+def orphans(journal, label=LABEL, limit=1, since=0.0, now=0.0):
+    question = Orphans(label, limit, since, now)
+    return journal.look_up([], [], [question]).orphans.get(question, [])
+
+
+def first_orphan(journal, label):
+    return next(iter(orphans(journal, label)), None)
+
+
+def add_all(journal, records):
+    assert all(journal.swap_all([(None, new) for new in records]))
+    return records
+
+
 def add(journal, **fields):
     new = record(**fields)
-    assert journal.swap(None, new)
+    assert swap(journal, None, new)
     return new
 
 
 def write_and_delete(journal):
-    assert journal.swap(add(journal, label=None, state="accepted"), None)
+    assert swap(journal, add(journal, label=None, state="accepted"), None)
 
 
 def name(journal):
@@ -49,7 +76,7 @@ def name(journal):
 
 
 def sees_alive(journal, owner):
-    return journal.alive(owner)
+    return owner in journal.living([owner])
 
 
 def claim(journal, count=1):
@@ -60,18 +87,18 @@ def claim(journal, count=1):
 def take_over(journal):
     """Take orphans until none is left, and give their ids."""
     taken = []
-    while orphan := journal.orphan(LABEL):
-        if journal.swap(orphan, revised(orphan, owner=journal.owner(), state="sending")):
+    while orphan := first_orphan(journal, LABEL):
+        if swap(journal, orphan, revised(orphan, owner=journal.owner(), state="sending")):
             taken.append(orphan.id)
     return taken
 
 
 def submit_from_threads(journal, threads, each):
     def submit(_):
-        assert journal.orphan(LABEL) is None
+        assert first_orphan(journal, LABEL) is None
         [sending] = claim(journal)
         accepted = revised(sending, state="accepted", job_id=f"job_{sending.id}")
-        assert journal.swap(sending, accepted)
+        assert swap(journal, sending, accepted)
         return accepted
 
     with ThreadPoolExecutor(threads) as pool:

@@ -5,7 +5,13 @@ from itertools import chain
 
 import pytest
 
-from .actions import claim, name, sees_alive, submit_from_threads, take_over
+from .actions import (
+    claim,
+    name,
+    sees_alive,
+    submit_from_threads,
+    take_over,
+)
 from .workers import at_once
 
 pytestmark = pytest.mark.parametrize("place", ["sqlite", "redis"], indirect=True)
@@ -56,7 +62,7 @@ def test_a_parents_death_is_seen_while_its_child_lives(place, journal, start_wor
     parent.kill()
 
     assert sorted(take_over(journal)) == ids(parents)
-    assert journal.alive(child.do(name))
+    assert sees_alive(journal, child.do(name))
     assert not child.do(sees_alive, parents[0].owner)
 
 

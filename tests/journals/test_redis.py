@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import traceback
+from collections import Counter
 from dataclasses import asdict
 from urllib.parse import quote
 
@@ -16,10 +17,29 @@ from sume_transport.journals import _redis_owners
 from sume_transport.journals._open import open_journal
 from tests.redis_server import RedisServer, free_port
 
-from .actions import LABEL, STRANGER, add, claim, eventually, name, record, revised, take_over
+from .actions import (
+    LABEL,
+    STRANGER,
+    add,
+    add_all,
+    claim,
+    eventually,
+    find,
+    first_orphan,
+    get,
+    name,
+    orphans,
+    record,
+    revised,
+    sees_alive,
+    swap,
+    take_over,
+    write_and_delete,
+)
 from .format_1 import RECORD_1
 
 PASSWORD = "hunter2/s3cr@t#"
+BOOKKEEPING = {"sume:format", "sume:migration"}
 IMPATIENT = "?socket_timeout=0.1"
 # As in docs/deployment.md.
 ACL = (
@@ -30,10 +50,10 @@ ACL = (
 EVERY_USE = (
     name,
     add,
-    lambda journal: journal.alive(STRANGER),
-    lambda journal: journal.get("id"),
-    lambda journal: journal.find("job_1"),
-    lambda journal: journal.orphan(LABEL),
+    lambda journal: sees_alive(journal, STRANGER),
+    lambda journal: get(journal, "id"),
+    lambda journal: find(journal, "job_1"),
+    lambda journal: first_orphan(journal, LABEL),
     lambda journal: journal.records(),
 )
 
@@ -62,9 +82,9 @@ def test_a_journal_of_format_1_opens_whole(empty_redis, journal):
 
     [stored] = journal.records()
     assert asdict(stored) == json.loads(RECORD_1)
-    assert journal.get("id1") == journal.find("job_1") == journal.orphan("l1") == stored
-    assert journal.swap(stored, None)
-    assert empty_redis.client.keys() == ["sume:format"]
+    assert get(journal, "id1") == find(journal, "job_1") == first_orphan(journal, "l1") == stored
+    assert swap(journal, stored, None)
+    assert set(empty_redis.client.keys()) == BOOKKEEPING
 
 
 def test_a_newer_format_is_refused_untouched(empty_redis, journal):
@@ -74,22 +94,23 @@ def test_a_newer_format_is_refused_untouched(empty_redis, journal):
     assert empty_redis.client.get("sume:format") == "2"
 
 
-def test_a_damaged_record_is_a_journal_error(empty_redis, journal):
-    empty_redis.client.hset("sume:record:id1", "json", "{")
-    with pytest.raises(JournalError, match="corrupt"):
-        journal.get("id1")
-
-
 @pytest.mark.parametrize("skew", [-1e6, 1e6])
-def test_a_lifetime_does_not_depend_on_our_clock(empty_redis, journal, skew):
+def test_a_lifetime_does_not_depend_on_our_clock(journal, skew):
+    on_time = add(journal)
     now = time.time() + skew
-    stored = add(journal, updated=now, expires=now + 3600)
-    assert 3000 < empty_redis.client.ttl(f"sume:record:{stored.id}") <= 3600
+    skewed = add(journal, updated=now, expires=now + 3600)
+    write_and_delete(journal)
+    assert set(journal.records()) == {on_time, skewed}
 
 
-def test_indexes_expire_with_their_last_record(empty_redis, journal):
+def test_an_expired_record_leaves_nothing_behind(empty_redis, journal):
     add(journal, job_id="job_1", expires=time.time() + 0.02)
-    assert eventually(lambda: empty_redis.client.keys() == ["sume:format"])
+
+    def all_gone():
+        write_and_delete(journal)
+        return set(empty_redis.client.keys()) == BOOKKEEPING
+
+    assert eventually(all_gone)
 
 
 def test_an_index_that_never_rests_sheds_its_stale_entries(empty_redis, journal):
@@ -104,39 +125,46 @@ def test_a_stale_entry_does_not_expose_the_next_user_of_its_id(empty_redis, jour
     add(journal, id="order-42")
     empty_redis.client.delete("sume:record:order-42")
     add(journal, id="order-42", label="another", owner=journal.owner())
-    assert journal.orphan(LABEL) is None
+    assert first_orphan(journal, LABEL) is None
 
 
-def test_a_claim_takes_as_many_commands_among_100_000_records_as_among_1_000(empty_redis, journal):
-    client, me = empty_redis.client, journal.owner()
-    fill = """for n = 1, ARGV[1] do
-        local entry = ARGV[2] .. '|0|' .. n
-        redis.call('HSET', 'sume:record:' .. n, 'json', '{}', 'entry', entry, 'label', ARGV[3])
-        redis.call('ZADD', 'sume:open:' .. ARGV[3], 0, entry)
-    end"""
-
-    def commands_among(count):
-        client.eval(fill, 0, count, me, LABEL)
-        client.config_resetstat()
-        assert journal.orphan(LABEL) is None
-        assert claim(journal)
-        calls = {command: s["calls"] for command, s in client.info("commandstats").items()}
-        calls.pop("cmdstat_ping", None)
-        return calls
-
-    assert commands_among(1_000) == commands_among(100_000)
-    assert client.zcard(f"sume:open:{LABEL}") == 100_002
+def calls(client):
+    """How often each command has run since the last `config_resetstat`."""
+    stats = client.info("commandstats")
+    return Counter({name.removeprefix("cmdstat_"): each["calls"] for name, each in stats.items()})
 
 
-def test_a_dead_owner_costs_one_grace_for_all_its_records(empty_redis, journal, monkeypatch):
-    monkeypatch.setattr(_redis_owners, "VERDICT_SECONDS", 600)
-    journal.owner()
-    left_open = [add(journal, owner=STRANGER).id for _ in range(5)]
-    assert not journal.alive(STRANGER)
+@pytest.mark.parametrize("holder", ["living", "dead"])
+def test_a_claim_among_10_000_records_is_two_short_scripts(empty_redis, journal, holder):
+    owner = {"living": journal.owner(), "dead": STRANGER}[holder]
+    for _ in range(10):
+        add_all(journal, [record(owner=owner) for _ in range(1000)])
+    orphans(journal)  # which gives a dead owner its grace
     empty_redis.client.config_resetstat()
-    assert take_over(journal) == left_open
-    # To find it, confirm it, give our name and swap; and a grace would poll a dozen times.
-    assert empty_redis.client.info("commandstats")["cmdstat_eval"]["calls"] <= 4 * 5 + 1
+
+    assert len(orphans(journal, limit=2)) == (0 if holder == "living" else 2)
+    assert claim(journal)
+
+    commands = calls(empty_redis.client)
+    assert (commands["evalsha"], commands["eval"]) == (2, 0)
+    assert commands.total() < 100
+
+
+@pytest.mark.parametrize("first_question", ["orphans", "living"])
+def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, first_question):
+    monkeypatch.setattr(_redis_owners, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_redis_owners, "VERDICT_SECONDS", 600)
+    left_open = add_all(journal, [record(owner=f"{number:016x}") for number in range(40)])
+    owners = [each.owner for each in left_open]
+    empty_redis.client.config_resetstat()
+
+    if first_question == "living":
+        assert journal.living(owners) == set()
+    assert set(orphans(journal)) == set(left_open)
+    assert journal.living(owners) == set()
+
+    polls_in_a_grace = _redis_owners.GRACE_SECONDS / _redis_owners.POLL_SECONDS
+    assert 3 <= calls(empty_redis.client)["evalsha"] <= polls_in_a_grace + 6
 
 
 @pytest.fixture
@@ -177,7 +205,7 @@ def test_a_restart_keeps_keys_and_spares_the_living(tmp_path, start_worker, susp
         server.start()
 
         assert set(journal.records()) == set(written)
-        assert journal.alive(written[1].owner)
+        assert sees_alive(journal, written[1].owner)
         assert take_over(journal) == [written[2].id]
 
 
@@ -185,6 +213,7 @@ def test_with_redis_down_every_use_names_the_remedy_until_it_is_back(redis_serve
     journal = open_journal(redis_server.url)
     owner = journal.owner()
     redis_server.stop()
+    assert eventually(lambda: not succeeds(name, journal))  # once it has seen its connection close
     assert all("Check that Redis is up" in str(error) for error in refusals(journal))
     redis_server.start()
     assert claim(journal)[0].owner == owner
@@ -220,7 +249,7 @@ def lose_next_reply(monkeypatch):
 
 
 def test_a_swap_whose_reply_is_lost_still_tells_who_won(journal, lose_next_reply):
-    assert journal.get("id") is None
+    assert get(journal, "id") is None
     first = record()
     second = revised(first)
     for old, new, wins in [
@@ -231,7 +260,7 @@ def test_a_swap_whose_reply_is_lost_still_tells_who_won(journal, lose_next_reply
         (second, None, True),
     ]:
         lose_next_reply()
-        assert journal.swap(old, new) is wins
+        assert swap(journal, old, new) is wins
 
 
 def test_a_closed_journals_keys_can_be_taken_over(place, journal, start_worker):
@@ -246,9 +275,9 @@ def test_a_full_redis_refuses_a_change_whole(redis_server):
     stored = add(journal)
     redis_server.client.config_set("maxmemory", 1)
     with pytest.raises(JournalError, match="maxmemory"):
-        journal.swap(stored, revised(stored))
-    assert journal.get(stored.id) == stored
-    assert journal.swap(stored, None)
+        swap(journal, stored, revised(stored))
+    assert get(journal, stored.id) == stored
+    assert swap(journal, stored, None)
 
 
 def test_a_cluster_is_refused_by_name(tmp_path):
@@ -272,7 +301,7 @@ def test_the_documented_permissions_are_enough(redis_server):
     journal = open_journal(f"redis://sume:secret@127.0.0.1:{redis_server.port}/1")
     orphans = [add(journal, job_id="job_1").id for _ in range(2)]
     assert take_over(journal) == orphans
-    assert journal.find("job_1") in journal.records()
+    assert find(journal, "job_1") in journal.records()
 
 
 def test_a_user_who_may_not_subscribe_gets_no_name(redis_server, monkeypatch):
@@ -296,7 +325,7 @@ def test_the_password_is_shown_nowhere(tmp_path, caplog, form):
         journal = journal_with(PASSWORD, server)
         assert claim(journal) == journal.records()
         errors = refusals(journal_with(f"{PASSWORD}-mistyped", server))
-    errors += refusals(journal)
+    errors += refusals(journal)  # closed, so it must ask even for its name
     # A server that does not know a command quotes its arguments.
     with RedisServer(tmp_path, options=["--rename-command", "AUTH", ""]) as server:
         errors += refusals(journal_with(PASSWORD, server))

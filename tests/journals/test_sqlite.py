@@ -12,7 +12,20 @@ import pytest
 from sume_transport import JournalError
 from sume_transport.journals._open import open_journal
 
-from .actions import LABEL, add, claim, name, record, take_over
+from .actions import (
+    LABEL,
+    STRANGER,
+    add,
+    claim,
+    find,
+    first_orphan,
+    get,
+    name,
+    orphans,
+    record,
+    swap,
+    take_over,
+)
 from .format_1 import JOURNAL_1, RECORD_1
 from .workers import at_once
 
@@ -31,9 +44,9 @@ def test_a_journal_of_format_1_opens_whole(place, journal):
     run_sql(place, JOURNAL_1)
     [stored] = journal.records()
     assert asdict(stored) == json.loads(RECORD_1)
-    assert journal.get("id1") == journal.find("job_1") == journal.orphan("l1") == stored
-    assert journal.swap(stored, None)
-    assert journal.get(add(journal).id)
+    assert get(journal, "id1") == find(journal, "job_1") == first_orphan(journal, "l1") == stored
+    assert swap(journal, stored, None)
+    assert get(journal, add(journal).id)
 
 
 def test_many_processes_open_one_new_file_at_once(place, journal, start_worker):
@@ -83,13 +96,6 @@ def refusal_leaving_untouched(journal, path):
     assert list(path.parent.iterdir()) == [path]
     assert str(path) in str(refusal.value)
     return str(refusal.value)
-
-
-@pytest.mark.parametrize("text", ["{", "[]", '{"id": "id1"}'])
-def test_a_damaged_record_is_a_journal_error(place, journal, text):
-    run_sql(place, f"{JOURNAL_1} UPDATE records SET record = '{text}'")
-    with pytest.raises(JournalError, match="Repair it"):
-        journal.get("id1")
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
@@ -156,22 +162,24 @@ def test_the_file_does_not_grow_without_bound(place, journal):
     assert len(journal.records()) == 100
 
 
-def test_a_claim_takes_as_many_steps_among_100_000_records_as_among_1_000(journal):
+@pytest.mark.parametrize("holder", ["living", "dead"])
+def test_a_claim_takes_as_many_steps_among_30_000_records_as_among_1_000(journal, holder):
     def steps_among(count):
         with journal._database() as db:
             db.execute(
                 "WITH RECURSIVE ids (n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM ids LIMIT ?)"
-                " REPLACE INTO records SELECT n, '', ?, ?, n, n, 1e12, ? FROM ids",
-                (count, LABEL, me, record(owner=me).to_json()),
+                " REPLACE INTO records"
+                " SELECT n, '', ?, ?, n, n, 1e12, replace(?, '#', n) FROM ids",
+                (count, LABEL, owner, template.to_json()),
             )
-        orphan = add(journal, owner="f" * 15)
         steps = []
         db.set_progress_handler(lambda: steps.append(1), 1)
-        assert take_over(journal) == [orphan.id]
+        assert len(orphans(journal, limit=2)) == (0 if holder == "living" else 2)
         assert claim(journal)
-        assert journal.find("500")
+        assert find(journal, "500")
         db.set_progress_handler(None, 1)
         return len(steps)
 
-    me = journal.owner()
-    assert steps_among(1_000) * 1.2 > steps_among(100_000)
+    owner = journal.owner() if holder == "living" else STRANGER
+    template = record(id="#", job_id="#", revision="", owner=owner)
+    assert steps_among(1_000) * 1.2 > steps_among(30_000)

@@ -10,6 +10,7 @@ import pytest
 
 import sume_transport
 from sume_transport import JournalError, enable
+from sume_transport.journals._open import open_journal
 from sume_transport.testing import faults
 
 from ..redis_server import RedisServer
@@ -139,7 +140,8 @@ def test_an_open_key_survives_a_redis_restart(sandbox, tmp_path):
 
 def test_records_leave_redis_after_the_recovery_window(sandbox, empty_redis):
     connected(sandbox, empty_redis.url, recovery_window=0.5).post(VIDEO, json=FOX)
-    until(lambda: empty_redis.client.keys() == ["sume:format"])
+    journal = open_journal(empty_redis.url)
+    until(lambda: journal.swap_all([]) == journal.records() == [])  # any write purges
 
 
 def test_a_second_event_loop_uses_the_same_journal(sandbox, place):
