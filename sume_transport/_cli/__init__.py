@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--queue-places", int, None, "unfinished jobs allowed"),
         ("--rate-limit", int, None, "writes allowed a minute"),
         ("--balance-usd", float, None, "funds; a job costs 0.99"),
+        ("--redelivery-seconds", float, 20.0, "the first wait to resend a webhook (default: 20)"),
     ):
         sandbox.add_argument(option, type=kind, default=default, metavar="N", help=meaning)
     faults = f"{', '.join(serve.BREAKS)}, or an error code such as queue_full"

@@ -1,5 +1,6 @@
 """`sume-transport sandbox`."""
 
+import os
 import signal
 import threading
 from contextlib import ExitStack, suppress
@@ -18,11 +19,17 @@ BREAKS = {
 
 
 def serve(port: int, script: str, failures: str, **settings: Any) -> None:
-    """Serve a stand-in for Sume on 127.0.0.1, until Ctrl-C."""
+    """Serve a stand-in for Sume on 127.0.0.1, until Ctrl-C.
+
+    It signs webhooks with SUME_WEBHOOK_SECRET, or else with a pretend secret that it prints.
+    """
     for name, value in {"port": port, **settings}.items():
         if value is not None and not value >= 0:
             raise Failure(f"--{name.replace('_', '-')} must be zero or more, not {value}", 2)
     sandbox = Sandbox(**settings)
+    secret = os.environ.get("SUME_WEBHOOK_SECRET", "").strip()
+    if secret:
+        sandbox.webhook_secret = secret
     sandbox.play(*map(_fault, _words(script)))
     for category in _words(failures):
         sandbox.fail_next(category)
@@ -34,6 +41,8 @@ def serve(port: int, script: str, failures: str, **settings: Any) -> None:
             raise Failure(f"Cannot listen on port {port} ({error}). Try --port 0.", 2) from None
         print("A stand-in for Sume is running. Any API key works, and nothing costs money.")
         print(f"  export SUME_API_BASE_URL={url}")
+        if not secret:
+            print(f"  export SUME_WEBHOOK_SECRET={sandbox.webhook_secret}")
         print(f"  curl {url}/sandbox/ledger", flush=True)
         threading.Event().wait()
     print(f"Jobs made: {len(sandbox.ledger)}. Charged: {sandbox.charges}.")

@@ -1,10 +1,13 @@
 """What a test can set on the sandbox."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from .._flow.clock import Clock
+
+PRETEND_SECRET = "_".join(("whsec", "sandbox" * 4))
 
 
 @dataclass(frozen=True)
@@ -39,5 +42,7 @@ class Knobs:
     balance_usd: float | None = None  # None is unlimited
     poll_after: float = 2
     media_bytes: int = 1024  # the size of an artifact
+    webhook_secret: str | Sequence[str] = PRETEND_SECRET  # each live secret signs every delivery
+    redelivery_seconds: float = 20  # doubles each time, so ten attempts take about three hours
     readings: Readings = field(default_factory=Readings)
     clock: Clock | None = None  # None follows the library's own

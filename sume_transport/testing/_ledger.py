@@ -6,10 +6,11 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from ._knobs import Knobs
-from ._shapes import PRICE_USD, Json, media_kind
+from ._shapes import PRICE_USD, Json, View, media_kind
 from ._traffic import Request, fields_of
 
 
@@ -24,6 +25,7 @@ class Job:
     body: Any = field(repr=False)
     artifact_id: str = field(repr=False)
     epoch: float = field(repr=False)
+    view: View = field(repr=False)  # its submit's, for the links in its webhook
     created_at: float
     due_at: float
     started_at: float | None = None
@@ -32,6 +34,7 @@ class Job:
     charge: Literal["reserved", "captured", "refunded"] = "reserved"
     failure: Json | None = None
     recovers_after: float | None = None
+    deliveries: tuple[float, ...] = field(default=(), repr=False)  # when its webhook was tried
 
     @property
     def refunded(self) -> bool:
@@ -67,8 +70,9 @@ class Job:
         return f"artf_{self.artifact_id.removeprefix('artf_')[::-1]}"
 
     @property
-    def webhook_url(self) -> Any:
-        return self._communication("webhook_url")
+    def webhook_url(self) -> str | None:
+        url = self._communication("webhook_url")
+        return url if isinstance(url, str) and url else None
 
     @property
     def _asked_mode(self) -> Any:
@@ -87,17 +91,21 @@ class Failure(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, knobs: Knobs, token: Callable[[], str]) -> None:
+    def __init__(
+        self, knobs: Knobs, token: Callable[[], str], on_end: Callable[[Job, float], None]
+    ) -> None:
         self.entries: list[Job] = []
         self.jobs: dict[str, Job] = {}  # the entries that can be read
         self.statuses: Counter[str] = Counter()
         self.failures: deque[Failure] = deque()  # for the next jobs
+        self.expects_webhooks = False
         self._knobs = knobs
         self._token = token
+        self._on_end = on_end
         self._agenda: list[tuple[float, int, Job, str, str]] = []  # a heap of status changes
         self._order = itertools.count()
 
-    def add(self, request: Request, epoch: float) -> Job:
+    def add(self, request: Request, view: View, epoch: float) -> Job:
         now = request.at
         job = Job(
             id=f"job_{uuid.UUID(self._token(), version=4)}",
@@ -107,6 +115,7 @@ class Ledger:
             body=request.parsed(),
             artifact_id=f"artf_{self._token()}",
             epoch=epoch,
+            view=view,
             created_at=now,
             due_at=now + self._knobs.job_seconds,
         )
@@ -117,6 +126,7 @@ class Ledger:
             self.move(job, "completed", now)
             return job
         self.jobs[job.id] = job
+        self.expects_webhooks |= job.webhook_url is not None
         if self.failures:
             job.failure, at_once, job.recovers_after = self.failures.popleft()
             if at_once:
@@ -152,6 +162,20 @@ class Ledger:
         else:
             job.charge = "refunded"
             self.credit(PRICE_USD)
+        self._on_end(job, at)
+
+    @property
+    def charges(self) -> int:
+        return sum(not job.refunded for job in self.entries)
+
+    @property
+    def spent_usd(self) -> Decimal:
+        return Decimal(str(PRICE_USD)) * sum(job.charge == "captured" for job in self.entries)
+
+    def statement(self) -> Json:
+        shown = ("id", "key", "path", "status", "refunded", "input")
+        ledger = [{name: getattr(job, name) for name in shown} for job in self.entries]
+        return {"ledger": ledger, "charges": self.charges, "spent_usd": str(self.spent_usd)}
 
     def credit(self, usd: float) -> None:
         if self._knobs.balance_usd is not None:

@@ -1,4 +1,8 @@
-"""A model of Sume that keeps a ledger of what it charged. It never blocks and does no I/O.
+"""A model of Sume that keeps a ledger of what it charged.
+
+`begin` carries out one request, and never blocks or does I/O. `_in_process` and `_loopback` bring
+it requests, and `_courier` sends its webhooks. One lock guards everything, and jobs move on only
+when somebody looks.
 
 It shares no route table or parser with the library, so that a mistake there shows up here.
 """
@@ -8,8 +12,9 @@ import random
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from types import ModuleType
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -18,7 +23,7 @@ import httpx
 
 from .._calls import process
 from .._flow.clock import Clock
-from . import _in_process, _loopback, _shapes
+from . import _courier, _in_process, _loopback, _shapes, _webhooks
 from ._content import Intake
 from ._downloads import download
 from ._jobs import JobRoutes
@@ -30,6 +35,7 @@ from ._shapes import Answer, View
 from ._submits import Submits
 from ._traffic import KINDS, Exchange, Request, fields_of, kind_of
 from ._uploads import Upload, Uploads
+from ._webhooks import Delivery, Outbox, Webhook
 from .faults import Fault
 
 _API = "https://api.sume.com"
@@ -54,7 +60,8 @@ class Sandbox(Knobs):
         self.requests: list[Request] = []
         self._lock = threading.Lock()
         self._random = random.Random(0)
-        self._ledger = Ledger(self, self._token)
+        self._outbox = Outbox(self)
+        self._ledger = Ledger(self, self._token, on_end=self._outbox.announce)
         self._keys = KeyMemory(self)
         self._submits = Submits(self, self._ledger, self._keys)
         self._jobs = JobRoutes(self, self._ledger)
@@ -74,7 +81,14 @@ class Sandbox(Knobs):
     @property
     def charges(self) -> int:
         """How many jobs were made and not refunded."""
-        return sum(not job.refunded for job in self.ledger)
+        with self._present():
+            return self._ledger.charges
+
+    @property
+    def spent_usd(self) -> Decimal:
+        """What was captured. A job that is still running has only a hold, and adds nothing."""
+        with self._present():
+            return self._ledger.spent_usd
 
     @property
     def submits(self) -> list[Request]:
@@ -85,6 +99,23 @@ class Sandbox(Knobs):
         """Every upload that succeeded, with its `url`, `content_type`, `size` and `sha256`."""
         with self._lock:
             return list(self._uploads.succeeded)
+
+    @property
+    def deliveries(self) -> list[Delivery]:
+        """Every attempt at a webhook that is over, and every webhook that will never be dialled."""
+        with self._present():
+            return list(self._outbox.attempts)
+
+    def webhook(self, job_id: str) -> Webhook:
+        """The `body` and `headers` of a job's webhook, signed now. Nothing is sent.
+
+        Raises `KeyError` if there is no such job, and `ValueError` if it has not ended.
+        """
+        with self._present():
+            job = self._ledger.jobs[job_id]
+            if not job.ended:
+                raise ValueError(f"{job_id} has not ended, so it has no webhook. Call finish().")
+            return _webhooks.sign(_webhooks.body_of(job), self, self._clock.now())
 
     # What happens next
 
@@ -146,9 +177,14 @@ class Sandbox(Knobs):
     def async_client(self, **kwargs: Any) -> httpx.AsyncClient:
         return httpx.AsyncClient(**self._client_arguments(kwargs))
 
-    def serve(self, port: int = 0) -> AbstractContextManager[str]:
-        """Listen on 127.0.0.1 for the length of a `with` block, which gets the URL."""
-        return _loopback.serve(self, port)
+    @contextmanager
+    def serve(self, port: int = 0) -> Iterator[str]:
+        """Listen on 127.0.0.1 and deliver webhooks during a `with` block, which gets the URL.
+
+        Raises `OSError` if `port` is taken. 0 picks a free one.
+        """
+        with _loopback.serve(self, port) as url, _courier.delivering(self._next_parcel):
+            yield url
 
     def begin(
         self,
@@ -179,7 +215,7 @@ class Sandbox(Knobs):
                 method, origin, parts.path, query, headers, kept, len(body), now, kind
             )
             if (method, parts.path) == ("GET", "/sandbox/ledger"):
-                return self._exchange(request, self._statement(), Fault())
+                return self._exchange(request, Answer(200, self._ledger.statement()), Fault())
             self.requests.append(request)
             fault = self._outage or self._scripted(request)
             answer = self._answer(request, body, view) if fault.carried_out else Answer(0, b"")
@@ -263,15 +299,28 @@ class Sandbox(Knobs):
                 return self._uploads.presign(request, view, self._epoch(request), as_asset=True)
             case "POST", ["assets", asset_id, "complete"]:
                 return self._uploads.complete(asset_id, request)
+            case "POST", ["jobs", job_id, "webhook", "redeliver"]:
+                return self._outbox.redeliver(self._ledger.jobs.get(job_id), request.at)
             case "POST", [name, *_] if name:
                 return _shapes.ok({})
         return _shapes.error("not_found")
 
-    def _statement(self) -> Answer:
-        shown = ("id", "key", "path", "status", "refunded", "input")
-        ledger = [{name: getattr(job, name) for name in shown} for job in self._ledger.entries]
-        charges = sum(not job.refunded for job in self._ledger.entries)
-        return Answer(200, {"ledger": ledger, "charges": charges})
+    # Webhooks
+
+    def _next_parcel(self) -> _courier.Parcel | None:
+        if not self._ledger.expects_webhooks:  # most sandboxes need never be woken
+            return None
+        with self._present() as now:
+            delivery = self._outbox.take(now)
+        if delivery is None or delivery.address is None:
+            return None
+
+        def settle(status: int | None) -> None:
+            with self._present() as later:
+                self._outbox.settle(delivery, status, later)
+
+        webhook = _webhooks.sign(delivery.body, self, self._clock.now())
+        return _courier.Parcel(delivery.address, delivery.url, webhook, settle)
 
     # Time and chance
 

@@ -147,8 +147,6 @@ def submitted(job: Job, view: View, *, replayed: bool) -> Json:
 
 
 def record(job: Job, view: View) -> Json:
-    # A canceled job may carry an error too, which misleads whoever skips the status.
-    errors = {"failed": job.failure, "canceled": failure("internal")}
     return {
         "id": job.id,
         "type": job.type,
@@ -163,7 +161,7 @@ def record(job: Job, view: View) -> Json:
         "canceled_at": _time(job, job.ended_at) if job.status == "canceled" else None,
         "auth_source": "api_key",
         "result": _result(job, view) if job.status == "completed" else None,
-        "error": errors.get(job.status),
+        "error": _error_of(job),
         "usage_summary": _usage_summary(job, view),
         "webhook_delivery": None,
         "input": job.input,
@@ -205,6 +203,7 @@ def events(job: Job) -> Json:
         ("job.started", "processing", job.started_at),
         ("generation.submitted", "processing", job.started_at),
         (f"job.{job.status}", job.status, job.ended_at),
+        *(("webhook.delivery", job.status, at) for at in job.deliveries),
     ]
     timeline = [
         {"id": f"evt_{n}", "type": name, "status": state, "message": name, "created_at": time}
@@ -212,6 +211,18 @@ def events(job: Job) -> Json:
         if (time := _time(job, at))
     ]
     return {"job_id": job.id, "events": timeline}
+
+
+def webhook(job: Job) -> Json:
+    completed = job.status == "completed"
+    return {
+        "event": f"job.{job.status}",
+        "request_id": job.id,
+        "job_id": job.id,
+        "status": "OK" if completed else "ERROR",
+        "payload": {"artifacts": _result(job, job.view)["artifacts"]} if completed else None,
+        "error": _error_of(job),
+    }
 
 
 def generation_limits(places: int, queued: int, processing: int) -> Json:
@@ -248,6 +259,12 @@ def _progress(job: Job, view: View) -> Json:
         "result_ready": job.status == "completed",
         "terminal": job.ended,
     }
+
+
+def _error_of(job: Job) -> Json | None:
+    if job.status == "canceled":  # it may carry an error, which misleads whoever skips the status
+        return failure("internal")
+    return job.failure if job.status == "failed" else None
 
 
 def _result(job: Job, view: View) -> Json:

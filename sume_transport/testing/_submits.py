@@ -30,7 +30,7 @@ class Submits:
         if refusal := self._admit():
             self._keys.remember_refusal(request, refusal)
             return refusal
-        job = self._ledger.add(request, epoch)
+        job = self._ledger.add(request, view, epoch)
         self._keys.remember(request, job)
         return self._accepted(job, request.at, view, replayed=False)
 
