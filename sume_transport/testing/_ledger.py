@@ -35,6 +35,17 @@ class Job:
     failure: Json | None = None
     recovers_after: float | None = None
     deliveries: tuple[float, ...] = field(default=(), repr=False)  # when its webhook was tried
+    mode: Any = field(init=False)
+    webhook_url: str | None = field(init=False, repr=False)
+    inline: bool = field(init=False)  # the reply is the result: charged for, with no job to read
+
+    def __post_init__(self) -> None:
+        nested = fields_of(self.input.get("communication"))  # as a Format run has them
+        url = self.input.get("webhook_url") or nested.get("webhook_url")
+        self.webhook_url = url if url and isinstance(url, str) else None
+        mode = self.input.get("mode") or nested.get("mode") or ("webhook" if url else None)
+        self.mode = mode or "async"
+        self.inline = self.path == "/v1/images" and mode not in ("async", "webhook")
 
     @property
     def refunded(self) -> bool:
@@ -49,17 +60,8 @@ class Job:
         return "failed" if self.failure else "completed"
 
     @property
-    def inline(self) -> bool:
-        """The reply is the result: this is charged for, but there is no job to read."""
-        return self.path == "/v1/images" and self._asked_mode not in ("async", "webhook")
-
-    @property
     def input(self) -> Json:
         return fields_of(self.body)
-
-    @property
-    def mode(self) -> Any:
-        return self._asked_mode or "async"
 
     @property
     def type(self) -> str:
@@ -68,20 +70,6 @@ class Job:
     @property
     def poster_id(self) -> str:
         return f"artf_{self.artifact_id.removeprefix('artf_')[::-1]}"
-
-    @property
-    def webhook_url(self) -> str | None:
-        url = self._communication("webhook_url")
-        return url if isinstance(url, str) and url else None
-
-    @property
-    def _asked_mode(self) -> Any:
-        return self._communication("mode") or ("webhook" if self.webhook_url else None)
-
-    def _communication(self, name: str) -> Any:
-        """A Format run nests what other submits have at the top."""
-        fields = self.input
-        return fields.get(name) or fields_of(fields.get("communication")).get(name)
 
 
 class Failure(NamedTuple):
