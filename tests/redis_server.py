@@ -63,6 +63,21 @@ class RedisServer:
         self.close_journals()
         self.kill()
 
+    def sentinel(self, tmp_path: Path, service: str, quorum: int) -> "RedisServer":
+        """A Sentinel, not yet started, that watches this server and is quick to give up on it."""
+        sentinel = RedisServer(tmp_path)
+        settings = [
+            f"port {sentinel.port}",
+            "bind 127.0.0.1",
+            "logfile redis.log",
+            f"sentinel monitor {service} 127.0.0.1 {self.port} {quorum}",
+            f"sentinel down-after-milliseconds {service} 1000",
+            f"sentinel failover-timeout {service} 3000",
+        ]
+        (sentinel._folder / "sentinel.conf").write_text("\n".join(settings) + "\n")
+        sentinel._command = ["redis-server", "sentinel.conf", "--sentinel"]
+        return sentinel
+
     def start(self) -> None:
         """Return once the server answers."""
         self._process = subprocess.Popen(self._command, cwd=self._folder)

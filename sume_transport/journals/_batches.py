@@ -6,10 +6,6 @@ from operator import attrgetter
 
 from ._protocol import Record, Swap
 
-# Expired records that a batch drops: more than it can add, so that purging keeps up.
-PURGE_PER_BATCH = 32
-PURGE_PER_SWAP = 2
-
 
 def record_id(swap: Swap) -> str:
     old, new = swap
@@ -17,10 +13,6 @@ def record_id(swap: Swap) -> str:
     if record is None:
         raise ValueError("A swap needs an old record or a new one.")
     return record.id
-
-
-def purge_limit(swaps: Sequence[Swap]) -> int:
-    return PURGE_PER_BATCH + PURGE_PER_SWAP * len(swaps)
 
 
 def written_at(swaps: Sequence[Swap]) -> float:

@@ -7,10 +7,12 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from operator import attrgetter
 
-from ._batches import purge_limit, record_id, written_at
+from ._batches import record_id, written_at
 from ._fork import ForkLock
 from ._protocol import Found, Orphans, Record, Swap
 from ._single_calls import SingleCalls
+
+SWEEP_PER_SWAP = 4  # records checked for expiry
 
 _age = attrgetter("created", "id")
 
@@ -45,7 +47,7 @@ class MemoryJournal(SingleCalls):
     def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
         with self._lock:
             won = [self._swap(old, new) for old, new in swaps]
-            self._purge(written_at(swaps), purge_limit(swaps))
+            self._purge(written_at(swaps), SWEEP_PER_SWAP * len(swaps))
             return won
 
     def records(self) -> list[Record]:

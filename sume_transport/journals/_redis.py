@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from .._errors.kinds import JournalError
 from . import _redis_scripts as scripts
-from ._batches import purge_limit, record_id
+from ._batches import record_id
 from ._protocol import Orphans, Record, Swap
 from ._redis_link import Link
 from ._redis_owners import RedisOwners
-from ._rows import NO_OWNER, Row, RowJournal, Rows, finite
+from ._rows import NO_OWNER, PURGE_LIMIT, Row, RowJournal, Rows, finite
 
 MIGRATION_SECONDS = 1.0  # that a process's first write may spend; later ones take a step each
 
@@ -48,7 +48,7 @@ class RedisJournal(RowJournal):
         request = {
             "swaps": [_encode(swap) for swap in swaps],
             "adds": any(new for _, new in swaps),
-            "purge_limit": purge_limit(swaps),
+            "purge_limit": PURGE_LIMIT,
         }
         reply = self._link.run(scripts.SWAP_ALL, request)
         return list(reply["won"]), reply["migrated"]

@@ -1,6 +1,5 @@
 """Running our scripts on Redis: one resend, and errors that name the cause but no password."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +12,7 @@ from .._redaction.text import MASK, printable
 from ._fork import ForkLock
 from ._redis_scripts import REFUSED
 from ._redis_url import FAILURES, new_connection, server_at
-from ._rows import load
+from ._rows import dump, load
 
 _UNAVAILABLE = "Check that Redis is up and accepts this user's writes."
 _REMEDIES: dict[type[Exception], str] = {
@@ -36,7 +35,7 @@ class Link:
 
     def run(self, script: str, request: object) -> Any:
         """Run one of `_redis_scripts`, and give its reply. Raises `JournalError`."""
-        document = json.dumps(request, ensure_ascii=False).encode(errors="surrogatepass")
+        document = dump(request).encode()
         for attempt in ("first", "resent"):
             try:
                 return load(self._evaluate(script, document, attempt))

@@ -49,6 +49,7 @@ local function info(section, name)
 end
 
 local now = math.floor(info(server, 'server_time_usec') / 1000)
+local due = string.format('%016d', now)  -- the deadlines that have passed sort before this
 
 -- Fields of a record's hash. A key of another type has none.
 local function fields(id, ...)
@@ -61,12 +62,29 @@ local function row(id)
   return {id, (stored[1] or ''):sub(2), stored[2] or ''}
 end
 
+local function entries(index, from, to, count)
+  return redis.call('ZRANGEBYLEX', index, from, to, 'LIMIT', 0, count)
+end
+
+local function remove(id)
+  local entry, label, job, deadline = unpack(fields(id, 'entry', 'label', 'job', 'deadline'))
+  if entry and label then redis.call('ZREM', INDEXES.label .. label, entry) end
+  if entry and job then redis.call('ZREM', INDEXES.job .. job, entry) end
+  if deadline then redis.call('ZREM', DEADLINES, deadline) end
+  redis.call('DEL', RECORD .. id)
+end
+
 -- The row of an index's entry. If 0.1.0 let the record expire, its id may have been used again.
 local function follow(field, value, entry)
   local id = entry:match('^[^|]*|[^|]*|(.*)') or ''
-  local stored = fields(id, 'entry', field)
-  if stored[1] == entry and stored[2] == value then return row(id) end
-  redis.call('ZREM', INDEXES[field] .. value, entry)
+  local stored = fields(id, 'entry', field, 'deadline')
+  if stored[1] ~= entry or stored[2] ~= value then
+    redis.call('ZREM', INDEXES[field] .. value, entry)
+  elseif stored[3] and stored[3] < due then
+    remove(id)  -- so that a backlog of expired records slows one claim, and not each
+  else
+    return row(id)
+  end
 end
 
 local function subscribed(owner)
@@ -92,10 +110,6 @@ end
 LOOK_UP = (
     _PRELUDE
     + """
-local function entries(index, from, to, count)
-  return redis.call('ZRANGEBYLEX', index, from, to, 'LIMIT', 0, count)
-end
-
 -- What cannot be read here is judged when it is parsed.
 local function too_old(json, question)
   local updated = tonumber(json:match('"updated": ([^,]+)') or '') or math.huge
@@ -160,17 +174,9 @@ end
 local function remove_ttl_of_index(index)
   if redis.call('PTTL', index) < 0 or redis.pcall('PERSIST', index) == 1 then return end
   -- This user may not PERSIST, so write the index anew.
-  local entries = redis.call('ZRANGEBYLEX', index, '-', '+')
+  local all = entries(index, '-', '+', -1)
   redis.call('DEL', index)
-  for _, entry in ipairs(entries) do redis.call('ZADD', index, 0, entry) end
-end
-
-local function remove(id)
-  local entry, label, job, deadline = unpack(fields(id, 'entry', 'label', 'job', 'deadline'))
-  if entry and label then redis.call('ZREM', INDEXES.label .. label, entry) end
-  if entry and job then redis.call('ZREM', INDEXES.job .. job, entry) end
-  if deadline then redis.call('ZREM', DEADLINES, deadline) end
-  redis.call('DEL', RECORD .. id)
+  for _, entry in ipairs(all) do redis.call('ZADD', index, 0, entry) end
 end
 
 local function add(id, new)
@@ -188,8 +194,7 @@ local function add(id, new)
 end
 
 local function purge(limit)
-  local due = string.format('(%016d', now)
-  for _, deadline in ipairs(redis.call('ZRANGEBYLEX', DEADLINES, '-', due, 'LIMIT', 0, limit)) do
+  for _, deadline in ipairs(entries(DEADLINES, '-', '(' .. due, limit)) do
     local id = deadline:match('|(.*)') or ''
     -- Unless 0.1.0 has written the record since.
     if fields(id, 'deadline')[1] == deadline then remove(id) end

@@ -16,6 +16,7 @@ from ._protocol import CorruptRecord, Found, Orphans, Record
 from ._single_calls import SingleCalls
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
+PURGE_LIMIT = 1000  # expired records dropped with each batch, which adds 256 or so at most
 END_OF_TIME = 1e12  # seconds; stands for infinity, which JSON lacks
 
 Row = Sequence[str]  # a record's id, its revision, and its JSON
@@ -107,6 +108,11 @@ class RowJournal(SingleCalls, ABC):
 
 def finite(seconds: float) -> float:
     return max(-END_OF_TIME, min(seconds, END_OF_TIME))
+
+
+def dump(batch: object) -> str:
+    """A batch for a store, with no escaped surrogates: Lua and old SQLite mishandle them."""
+    return json.dumps(batch, ensure_ascii=False).encode(errors="replace").decode()
 
 
 def load(document: bytes) -> Any:

@@ -1,6 +1,5 @@
 """A journal in a SQLite file, shared by the processes of one machine."""
 
-import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from . import _sqlite_statements as sql
-from ._batches import purge_limit, record_id, written_at
+from ._batches import record_id, written_at
 from ._fork import ForkLock
 from ._owners import Owners
 from ._protocol import Orphans, Record, Swap
-from ._rows import NO_OWNER, Row, RowJournal, Rows, finite, load
+from ._rows import NO_OWNER, PURGE_LIMIT, Row, RowJournal, Rows, dump, finite, load
 from ._sqlite_file import connect, explain
 
 
@@ -42,7 +41,7 @@ class SQLiteJournal(RowJournal):
             return self._owners.living(owners)
 
     def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
-        batch = json.dumps([_encode(swap) for swap in swaps])
+        batch = dump([_encode(swap) for swap in swaps])
         # Every write survives kill -9. Only a key about to be sent must survive a power cut.
         has_claim = any(new and new.state == "sending" for _, new in swaps)
         synchronous = "FULL" if has_claim else "NORMAL"
@@ -50,7 +49,7 @@ class SQLiteJournal(RowJournal):
             if synchronous != self._synchronous:
                 db.execute(f"PRAGMA synchronous = {synchronous}")
                 self._synchronous = synchronous
-            db.execute(sql.SWAP_ALL, (batch, written_at(swaps), purge_limit(swaps)))
+            db.execute(sql.SWAP_ALL, (batch, written_at(swaps), PURGE_LIMIT))
             [winners] = _query(db, sql.WINNERS)
         won = set(winners)
         return [position in won for position in range(len(swaps))]
@@ -59,11 +58,7 @@ class SQLiteJournal(RowJournal):
         labels = [question.label for question in orphans]
         with self._database() as db:
             by_id, by_job, owners = _query(
-                db,
-                sql.LOOK_UP,
-                ids=json.dumps(ids),
-                jobs=json.dumps(job_ids),
-                labels=json.dumps(labels),
+                db, sql.LOOK_UP, ids=dump(ids), jobs=dump(job_ids), labels=dump(labels)
             )
             living = self._owners.living({owner for _, owner in owners} - {NO_OWNER})
             searches = [
@@ -74,7 +69,7 @@ class SQLiteJournal(RowJournal):
             if not searches:
                 return Rows(by_id, by_job, [])
             limit = max(orphans[position].limit for position, *_ in searches)
-            [rows] = _query(db, sql.ORPHANS, searches=json.dumps(searches), limit=limit)
+            [rows] = _query(db, sql.ORPHANS, searches=dump(searches), limit=limit)
             return Rows(by_id, by_job, rows)
 
     def _fetch_all(self) -> Iterator[Row]:

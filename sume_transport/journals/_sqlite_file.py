@@ -27,7 +27,7 @@ _LOCKED = (
 )
 _FULL = "Its disk is full, or a quota is reached. Free some space."
 _READ_ONLY = (
-    "It or its folder is read-only to this user. Allow writing to both, or point journal= or"
+    "This user may not write to it or to its folder. Allow both, or point journal= or"
     " SUME_TRANSPORT_JOURNAL at a file that you can write."
 )
 _DISK_ERROR = "The disk refused a read or write. Check its free space, quotas and health."

@@ -198,6 +198,14 @@ def test_expired_records_go_and_the_rest_stay(journal):
     assert first_orphan(journal, LABEL) is find(journal, "job_1") is None
 
 
+def test_purging_keeps_up_with_full_batches(journal):
+    for _ in range(8):
+        now = time.time()
+        add_all(journal, [record(state="closed", updated=now, expires=now) for _ in range(256)])
+        time.sleep(0.002)  # Redis's clock counts milliseconds
+    assert len(journal.records()) <= 256
+
+
 def test_a_record_that_is_born_expired_is_accepted(journal):
     assert swap(journal, None, record(expires=0.0))
 

@@ -2,11 +2,15 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sume_transport.journals._memory import MemoryJournal
 from sume_transport.journals._open import default_location, disk_will_not_last, open_journal
+from sume_transport.journals._unbatched import batched
+
+from .own_store import OwnStore
 
 PLATFORMS = {
     "KUBERNETES_SERVICE_HOST": "Kubernetes",
@@ -73,9 +77,12 @@ def test_a_path_may_have_odd_names_in_it(text):
     assert open_journal(text) is open_journal(Path(text))
 
 
-def test_a_journal_is_taken_as_it_is():
-    journal = MemoryJournal()
-    assert open_journal(journal) is journal
+def test_a_store_of_either_kind_is_taken_as_it_is():
+    calls = ("owner", "living", "look_up", "swap_all", "records")
+    batching = SimpleNamespace(**{name: getattr(MemoryJournal(), name) for name in calls})
+    assert batched(open_journal(batching)) is batching
+    store = OwnStore()
+    assert open_journal(store) is store
 
 
 @pytest.mark.parametrize(
@@ -84,6 +91,11 @@ def test_a_journal_is_taken_as_it_is():
         ("redis://:pw@127.0.0.1:1/2", "valkey://:pw@127.0.0.1:1/2", "127.0.0.1:1 (database 2)"),
         ("rediss://127.0.0.1:1", "VALKEYS://127.0.0.1:1\n", "127.0.0.1:1 (database 0)"),
         ("unix://:pw@/no/socket?db=1", " unix://:pw@/no/socket?db=1", "/no/socket (database 1)"),
+        (
+            "rediss+sentinel://me:pw@127.0.0.1:1,[::1]:2/keys/3?sentinel_password=pw",
+            "REDISS+SENTINEL://me:pw@127.0.0.1:1,[::1]:2/keys/3?sentinel_password=pw",
+            "keys of the Sentinels 127.0.0.1:1,[::1]:2 (database 3)",
+        ),
     ],
 )
 def test_a_redis_url_has_one_journal(url, same, address):
@@ -97,7 +109,14 @@ def test_a_redis_url_has_one_journal(url, same, address):
         "postgres://user:hunter2@127.0.0.1/db",
         "sqlite:///keys",
         ":memory:",
+        "redis+cluster://:hunter2@127.0.0.1",
         "redis+sentinel://:hunter2@127.0.0.1",
+        "redis+sentinel://:hunter2/x@127.0.0.1/service",
+        "redis+sentinel://user:12/hunter2@127.0.0.1",
+        "redis+sentinel://:hunter2@127.0.0.1,/service",
+        "redis+sentinel://:hunter2@127.0.0.1:port/service",
+        "redis+sentinel://:hunter2@127.0.0.1/service/zero",
+        "redis+sentinel://127.0.0.1/service?sentinel_pasword=hunter2",
         '"redis://:hunter2@127.0.0.1"',
         "redis:/:hunter2@127.0.0.1",
         Path("redis://:hunter2@127.0.0.1"),

@@ -1,4 +1,3 @@
-import json
 import logging
 import pickle
 import signal
@@ -6,7 +5,6 @@ import threading
 import time
 import traceback
 from collections import Counter
-from dataclasses import asdict
 from urllib.parse import quote
 
 import pytest
@@ -36,16 +34,11 @@ from .actions import (
     take_over,
     write_and_delete,
 )
-from .format_1 import RECORD_1
+from .permissions import ACL, ACL_OF_0_1
 
 PASSWORD = "hunter2/s3cr@t#"
 BOOKKEEPING = {"sume:format", "sume:migration"}
 IMPATIENT = "?socket_timeout=0.1"
-# As in docs/deployment.md.
-ACL = (
-    "~sume:* &sume:* +eval +info +select +ping +subscribe +pubsub|numsub +scan +get +set +del"
-    " +hget +hmget +hset +pexpire +pttl +zadd +zrem +zrangebylex +zrandmember"
-)
 
 EVERY_USE = (
     name,
@@ -70,21 +63,6 @@ def refusals(journal):
             use(journal)
         errors.append(refusal.value)
     return errors
-
-
-def test_a_journal_of_format_1_opens_whole(empty_redis, journal):
-    entry = "00000000000000a|0000000000001.500000|id1"
-    fields = {"json": RECORD_1, "revision": "=r1", "entry": entry, "label": "l1", "job": "job_1"}
-    empty_redis.client.set("sume:format", 1)
-    empty_redis.client.hset("sume:record:id1", mapping=fields)
-    for index in ("sume:open:l1", "sume:job:job_1"):
-        empty_redis.client.zadd(index, {entry: 0})
-
-    [stored] = journal.records()
-    assert asdict(stored) == json.loads(RECORD_1)
-    assert get(journal, "id1") == find(journal, "job_1") == first_orphan(journal, "l1") == stored
-    assert swap(journal, stored, None)
-    assert set(empty_redis.client.keys()) == BOOKKEEPING
 
 
 def test_a_newer_format_is_refused_untouched(empty_redis, journal):
@@ -148,6 +126,15 @@ def test_a_claim_among_10_000_records_is_two_short_scripts(empty_redis, journal,
     commands = calls(empty_redis.client)
     assert (commands["evalsha"], commands["eval"]) == (2, 0)
     assert commands.total() < 100
+
+
+def test_a_backlog_of_expired_records_slows_only_the_first_claim(empty_redis, journal):
+    add_all(journal, [record(expires=0.0) for _ in range(3000)])
+    time.sleep(0.002)  # Redis's clock counts milliseconds
+    assert orphans(journal, now=time.time()) == []
+    empty_redis.client.config_resetstat()
+    assert orphans(journal, now=time.time()) == []
+    assert calls(empty_redis.client).total() < 10
 
 
 @pytest.mark.parametrize("first_question", ["orphans", "living"])
@@ -296,12 +283,63 @@ def test_a_unix_socket_works(tmp_path_factory):
         assert [add(journal)] == journal.records()
 
 
-def test_the_documented_permissions_are_enough(redis_server):
-    redis_server.client.execute_command(f"ACL SETUSER sume on >secret {ACL}")
+@pytest.mark.parametrize("permissions", [ACL, ACL_OF_0_1], ids=["today's", "0.1.0's"])
+def test_the_documented_permissions_are_enough(redis_server, permissions):
+    redis_server.client.execute_command(f"ACL SETUSER sume on >secret {permissions}")
     journal = open_journal(f"redis://sume:secret@127.0.0.1:{redis_server.port}/1")
-    orphans = [add(journal, job_id="job_1").id for _ in range(2)]
-    assert take_over(journal) == orphans
+    left_open = [add(journal, job_id="job_1").id for _ in range(2)]
+    assert take_over(journal) == left_open
     assert find(journal, "job_1") in journal.records()
+    assert (calls(redis_server.client)["eval"] > 0) == (permissions == ACL_OF_0_1)
+
+
+def test_scripts_are_loaded_again_when_redis_forgets_them(empty_redis, journal):
+    stored = add(journal)
+    empty_redis.client.script_flush()
+    assert swap(journal, stored, None)
+
+
+@pytest.mark.parametrize("policy", ["lru", "lfu", "random", "ttl"])
+def test_a_cache_that_overflows_evicts_no_key_of_ours(redis_server, policy):
+    client, journal = redis_server.client, open_journal(redis_server.url)
+    stored = add_all(journal, [record(job_id=f"job_{number}") for number in range(50)])
+    client.config_set("maxmemory-policy", f"volatile-{policy}")
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + 1_000_000)
+
+    for number in range(500):
+        client.set(f"cache:{number}", "x" * 20_000, ex=86400)
+
+    assert client.info("stats")["evicted_keys"] > 300
+    assert {client.ttl(key) for key in client.keys("sume:*")} == {-1}
+    assert set(orphans(journal, limit=50)) == set(stored)
+    assert [find(journal, each.job_id) for each in stored] == stored
+    assert claim(journal)
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "allkeys-lfu", "allkeys-random"])
+def test_a_policy_that_can_evict_any_key_is_refused_by_name(tmp_path, policy):
+    options = ["--maxmemory-policy", policy, "--rename-command", "CONFIG", ""]
+    with RedisServer(tmp_path, options=options) as server:
+        with pytest.raises(JournalError, match=f"maxmemory-policy {policy}.*Set it to noeviction"):
+            claim(open_journal(server.url))
+        assert server.client.keys() == []
+
+
+def test_a_redis_that_expired_records_have_filled_recovers_by_itself(redis_server):
+    client, journal = redis_server.client, open_journal(redis_server.url)
+    journal.owner()
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + 1_000_000)
+    while succeeds(lambda _: add(journal, trace="x" * 5000, expires=time.time() + 1), journal):
+        pass
+    assert eventually(lambda: succeeds(claim, journal))
+
+
+def test_a_replica_is_named_as_the_cause(tmp_path, redis_server):
+    with (
+        RedisServer(tmp_path, options=["--replicaof", "127.0.0.1", str(redis_server.port)]) as copy,
+        pytest.raises(JournalError, match="replica"),
+    ):
+        add(open_journal(copy.url))
 
 
 def test_a_user_who_may_not_subscribe_gets_no_name(redis_server, monkeypatch):

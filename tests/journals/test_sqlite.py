@@ -1,21 +1,27 @@
+import fcntl
 import json
 import os
+import resource
+import signal
 import sqlite3
 import stat
 from contextlib import closing
 from dataclasses import asdict
 from itertools import chain
 from operator import methodcaller
+from pathlib import Path
 
 import pytest
 
 from sume_transport import JournalError
+from sume_transport.journals import _sqlite_file
 from sume_transport.journals._open import open_journal
 
 from .actions import (
     LABEL,
     STRANGER,
     add,
+    add_all,
     claim,
     find,
     first_orphan,
@@ -23,6 +29,7 @@ from .actions import (
     name,
     orphans,
     record,
+    sees_alive,
     swap,
     take_over,
 )
@@ -112,6 +119,128 @@ def test_an_unwritable_place_names_the_remedy_and_works_once_mended(tmp_path):
         claim(journal)
     (tmp_path / "state").unlink()
     assert claim(journal) == journal.records()
+
+
+def refusal_of_a_sound_journal(use, *arguments):
+    with pytest.raises(JournalError) as refusal:
+        use(*arguments)
+    assert "move it away" not in str(refusal.value)
+    return str(refusal.value)
+
+
+def begin_a_write(journal):
+    with journal._database() as db:
+        db.execute("BEGIN IMMEDIATE")
+
+
+def test_a_stopped_process_with_the_lock_is_named_as_the_cause(
+    place, journal, start_worker, monkeypatch
+):
+    monkeypatch.setattr(_sqlite_file, "BUSY_SECONDS", 0.05)
+    worker = start_worker(place)
+    before = worker.do(claim)
+    worker.do(begin_a_write)
+    worker.send_signal(signal.SIGSTOP)
+    assert "may be stopped" in refusal_of_a_sound_journal(claim, journal)
+    worker.kill()
+    assert {*before, *claim(journal)} == set(journal.records())
+
+
+def test_a_full_disk_is_named_and_refuses_a_batch_whole(journal):
+    before = add(journal)
+    swaps = [(before, None), *((None, record()) for _ in range(100))]
+    with journal._database() as db:
+        db.execute("PRAGMA max_page_count = 1")  # SQLite then fails as it does on ENOSPC
+    assert "Free some space" in refusal_of_a_sound_journal(journal.swap_all, swaps)
+    assert journal.records() == [before]
+    db.execute("PRAGMA max_page_count = 1000")
+    assert all(journal.swap_all(swaps))
+
+
+def lower_limit(_, which, most):
+    resource.setrlimit(which, (most, resource.getrlimit(which)[1]))
+
+
+@pytest.mark.parametrize(
+    ("limit", "remedy"),
+    [(resource.RLIMIT_FSIZE, "free space, quotas"), (resource.RLIMIT_NOFILE, "ulimit -n")],
+)
+def test_a_limit_of_the_system_is_named(place, journal, start_worker, limit, remedy):
+    before = claim(journal)
+    worker = start_worker(place)
+    worker.do(lower_limit, limit, 0)
+    assert remedy in refusal_of_a_sound_journal(worker.do, claim)
+    assert journal.records() == before
+
+
+def give_up_root(_):
+    if os.getuid() == 0:
+        os.setuid(65534)
+
+
+def test_a_read_only_journal_is_named(place, journal, start_worker):
+    claim(journal)
+    for path in place.parent.iterdir():
+        path.chmod(0o400)
+    worker = start_worker(place)
+    worker.do(give_up_root)
+    assert "may not write" in refusal_of_a_sound_journal(worker.do, claim)
+
+
+def test_a_batch_is_one_transaction_and_only_a_claim_is_synced(journal):
+    def settings_after(state):
+        add_all(journal, [record(state=state) for _ in range(256)])
+        return [db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("synchronous", "fullfsync")]
+
+    with journal._database() as db:
+        normal, full, on = 1, 2, 1
+    assert settings_after("closed") == [normal, on]
+    assert settings_after("sending") == [full, on]
+
+    statements = []
+    db.set_trace_callback(statements.append)
+    add_all(journal, [record() for _ in range(256)])
+    assert len(set(statements)) == 2  # a trigger's steps are traced as their statement
+
+
+@pytest.mark.parametrize("history", ["", "forked", "forked and wrote again"])
+def test_deleting_the_owners_file_robs_no_living_process(place, journal, start_worker, history):
+    living, doomed = start_worker(place), start_worker(place)
+    kept, left_open = living.do(claim), doomed.do(claim)
+    if history:
+        living.fork()
+    if history == "forked and wrote again":
+        kept += living.do(claim)
+    living.send_signal(signal.SIGSTOP)
+
+    Path(f"{place}-owners").unlink()
+
+    assert take_over(journal) == []
+    doomed.kill()
+    assert take_over(journal) == [left_open[0].id]
+    living.kill()
+    assert take_over(journal) == [each.id for each in kept]
+
+
+def lock_as_0_1_0_does(_, place, owner, mode):
+    """Its owners keep an exclusive lock, and its probes try for a shared one."""
+    descriptor = os.open(f"{place}-owners", os.O_RDWR | os.O_CREAT)
+    fcntl.lockf(descriptor, mode | fcntl.LOCK_NB, 1, int(owner, 16))
+
+
+def test_we_and_a_process_of_0_1_0_see_each_other_alive(place, journal, start_worker):
+    old = start_worker(place)
+    old.do(lock_as_0_1_0_does, place, STRANGER, fcntl.LOCK_EX)
+    assert sees_alive(journal, STRANGER)
+    for _ in range(2):
+        with pytest.raises(BlockingIOError):
+            old.do(lock_as_0_1_0_does, place, journal.owner(), fcntl.LOCK_SH)
+        Path(f"{place}-owners").unlink()
+
+
+def test_one_prober_does_not_take_another_for_the_owner(place, journal, start_worker):
+    start_worker(place).do(lock_as_0_1_0_does, place, STRANGER, fcntl.LOCK_SH)
+    assert not sees_alive(journal, STRANGER)
 
 
 def test_the_files_are_private(tmp_path):
