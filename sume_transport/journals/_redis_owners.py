@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping
 
 from ._fork import ForkLock
 from ._redis_link import Link
-from ._redis_scripts import ABSENT, CHANNEL
+from ._redis_scripts import ABSENT, CHANNEL, SOME_OWNERS
 from ._redis_url import FAILURES, TIMEOUT_SECONDS
 
 GRACE_SECONDS = 0.25  # for a living owner whose connection dropped to subscribe again
@@ -22,6 +22,7 @@ RESTART_SECONDS = 3  # the same after Redis starts; it counts whole seconds, so 
 FAILOVER_SECONDS = 6.0  # the same after a promotion: a ping, and two timeouts on the old primary
 VERDICT_SECONDS = 5.0  # after it was last seen absent, for which a dead owner gets no second grace
 POLL_SECONDS = 0.02
+MOST_WATCHED = 500  # owners that share a grace without having been asked about
 # Both are well within a restart's grace. Pings are needed since a reboot closes no connection.
 PING_SECONDS = 1.0
 MAX_RECONNECT_SECONDS = 0.5
@@ -54,24 +55,36 @@ class RedisOwners:
         return set(owners) - self.confirm_dead(*self._absent(owners))
 
     def confirm_dead(self, absent: set[str], ages: Ages) -> set[str]:
-        """Those of the absent owners that stay away for one grace, which they all share."""
-        start = time.monotonic()
-        recent = start - VERDICT_SECONDS
-        verdicts = {owner: at for owner, at in self._found_dead.items() if at > recent}
-        absent = absent - {self._name}
-        waited = 0.0
-        while absent and waited < _grace(ages, known_dead=absent <= verdicts.keys()):
-            time.sleep(POLL_SECONDS)
-            waited = time.monotonic() - start
-            self._link.follow_primary()  # the absent may have followed it before us
-            absent, ages = self._absent(absent)
-        self._found_dead = verdicts | dict.fromkeys(absent, time.monotonic())
-        return absent
+        """Those of the absent owners that stay away for a grace, or have lately done so."""
+        recent = time.monotonic() - VERDICT_SECONDS
+        self._found_dead = {owner: at for owner, at in self._found_dead.items() if at > recent}
+        dead = absent - {self._name}
+        server_is_new = _grace(ages) > GRACE_SECONDS  # which voids earlier verdicts
+        unconfirmed = dead if server_is_new else dead - self._found_dead.keys()
+        if unconfirmed:
+            dead = self._watch(dead) - {self._name}
+        self._found_dead |= dict.fromkeys(dead, time.monotonic())
+        return dead & absent
 
     def close(self) -> None:
         subscription, self._subscription = self._subscription, None
         if subscription:
             subscription.end()
+
+    def _watch(self, suspects: set[str]) -> set[str]:
+        """Everyone who stays away for one grace, if any of the suspects does.
+
+        Other owners are watched too, since processes often die together and are asked about singly.
+        """
+        absent, ages = self._absent(suspects.union(self._link.run(SOME_OWNERS, MOST_WATCHED)))
+        start = time.monotonic()
+        waited = 0.0
+        while absent & suspects and waited < _grace(ages):
+            time.sleep(POLL_SECONDS)
+            waited = time.monotonic() - start
+            self._link.follow_primary()  # the absent may have followed it before us
+            absent, ages = self._absent(absent)
+        return absent if absent & suspects else set()
 
     def _absent(self, owners: Collection[str]) -> tuple[set[str], Ages]:
         reply = self._link.run(ABSENT, list(owners))
@@ -93,13 +106,13 @@ class RedisOwners:
         self._name = secrets.token_hex(8)
 
 
-def _grace(ages: Ages, *, known_dead: bool) -> float:
+def _grace(ages: Ages) -> float:
     """How long to watch an absence. It shortens once the server has been in place for as long."""
     if ages.get("promoted", FAILOVER_SECONDS) < FAILOVER_SECONDS:
         return FAILOVER_SECONDS
     if ages["started"] < RESTART_SECONDS:
         return RESTART_SECONDS
-    return 0.0 if known_dead else GRACE_SECONDS
+    return GRACE_SECONDS
 
 
 class Subscription:

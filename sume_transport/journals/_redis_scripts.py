@@ -5,6 +5,7 @@ sume:record:<id>   a hash: the record's JSON, its revision, and where it is inde
 sume:open:<label>  an index of the records with this label
 sume:job:<job id>  an index of the records of this job
 sume:deadlines     an index of all records, by when they expire on the server's clock
+sume:owners        those who have had a labelled record, scored by its deadline
 sume:migration     how far the search for keys with a TTL has come
 sume:primary       which server was last promoted, and when we first saw that
 sume:owner:<name>  a channel, to which that owner subscribes while it lives
@@ -20,15 +21,16 @@ Each script takes one JSON document, and gives one.
 """
 
 from ._protocol import FORMAT
+from ._rows import NO_OWNER
 
 CHANNEL = "sume:owner:"
 REFUSED = "SUME "  # starts an error that a script has worded in full
 
 _PRELUDE = f"""
-local FORMAT, CHANNEL, REFUSED = '{FORMAT}', '{CHANNEL}', '{REFUSED}'
+local FORMAT, CHANNEL, NO_OWNER, REFUSED = '{FORMAT}', '{CHANNEL}', '{NO_OWNER}', '{REFUSED}'
 """
 _PRELUDE += """
-local RECORD, DEADLINES = 'sume:record:', 'sume:deadlines'
+local RECORD, DEADLINES, OWNERS = 'sume:record:', 'sume:deadlines', 'sume:owners'
 local INDEXES = {label = 'sume:open:', job = 'sume:job:'}
 local request, resent = cjson.decode(ARGV[1]), ARGV[2] == 'resent'
 
@@ -184,6 +186,10 @@ local function add(id, new)
   redis.call('HSET', key, 'json', new.json, 'revision', new.revision, 'entry', new.entry,
     'deadline', deadline)
   redis.call('ZADD', DEADLINES, 0, deadline)
+  local owner = new.entry:match('^[^|]*')
+  if new.label and owner ~= NO_OWNER then
+    redis.call('ZADD', OWNERS, 'GT', now + new.lifetime, owner)
+  end
   for field, prefix in pairs(INDEXES) do
     if new[field] then
       redis.call('HSET', key, field, new[field])
@@ -199,6 +205,10 @@ local function purge(limit)
     -- Unless 0.1.0 has written the record since.
     if fields(id, 'deadline')[1] == deadline then remove(id) end
     redis.call('ZREM', DEADLINES, deadline)
+  end
+  local sample = redis.call('ZRANDMEMBER', OWNERS, 3, 'WITHSCORES')
+  for at = 1, #sample, 2 do
+    if tonumber(sample[at + 1]) < now then redis.call('ZREM', OWNERS, sample[at]) end
   end
 end
 
@@ -277,5 +287,12 @@ for _, owner in ipairs(request) do
   if not subscribed(owner) then table.insert(absent, owner) end
 end
 return cjson.encode({absent = absent, ages = ages()})
+"""
+)
+
+SOME_OWNERS = (
+    _PRELUDE
+    + """
+return cjson.encode(redis.call('ZRANDMEMBER', OWNERS, request))
 """
 )

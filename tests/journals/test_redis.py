@@ -82,7 +82,7 @@ def test_a_lifetime_does_not_depend_on_our_clock(journal, skew):
 
 
 def test_an_expired_record_leaves_nothing_behind(empty_redis, journal):
-    add(journal, job_id="job_1", expires=time.time() + 0.02)
+    add(journal, job_id="job_1", owner=STRANGER, expires=time.time() + 0.02)
 
     def all_gone():
         write_and_delete(journal)
@@ -137,21 +137,20 @@ def test_a_backlog_of_expired_records_slows_only_the_first_claim(empty_redis, jo
     assert calls(empty_redis.client).total() < 10
 
 
-@pytest.mark.parametrize("first_question", ["orphans", "living"])
-def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, first_question):
+@pytest.mark.parametrize("asked", ["for orphans", "who is living", "one by one"])
+def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, asked):
     monkeypatch.setattr(_redis_owners, "RESTART_SECONDS", 0)
     monkeypatch.setattr(_redis_owners, "VERDICT_SECONDS", 600)
     left_open = add_all(journal, [record(owner=f"{number:016x}") for number in range(40)])
     owners = [each.owner for each in left_open]
+    questions = {"for orphans": [], "who is living": [owners], "one by one": list(zip(owners))}
     empty_redis.client.config_resetstat()
 
-    if first_question == "living":
-        assert journal.living(owners) == set()
+    assert not any(journal.living(some) for some in questions[asked])
     assert set(orphans(journal)) == set(left_open)
-    assert journal.living(owners) == set()
 
-    polls_in_a_grace = _redis_owners.GRACE_SECONDS / _redis_owners.POLL_SECONDS
-    assert 3 <= calls(empty_redis.client)["evalsha"] <= polls_in_a_grace + 6
+    polls = calls(empty_redis.client)["evalsha"] - len(questions[asked])
+    assert 3 < polls <= _redis_owners.GRACE_SECONDS / _redis_owners.POLL_SECONDS + 8
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from sume_transport.journals._open import open_journal
 from tests.redis_server import RedisServer, free_port
 
 from .actions import add, claim, eventually, take_over
+from .permissions import ACL
 
 SERVICE = "keys"
 
@@ -73,7 +74,7 @@ def test_a_mistake_in_the_url_is_named(servers):
 
 
 def test_the_sentinels_and_the_primary_may_each_have_a_password(servers):
-    servers.primary.client.execute_command("ACL SETUSER sume on >hunter2 ~sume:* &sume:* +@all")
+    servers.primary.client.execute_command(f"ACL SETUSER sume on >hunter2 {ACL}")
     servers.sentinel.client.execute_command("ACL SETUSER default resetpass >hunter3")
     url = servers.url.replace("://", "://sume:hunter2@")
     assert claim(open_journal(f"{url}?sentinel_password=hunter3"))
