@@ -1,6 +1,6 @@
 """One line makes an httpx client safe for Sume: `client = sume_transport.enable(client)`."""
 
-from ._calls.call import CallInfo
+from ._calls.outcome import CallInfo
 from ._errors.kinds import (
     APIError,
     IdempotencyConflict,
@@ -17,7 +17,7 @@ from ._errors.kinds import (
 from ._httpx.attach import enable, install, uninstall
 from ._httpx.jobs import run, run_async, wait, wait_async
 from ._httpx.transports import AsyncSumeTransport, SumeTransport
-from ._keys.identity import operation
+from ._keys.names import operation
 from ._pending import OpenKey, pending
 from ._redaction.text import redact
 from ._sume.advice import next_step

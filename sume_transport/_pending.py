@@ -3,8 +3,15 @@
 from dataclasses import dataclass
 
 from ._calls import process
+from ._calls.patience import Patience
+from ._flow.drivers import drive
+from ._keys import lifecycle
+from ._keys.entries import Entry, Listing, Report
+from ._keys.lifecycle import Cause, Event, Stage
 from .journals import Record, State
 from .journals._open import Where, missing_file, open_journal
+
+LONGEST_WAIT = 600.0  # seconds for the journal to answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,23 +30,40 @@ class OpenKey:
 
 
 def pending(journal: Where = None) -> list[OpenKey]:
-    """The open keys of a journal, oldest first. It changes nothing."""
-    here = process.current()
-    if here.journal is None and missing_file(journal):
+    """The open keys of a journal, oldest first. It changes nothing.
+
+    `journal` is as for `enable`. Raises `JournalError` if it cannot be read.
+    """
+    if process.current().journal is None and missing_file(journal):
         return []
-    keys = here.keys(open_journal(journal))
-    return [_open_key(record, here.clock.now()) for record in keys.clerk.do(keys.open)]
+    return [_open_key(record, state) for record, state in _pending_records(journal)]
 
 
 def forget(key: str, journal: Where = None) -> list[OpenKey]:
     """Close a key, so that no submit takes it over. Gives what was closed."""
+    closed = []
+    for record, state in _pending_records(journal):
+        if record.key == key:
+            cause = Cause(Event.FORGOTTEN, process.current().new_caller())
+            _commit(journal, Report(cause, record_id=record.id))
+            closed.append(_open_key(record, state))
+    return closed
+
+
+def _pending_records(journal: Where) -> list[tuple[Record, Stage]]:
+    listing = Listing()
+    _commit(journal, listing)
+    records = [(record, state) for record, state in listing.records if lifecycle.is_pending(state)]
+    return sorted(records, key=lambda pair: pair[0].created)
+
+
+def _commit(journal: Where, entry: Entry) -> None:
     here = process.current()
-    keys = here.keys(open_journal(journal))
-    records = [record for record in keys.clerk.do(keys.open) if record.key == key]
-    keys.clerk.do(lambda: keys.close(records))
-    return [_open_key(record, here.clock.now()) for record in records]
+    patience = Patience(LONGEST_WAIT, here.clock)
+    drive(patience.commit(here.writer(open_journal(journal)), entry), here.clock)
 
 
-def _open_key(record: Record, now: float) -> OpenKey:
-    shared = {name: getattr(record, name) for name in OpenKey.__slots__ if name != "age"}
-    return OpenKey(age=max(0.0, now - record.created), **shared)
+def _open_key(record: Record, state: Stage) -> OpenKey:
+    fields = {name: getattr(record, name) for name in OpenKey.__slots__ if name != "age"}
+    age = max(0.0, process.current().clock.now() - record.created)
+    return OpenKey(**{**fields, "age": age, "state": state})

@@ -1,13 +1,17 @@
-"""One call: its attempts, and the waits between them."""
+"""One call: its attempts, and the waits between them.
 
+`pacing` says when an attempt may leave, and `rules` whether its answer is worth another. A call
+also remembers whether any attempt may have been carried out unheard, for that decides what becomes
+of its key.
+"""
+
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import NamedTuple
 
-from .._errors import explain
-from .._errors.kinds import APIError, JobFailed
-from .._flow.steps import Flow, Lost, Pause, Result, Send
-from .._keys.lifecycle import Keys, Ticket
+from .._flow.steps import Flow, Lost, Result, Send, Wakeup
+from .._keys.entries import Claim
+from .._keys.writer import Writer
 from .._retries.pacing import Hold, Turn
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .._settings import Settings
@@ -15,17 +19,20 @@ from .._sume import synthetic_replies
 from .._sume.replies import Job, Reply
 from .._sume.routes import Route, is_read
 from .._telemetry import Trace
+from .outcome import Outcome
+from .patience import LAST_CHANCE, Patience
 from .process import Process
 
 QUEUE_HINT = 2.0  # seconds, if a full queue gives none
 SHORTEST_HINT = 0.1
-LAST_CHANCE = 1.0  # seconds for a request that wait or run makes as its time runs out
 
 _OUT_OF_TIME = {
     "rate_limited": "Sume's rate limit would not let this request go within max_wait",
     "queue_full": "Sume's job queue had no place for this request within max_wait",
     "first_reply": "Sume had answered none of the submits ahead of this one within max_wait",
 }
+
+StillNeeded = Callable[[], Flow[bool]]
 
 
 class Target(NamedTuple):
@@ -40,34 +47,17 @@ class Target(NamedTuple):
     resendable: bool = True
     query: bytes = b""
     callers_key: str | None = None
-    source: object = None  # equal for two sends of one request object
-
-
-@dataclass(frozen=True, slots=True)
-class CallInfo:
-    """What a call came to, found at `response.extensions["sume"]`."""
-
-    idempotency_key: str | None
-    request_id: str | None
-    job_id: str | None
-    attempts: int
-    replayed: bool
-    usd: Decimal | None
-
-
-class Outcome(NamedTuple):
-    result: Result
-    info: CallInfo | None = None
-    job: Job | None = None
-    failure: JobFailed | None = None
-    error: APIError | None = None  # what raise_for_status() raises
+    # Who is sending it. Two requests have one in common if the second only renews the credential.
+    senders: Callable[[], Collection[object]] = tuple
 
 
 @dataclass(slots=True)
 class Watch:
     """Passes between `wait` or `run` and the calls that it makes."""
 
-    ticket: Ticket | None = None
+    caller: str
+    claim: Claim | None = None  # of its last submit that was accepted
+    job_id: str | None = None
     outcome: Outcome | None = None
     quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
@@ -78,113 +68,87 @@ class Call:
         target: Target,
         settings: Settings,
         process: Process,
-        keys: Keys,
+        writer: Writer,
         trace: Trace,
         watch: Watch | None = None,
     ) -> None:
         self.target = target
         self.settings = settings
         self.process = process
-        self.keys = keys
+        self.writer = writer
         self.trace = trace
         self.watch = watch
         self.clock = process.clock
+        self.patience = Patience(settings.max_wait, process.clock)
         self.pacer = process.pacer(target.origin, target.credential)
         self.resendable = target.resendable
         self.attempts = 0
         self.unsure = False  # an attempt may have been carried out, and we never heard how
         self.verdict = FINAL  # on the last attempt
-        self._deadline = self.clock.monotonic() + settings.max_wait
         self.pacer.budget.earn(RetryBudget.FOR_A_CALL)
 
-    @property
-    def left(self) -> float:
-        return self._deadline - self.clock.monotonic()
+    def send(self) -> Flow[Result]:
+        """Send the caller's request, which needs no key."""
+        return self._exchange(Send(self.target.route), self.settings.max_attempts)  # type: ignore[return-value]
 
-    def send(
-        self, key: str | None = None, *, key_used: bool = False, needs_place: bool = False
-    ) -> Flow[Result]:
+    def send_key(self, key: str, *, used: bool, still_needed: StillNeeded) -> Flow[Result | None]:
+        """Send the caller's submit. Gives None if `still_needed` says no before some attempt.
+
+        `used`: an earlier request with this key may have reached Sume.
+        """
         send = Send(self.target.route, key)
-        return self._exchange(
-            send, self.settings.max_attempts, key_used=key_used, needs_place=needs_place
-        )
+        return self._exchange(send, self.settings.max_attempts, used, still_needed)
 
     def read_job(self, job_id: str, *, attempts: int = 1) -> Flow[Result]:
-        return self._exchange(Send(Route("job", True, job_id), aside=True), attempts)
+        return self.read(Route("job", True, job_id), f"/v1/jobs/{job_id}", attempts)
+
+    def read(self, route: Route, path: str, attempts: int) -> Flow[Result]:
+        """A read of our own, with the caller's credential."""
+        return self._exchange(Send(route, internal_read=path), attempts)  # type: ignore[return-value]
 
     def with_reason(self, job: Job | None) -> Flow[Job | None]:
         """The job, read again if it has failed with no reason given."""
-        asks = self.target.route.shows_failure and not self.watch  # wait makes that read itself
-        if asks and job and job.id and job.failed and not job.error:
-            fuller = job_in((yield from self.read_job(job.id)))
-            return fuller if fuller and fuller.failed else job
-        return job
-
-    def conclude(
-        self, result: Result, job: Job | None, key: str | None, note: str = "", named: bool = False
-    ) -> Outcome:
-        """Say what the call came to, to the caller and to the trace."""
-        route = self.target.route
-        job_id = job.id if job else route.job_id
-        known = self.process.jobs.get(job_id) if job_id else None
-        record = known.record if known else None
-        key = key or (record.key if record else None)
-        trace = self.trace
-        if trace.recording:
-            trace.describe(job_id=job_id, idempotency_key=key, attempts=self.attempts)
-            trace.link(record.trace if record and not route.paid else None)
-        if isinstance(result, Lost):
-            if note:
-                result.error.add_note(note)
-            may_double = self.unsure and not route.repeatable
-            trace.fail(result.error, "poll_first" if may_double else "retry_later")
-            return Outcome(result)
-
-        info = CallInfo(key, result.request_id, job_id, self.attempts, result.replayed, result.usd)
-        if trace.recording:
-            status, replayed = job and job.status, info.replayed or None
-            trace.describe(request_id=info.request_id, job_status=status, replayed=replayed)
-        failure = error = None
-        # With no reason given, wait reads the job next, and that call reports it.
-        if job and job.failed and route.shows_failure and (job.error or not self.watch):
-            failure = explain.job_failed(job, result, self.process.ids_of(job_id))
-            if known and not known.counted:
-                known.counted = True
-                trace.count_failure(job)
-        if not result.ok:
-            now = self.clock.now()
-            error = explain.api_error(result, now, route, key=key, named=named, unsure=self.unsure)
-            if note:
-                error.add_note(note)
-        is_fault = result.status >= 400 and result.code != "job_not_completed"
-        if problem := failure or (error if is_fault else None):
-            trace.fail(problem)
-        return Outcome(result, info, job, failure, error)
+        if not (job and job.id and job.failed) or job.error:
+            return job
+        if self.watch or not self.target.route.shows_failure:  # wait makes that read itself
+            return job
+        fuller = job_in((yield from self.read_job(job.id)))
+        return fuller if fuller and fuller.failed else job
 
     def _exchange(
-        self, send: Send, attempts: int, *, key_used: bool = False, needs_place: bool = False
-    ) -> Flow[Result]:
-        write = not (send.aside or is_read(self.target.method))
-        turn = self.pacer.turn(write=write, lines_up=needs_place)
+        self,
+        send: Send,
+        attempts: int,
+        key_used: bool = False,
+        still_needed: StillNeeded | None = None,
+    ) -> Flow[Result | None]:
+        write = not (send.internal_read or is_read(self.target.method))
+        turn = self.pacer.turn(write=write, lines_up=send.route.paid)
         result: Result | None = None
         verdict, resends, retries = FINAL, 0, 0
         try:
             while True:
-                if (hold := self.pacer.ask(turn)) and (hold := (yield from self._wait(turn, hold))):
+                hold = self.pacer.ask(turn)
+                if hold:
+                    hold = yield from self._wait_for_turn(turn, hold)
+                if hold:
                     return result or _not_sent(hold, self.clock.monotonic())
+                if still_needed and not (yield from still_needed()):
+                    return None
                 if result:
                     self.trace.retried(reason_for(result, verdict))
                 result, verdict = yield from self._attempt(send, resends, key_used)
                 resends += 1
-                wait = self._learn(turn, result, verdict, retries)
-                may_resend = send.aside or self.resendable
-                if wait is None or not may_resend or (verdict.unsure and not send.route.repeatable):
+                wait = self._tell_pacer(turn, result, verdict, retries)
+                if wait is None or not self._may_resend(send, verdict):
                     return result
-                retries += verdict.retry is not Retry.WITH_ROOM
+                if verdict.retry is not Retry.WITH_ROOM:  # a full queue uses no attempt
+                    retries += 1
                 if retries >= attempts:
                     return result
                 if verdict.retry is Retry.WITH_BACKOFF:
-                    yield from traced_pause(self.trace, reason_for(result, verdict), wait)
+                    reason = reason_for(result, verdict)
+                    yield from self.patience.traced_sleep(self.trace, reason, wait)
                     # Paid after the pause, by when others' successes show if the outage is over.
                     if not self.pacer.budget.spend():
                         self.trace.describe(gave_up="retry_budget")
@@ -192,17 +156,22 @@ class Call:
         finally:
             self.pacer.leave(turn)
 
+    def _may_resend(self, send: Send, verdict: Verdict) -> bool:
+        if verdict.unsure and not send.route.repeatable:
+            return False
+        return self.resendable or send.internal_read is not None
+
     def _attempt(self, send: Send, resends: int, key_used: bool) -> Flow[tuple[Result, Verdict]]:
         target, was_unsure = self.target, self.unsure
-        method, path = target.method, target.path
-        if send.aside:
-            method, path = "GET", f"/v1/jobs/{send.route.job_id}"
+        if send.internal_read:
+            method, path = "GET", send.internal_read.partition("?")[0]
         else:
+            method, path = target.method, target.path
             self.attempts += 1
             self.unsure = True  # until we hear otherwise
         attempt = self.trace.attempt(method, target.root, path, resends, send.route.transfer)
         send.headers = attempt.headers
-        send.time_limit = max(self.left, LAST_CHANCE) if self.watch else None
+        send.time_limit = max(self.patience.left, LAST_CHANCE) if self.watch else None
         began = self.clock.monotonic()
         try:
             result: Result = yield send
@@ -212,19 +181,23 @@ class Call:
         ending = result.error if isinstance(result, Lost) else result
         attempt.end(self.clock.monotonic() - began, ending)
         verdict = judge(result, paid=send.route.paid, key_used=key_used or was_unsure)
-        if not send.aside:
-            self.verdict, self.unsure = verdict, was_unsure or verdict.unsure
+        if not send.internal_read:
+            self.verdict = verdict
+            self.unsure = was_unsure or verdict.unsure
         return result, verdict
 
-    def _learn(self, turn: Turn, result: Result, verdict: Verdict, retries: int) -> float | None:
-        """Tell the pacer. Gives the seconds until the next attempt, or None if there is none."""
+    def _tell_pacer(
+        self, turn: Turn, result: Result, verdict: Verdict, retries: int
+    ) -> float | None:
+        """Gives the seconds until the next attempt, or None if there is none."""
         if isinstance(result, Reply) and not verdict.retry:
             self.pacer.answered(turn, result, None, 0)
             return None
         hint = None if isinstance(result, Lost) else result.retry_after(self.clock.now())
         if hint and self.watch and not turn.write:
             self.watch.quiet_until = self.clock.monotonic() + hint
-        wait = delay(retries, hint, self.left, self.process.random.random())
+        left = self.patience.left
+        wait = delay(retries, hint, left, self.process.random.random())
         if verdict.retry is Retry.WITH_ROOM:  # the line decides: one of our jobs may end sooner
             wait = max(hint or QUEUE_HINT, SHORTEST_HINT)
         if isinstance(result, Lost):
@@ -232,26 +205,24 @@ class Call:
         else:
             hold = min(wait or hint or 0, self.settings.max_wait)
             self.pacer.answered(turn, result, verdict.retry, hold)
-        return wait if wait and self.left > 0 else None
+        return wait if wait and left else None
 
-    def _wait(self, turn: Turn, hold: Hold | None) -> Flow[Hold | None]:
+    def _wait_for_turn(self, turn: Turn, hold: Hold | None) -> Flow[Hold | None]:
         """Wait for the pacer's leave. Gives the hold that time ran out on, if it did."""
+        patience = self.patience
         while hold:
-            with self.trace.waiting(reason := hold.reason):
+            reason = hold.reason
+            with self.trace.waiting(reason):
                 while hold and hold.reason == reason:
-                    if self.left <= 0 or (hold.certain and hold.until > self._deadline):
+                    if not patience.left or (hold.certain and hold.until > patience.deadline):
                         return hold
-                    seconds = min(hold.until, self._deadline) - self.clock.monotonic()
-                    yield Pause(max(seconds, 0), turn.bell, hold.on_others)
-                    if self.left <= 0:
+                    seconds = max(0, min(hold.until, patience.deadline) - self.clock.monotonic())
+                    wait = patience.wait_for_others if hold.on_others else patience.sleep
+                    yield from wait(reason, seconds, turn.wakeup or Wakeup())
+                    if not patience.left:
                         return hold
                     hold = self.pacer.ask(turn)
         return None
-
-
-def traced_pause(trace: Trace, reason: str, seconds: float) -> Flow[None]:
-    with trace.waiting(reason):
-        yield Pause(seconds)
 
 
 def job_in(result: Result) -> Job | None:

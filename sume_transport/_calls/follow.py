@@ -1,18 +1,24 @@
 """`wait` and `run`: following a job to its end, and trying again where that is worth it."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 from .._errors import explain
-from .._errors.kinds import JobCanceled, JobFailed, SumeError, with_response
+from .._errors.kinds import JobCanceled, JobFailed, SumeError
 from .._flow.steps import Ask, Flow, Lost, Notify, Pause
-from .._keys.lifecycle import Keys, Ticket, state_after
+from .._keys.entries import Report
+from .._keys.lifecycle import Cause, Event
+from .._keys.writer import Writer
 from .._retries.rules import judge
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
 from .._sume.replies import Job, Reply
 from .._telemetry import Trace
-from ..journals import State
-from .call import Outcome, Watch, traced_pause
+from .call import Watch
+from .outcome import Outcome, delivery_of
+from .patience import Patience
 from .process import KnownJob, Process
+
+WithResponse = Callable[[Any, Any], Any]  # an adapter's way to give one of our errors its response
 
 USUAL_POLL = 2.0  # seconds, as are the rest; for when Sume gives no hint
 SHORTEST_POLL = 0.05
@@ -24,24 +30,30 @@ FIRST_SLOW_RESUBMIT = 30.0
 
 class Follower:
     def __init__(
-        self, process: Process, keys: Keys, trace: Trace, timeout: float, *, resume: bool
+        self,
+        process: Process,
+        writer: Writer,
+        trace: Trace,
+        timeout: float,
+        with_response: WithResponse,
+        *,
+        resume: bool,
     ) -> None:
-        self.watch = Watch()
+        self.watch = Watch(process.new_caller())
         self._process = process
-        self._keys = keys
+        self._writer = writer
         self._trace = trace
         self._timeout = timeout
+        self._with_response = with_response
         self._resume = resume
         self._clock = process.clock
-        self._deadline = self._clock.monotonic() + timeout
+        self._patience = Patience(timeout, process.clock)
         self._status: str | None = None
-        self._job_id: str | None = None
-        self._failed: Job | None = None
-        self._confirmed = False
-        self._released: list[Ticket] = []
+        self._ended: Job | None = None  # the job, once it is believed to have ended
+        self._confirmed = False  # a timeout has stood for all of SECOND_LOOKS
 
     def wait(self, job_id: str) -> Flow[Job]:
-        self._job_id = job_id
+        self.watch.job_id = job_id
         return self._watching(self._wait(job_id))
 
     def run(self, resubmits: int) -> Flow[Job]:
@@ -49,54 +61,51 @@ class Follower:
 
     @property
     def _left(self) -> float:
-        return max(0.0, self._deadline - self._clock.monotonic())
+        return self._patience.left
+
+    # What the journal is told
 
     def _watching(self, flow: Flow[Job]) -> Flow[Job]:
-        try:
-            yield from self._process.begin_waiting()
-            job = yield from flow
-        except BaseException as error:
-            yield from self._let_go(self._state_after(error), error)
-            raise
-        yield from self._let_go("closed")
-        return job
-
-    def _let_go(self, state: State, unwinding: BaseException | None = None) -> Flow[None]:
         """The key closes only if the caller gets to hear how the job ended."""
-        clerk = self._keys.clerk
         try:
-            clerk.owe(partial(self._stop_watching, state))
-            yield from clerk.flush(unwinding)
-        except BaseException as error:
-            clerk.owe(partial(self._stop_watching, "abandoned"))
-            yield from clerk.flush(error)
+            yield from self._patience.see_through(self._process.begin_waiting())
+            try:
+                job = yield from flow
+            except Exception as error:
+                failure = error
+            else:
+                yield from self._tell(Event.ENDED)
+                return job
+            yield from self._tell(self._event_for(failure))
+        except BaseException:  # a cancellation or Ctrl-C waits for nothing
+            self._writer.enqueue(self._report(Event.WAIT_CUT_SHORT))
             raise
+        raise failure
 
-    def _state_after(self, error: BaseException) -> State:
-        if not (isinstance(error, SumeError) and error.job_id and error.job_id == self._job_id):
-            return "abandoned"
+    def _event_for(self, error: Exception) -> Event:
+        job_id = self.watch.job_id
+        if not (job_id and isinstance(error, SumeError) and error.job_id == job_id):
+            return Event.WAIT_CUT_SHORT
         if not self._resume or isinstance(error, JobCanceled):
-            return "closed"
-        return state_after(self._failed) if self._failed else "abandoned"
+            return Event.ENDED
+        return delivery_of(self._ended) if self._ended else Event.WAIT_CUT_SHORT
 
-    def _stop_watching(self, state: State) -> None:
-        ticket = self.watch.ticket
-        job_id = ticket.stored.job_id if ticket and ticket.stored else self._job_id
-        if self._released:
-            self._keys.settle(self._released[-1], state)
-        elif job_id:
-            self._keys.stop_watching(job_id, state, self._released)
-        elif ticket:  # a result with no job
-            self._keys.settle(ticket, state)
+    def _tell(self, event: Event) -> Flow[None]:
+        return self._patience.tell(self._writer, self._report(event))
+
+    def _report(self, event: Event) -> Report:
+        watch = self.watch
+        cause = Cause(event, watch.caller)
+        return Report(cause, job_id=watch.job_id) if watch.job_id else Report(cause, watch.claim)
+
+    # Following
 
     def _wait(self, job_id: str) -> Flow[Job]:
         known = self._process.jobs.ensure(job_id, KnownJob)
-
-        def take_up() -> None:
-            known.record = self._keys.watch(job_id) or known.record
-
-        self._keys.clerk.owe(take_up)
-        yield from self._keys.clerk.flush()
+        known.reported = None
+        started = self._report(Event.WAIT_STARTED)
+        yield from self._patience.tell(self._writer, started)
+        known.record = started.record or known.record
         self._trace.link(known.record.trace if known.record else None)
         yield from self._pause_until(known.poll_at)
         return (yield from self._follow(job_id, None))
@@ -114,24 +123,24 @@ class Follower:
                     raise
                 reason = str(failure.action)
             jitter = self._process.random.random() * min(pause, self._left - pause) / 4
-            yield from traced_pause(self._trace, reason, pause + jitter)
+            yield from self._patience.traced_sleep(self._trace, reason, pause + jitter)
             self._trace.describe(resubmits=done + 1)
         return (yield from self._submit_and_follow())
 
     def _worth_a_retry(self) -> bool:
-        job = self._failed
+        job = self._ended
         return bool(job and job.action in WORTH_A_RETRY and self._confirmed and not job.charged)
 
     def _submit_and_follow(self) -> Flow[Job]:
-        self._failed = None
+        self._ended = None
         outcome: Outcome = yield Ask(None, self._left)
         reply, job = outcome.result, outcome.job
         if isinstance(reply, Lost) or (job is None and outcome.error):
-            raise _error_of(outcome)
+            raise self._error_of(outcome)
         key = outcome.info.idempotency_key if outcome.info else None
         if job is None or job.id is None:
             return finished_without_job(reply, key)
-        self._job_id = job.id
+        self.watch.job_id = job.id
         self._trace.describe(idempotency_key=key)
         yield from self._pause_until(self.watch.quiet_until)
         return (yield from self._follow(job.id, reply))
@@ -146,11 +155,13 @@ class Follower:
             shown = reply
         yield from self._notify(job)
         self._trace.describe(job_status=job.status)
+        self._ended = job
         if job.failed:
-            self._failed = job
             raise (yield from self._failure(job_id, job, reply))
         if job.status == "canceled":
             raise explain.job_canceled(reply, self._process.ids_of(job_id))
+        if job.status != "completed":
+            raise explain.unknown_end(job, reply, self._process.ids_of(job_id))
         return job
 
     def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[Job, Reply]]:
@@ -161,7 +172,8 @@ class Follower:
             job = outcome.job
             if job and job.ended and not job.tells_its_end:
                 outcome = yield from self._read(path)
-            reply, job = outcome.result, outcome.job
+                job = outcome.job and outcome.job.known_to_have_ended()
+            reply = outcome.result
             if job and job.ended and isinstance(reply, Reply):
                 return job, reply
             if job:
@@ -185,10 +197,11 @@ class Follower:
             return job, reply
         floor = 0.0
         for usual in SECOND_LOOKS:
-            if (pause := max(usual, floor)) > self._left:
+            pause = max(usual, floor)
+            if pause > self._left:
                 self._confirmed = False
                 break
-            yield from traced_pause(self._trace, "confirm_failure", pause)
+            yield from self._patience.traced_sleep(self._trace, "confirm_failure", pause)
             outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}", self._left)
             self._confirmed, floor = outcome.job is not None, self._floor(outcome)
             if outcome.job and isinstance(outcome.result, Reply):
@@ -202,7 +215,7 @@ class Follower:
         outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
-        return with_response(failure, reply.response) if reply.response else failure
+        return self._with_response(failure, reply.response) if reply.response else failure
 
     def _read(self, path: str) -> Flow[Outcome]:
         """Read the job. Trouble that may pass is given back; a final refusal is raised."""
@@ -210,11 +223,17 @@ class Follower:
         if outcome.error and not outcome.job:
             verdict = judge(outcome.result, paid=False, key_used=False)
             if not (verdict.retry or verdict.unsure):
-                raise _error_of(outcome)
+                raise self._error_of(outcome)
         return outcome
 
+    def _error_of(self, outcome: Outcome) -> Any:
+        if isinstance(outcome.result, Lost):
+            return outcome.result.error
+        return self._with_response(outcome.error, outcome.result.response)
+
     def _pause_until(self, moment: float) -> Flow[None]:
-        if (early := min(moment - self._clock.monotonic(), self._left)) > 0:
+        early = min(moment - self._clock.monotonic(), self._left)
+        if early > 0:
             yield Pause(early)
 
     def _floor(self, outcome: Outcome) -> float:
@@ -232,10 +251,3 @@ def finished_without_job(reply: Reply, key: str | None) -> Job:
     if not reply.is_result:
         raise explain.unreadable_submit(reply, key)
     return Job(None, "completed", reply.data or reply.body)
-
-
-def _error_of(outcome: Outcome) -> Exception:
-    if isinstance(outcome.result, Lost):
-        return outcome.result.error
-    assert outcome.error
-    return with_response(outcome.error, outcome.result.response)

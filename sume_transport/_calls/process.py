@@ -6,12 +6,22 @@ from dataclasses import dataclass
 from random import Random, SystemRandom
 
 from .._flow.clock import Clock
-from .._flow.steps import Flow
-from .._keys.lifecycle import Keys
+from .._flow.drivers import drive
+from .._flow.steps import Flow, Pause
+from .._keys.batch import Author
+from .._keys.entries import Entry, Lookup, Waiting
+from .._keys.lifecycle import Event
+from .._keys.writer import Writer
 from .._log import logger
-from .._recent import Recent
+from .._recent import Expiring, Recent
 from .._retries.pacing import Pacer
-from ..journals import Journal, Record, State
+from ..journals import Record
+from ..journals._protocol import BatchJournal, Journal
+from ..journals._unbatched import batched
+
+Store = Journal | BatchJournal
+
+LAST_WRITES = 10.0  # seconds that an exit waits for a journal
 
 
 @dataclass(slots=True)
@@ -19,47 +29,46 @@ class KnownJob:
     """What this process remembers of a job, so that a poll need not ask the journal."""
 
     record: Record | None = None
+    submit_request_id: str | None = None
     pacer: Pacer | None = None  # set if we submitted it
     poll_at: float = 0.0  # when its submit's reply asked for the first poll
-    unfinished_reads: int = 0
-    reported: State | None = None  # what the journal last heard of it from us
-    held_elsewhere: bool = False  # by another living process, which may yet die
-    unheard: Record | None = None  # closed, though the caller who was waiting has no result yet
+    reported: Event | None = None  # what the journal need not be told again
     counted: bool = False  # its failure is in the metrics
-
-    @property
-    def needs_no_news(self) -> bool:
-        """One more read of it, unfinished, would change nothing."""
-        waiting = self.unfinished_reads >= 2 and self.reported == "accepted"
-        return waiting and not (self.held_elsewhere or self.unheard)
 
 
 class Process:
+    writer_type = Writer
+
     def __init__(
-        self,
-        clock: Clock | None = None,
-        random: Random | None = None,
-        journal: Journal | None = None,
+        self, clock: Clock | None = None, random: Random | None = None, journal: Store | None = None
     ) -> None:
         self.clock = clock or Clock()
         self.random = random or SystemRandom()  # a seeded application must not repeat its keys
         self.journal = journal  # if set, stands in for every transport's own
+        self.waiting = False  # it has shown that it waits for its jobs
         self.jobs: Recent[str, KnownJob] = Recent(10_000)
+        self.read_once: Expiring[str, bool] = Expiring(self.clock.monotonic)  # until it is waiting
         self.upload_urls: Recent[str, None] = Recent(10_000)
         self._pacers: Recent[tuple[str, str], Pacer] = Recent(1024)
-        self._keys: Recent[int, Keys] = Recent(256)
+        self._writers: dict[int, Writer] = {}  # by the id of the store, which each keeps alive
         self._warned: Recent[str, None] = Recent(256)
-        self._waiting = False
 
     def pacer(self, origin: str, credential: str) -> Pacer:
         return self._pacers.ensure((origin, credential), Pacer, self.clock)
 
-    def keys(self, journal: Journal) -> Keys:
+    def writer(self, journal: Store) -> Writer:
         store = journal if self.journal is None else self.journal
-        return self._keys.ensure(id(store), self._new_keys, store)
+        writer = self._writers.get(id(store))
+        if writer is None:
+            author = Author(self.new_caller(), self.waiting)
+            writer = self.writer_type(batched(store), self.clock, author)
+            writer = self._writers.setdefault(id(store), writer)
+            author.waiting = self.waiting  # in case it began meanwhile, and did not see this writer
+        return writer
 
-    def _new_keys(self, store: Journal) -> Keys:
-        return Keys(store, self.clock, self.random, waiting=self._waiting)
+    def new_caller(self) -> str:
+        """A name by which the journal can tell one call's writes from any other's."""
+        return f"{self.random.getrandbits(48):012x}"
 
     def ids_of(self, job_id: str | None) -> dict[str, str | None]:
         """The ids that an error about this job can give."""
@@ -69,21 +78,25 @@ class Process:
         return {
             "job_id": job_id,
             "idempotency_key": known.record.key,
-            "submit_request_id": known.record.request_id,
+            "submit_request_id": known.submit_request_id or known.record.request_id,
             "operation": known.record.operation,
         }
 
-    def begin_waiting(self) -> Flow[None]:
-        if not self._waiting:
-            self._waiting = True
-            for keys in self._keys.values():
-                keys.clerk.owe(keys.begin_waiting)
-            for keys in self._keys.values():
-                yield from keys.clerk.flush()
+    def begin_waiting(self) -> list[tuple[Writer, Entry]]:
+        """From now on, this process's death opens its keys. Gives the writes to wait for."""
+        if self.waiting:
+            return []
+        self.waiting = True
+        return [(writer, writer.enqueue(Waiting())) for writer in list(self._writers.values())]
 
     def catch_up(self) -> None:
-        for keys in self._keys.values():
-            keys.clerk.catch_up()
+        """Wait for what cancelled calls and an outage have left unwritten."""
+        drive(self._catch_up(), self.clock)
+
+    def _catch_up(self) -> Flow[None]:
+        for writer in list(self._writers.values()):
+            if writer.behind:
+                yield Pause(LAST_WRITES, writer.enqueue(Lookup()).done, on_others=True)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,150 +1,248 @@
-"""Offering a key to Sume, and judging what it brings back from an earlier call."""
+"""Getting the answer for a claimed key, without buying its job twice.
 
-from typing import NamedTuple
+Sume may forget a key, ignore it on some routes, tie it to a credential, or run a failed job again
+when it sees the key. So a key is sent only when nothing better can be done:
+
+1. If its job is known, the job is read. The key follows only if that job is gone, or refunded.
+2. If it may have a job that we never heard of, and Sume may not recognise it, the job is looked for
+   in the account's list.
+3. Otherwise it is sent, and Sume's answer may in turn name a job to read.
+
+A key is *spent* if it has cost nothing and can only ever bring back the same failure or 402. The
+submit then goes on with another.
+"""
+
+from typing import Any, NamedTuple
 
 from .._flow.steps import Flow, Lost, Result
-from .._keys.identity import Fingerprint, Submission
-from .._keys.lifecycle import Ticket
+from .._keys import lifecycle
+from .._keys.entries import Claim, Lookup, Report
+from .._keys.identity import Fingerprint, Submission, first_use_note
+from .._keys.lifecycle import Cause, Event
 from .._sume import synthetic_replies
 from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
 from .._sume.replies import Job, Reply
-from ..journals import Record
-from .call import Call, job_in, traced_pause
+from .._sume.routes import Route, list_page
+from .call import Call, job_in
 
-SURE_KEY_LIFETIME = 600.0  # seconds; the retries of one call count on as much
-SECOND_LOOK = 2.0  # seconds between two reads of a job that has timed out
+SURE_KEY_LIFETIME = 600.0  # seconds, as are the next two; for which Sume is trusted to keep a key
+CLOCK_MARGIN = 300.0  # by which its clock and ours may differ
+SECOND_LOOK = 2.0  # between two reads of a job that has timed out
+MOST_LISTED = 5000  # jobs that are searched for a key
 
 
 class Spent(NamedTuple):
-    """The key can only ever bring this answer back, and has cost nothing."""
-
-    answer: Result
+    answer: Result  # what the key brings back
 
 
-class Offer:
-    def __init__(self, call: Call, what: Submission, ticket: Ticket, *, renewed: bool) -> None:
+class Recovery:
+    def __init__(self, call: Call, what: Submission, claim: Claim, *, renewed: bool) -> None:
+        """`renewed`: this call has already replaced a spent key."""
+        assert claim.record
+        self.learned: dict[str, Any] = {}  # of the key's job; however the call ends, it is written
         self._call = call
         self._what = what
-        self._ticket = ticket
+        self._claim = claim
         self._renewed = renewed
-        self._any_body = bool(what.name and what.name.any_body)
+        self._key = claim.record.key
+        self._created = claim.record.created
+        self._inherited = lifecycle.was_sent(claim.previous_state)
+        self._unanswered = lifecycle.was_unanswered(claim.previous_state)
+        # Who has sent the key before this call, and with which requests.
+        earlier = claim.previous.fingerprint if claim.previous and self._inherited else ""
+        self._earlier = Fingerprint.parse(earlier)
+        self._job_id = claim.record.job_id
+        self._changed = not self._made_it(self._earlier.request)  # another request made that job
+        self._searched = False
+        self._refunded_job_id: str | None = None  # for which the key went again
 
-    @property
-    def _record(self) -> Record:
-        assert self._ticket.claimed
-        return self._ticket.claimed
+    def send_or_recover(self) -> Flow[Result | Spent]:
+        yield from self._search_if_in_doubt()
+        while True:
+            if self._job_id:
+                answer = yield from self._recover(self._job_id)
+                if answer:
+                    return answer
+                yield from self._forget_job()
+            used = self._inherited or self._claim.by_name
+            result = yield from self._call.send_key(
+                self._key, used=used, still_needed=self._search_if_in_doubt
+            )
+            if result:
+                return (yield from self._judge(result))
 
-    def make(self) -> Flow[Result | Spent]:
-        record, ticket = self._record, self._ticket
-        needs_place = record.job_id is None
-        callers_word_stands = ticket.kind == "callers" and self._sume_remembers()
-        if record.job_id and not callers_word_stands:  # sent blind, the key might buy another job
-            read = yield from self._read(record.job_id)
-            job = job_in(read)
-            if not (_missing(read) or (job and self._worth_sending(job))):
-                return (yield from self._answer_from(read, changed=self._changed()))
-            needs_place = job is None or job.failed
-        result = yield from self._call.send(
-            record.key,
-            key_used=ticket.inherited or ticket.kind in ("named", "callers"),
-            needs_place=needs_place,
-        )
-        if isinstance(result, Lost) or ticket.kind == "callers":
-            return result
-        if result.out_of_funds:
-            return (yield from self._after_no_funds(result))
-        if result.conflict:
-            return (yield from self._after_conflict(result))
-        return (yield from self._after_failure(result))
+    # A job that is known
 
-    def _after_no_funds(self, reply: Reply) -> Flow[Result | Spent]:
-        if self._call.unsure or not self._ticket.inherited:
-            return reply
-        if job_id := self._record.job_id:
-            read = yield from self._read(job_id)
-            if not _missing(read):
-                return (yield from self._answer_from(read, changed=self._changed()))
-        return Spent(reply) if self._may_be_spent() else reply
+    def _recover(self, job_id: str) -> Flow[Result | Spent | None]:
+        """The answer that a read of the job gives, or None if the key should be sent."""
+        read = yield from self._confirmed((yield from self._read(job_id)))
+        job = job_in(read)
+        if _is_gone(read):
+            return None
+        if job and job.failed and job.refunded and self._what.callers_key:
+            return None
+        if job and self._is_worth_replacing(job) and not self._changed:
+            self._refunded_job_id = job_id  # Sume asks for the same key, and may run it again
+            return None
+        return self._answer(read)
 
-    def _after_conflict(self, reply: Reply) -> Flow[Result | Spent]:
-        ours = self._what.name or self._ticket.inherited or self._call.unsure
-        if not (ours and reply.named_job_id):
-            return reply
-        sent = self._what.fingerprint  # only a name lets two different requests share a key
-        maker = sent.of_unknown_request() if self._what.name else sent
-        self._ticket.note_job(reply.named_job_id, maker)
-        read, changed = (yield from self._read(reply.named_job_id)), self._changed()
-        if not job_in(read) and (_missing(read) or (changed and not self._any_body)):
-            return reply
-        return (yield from self._answer_from(read, changed=changed, conflict=reply))
-
-    def _after_failure(self, reply: Reply) -> Flow[Result | Spent]:
-        job = reply.job
-        earlier = job and (reply.replayed or job.id == self._record.job_id)
-        if not (job and job.id and job.failed and earlier and self._may_be_spent()):
-            return reply
-        read = yield from self._call.read_job(job.id)  # a submit's reply never shows a refund
-        return (yield from self._answer_from(read, changed=False)) if job_in(read) else reply
-
-    def _answer_from(
-        self, read: Result, *, changed: bool, conflict: Reply | None = None
-    ) -> Flow[Result | Spent]:
-        """What Sume would answer, by a fresh read of the key's job."""
-        call, job = self._call, job_in(read)
-        if job and job.id and job.action == "poll_first" and self._spends(job, changed):
-            if call.left > 0:
-                yield from traced_pause(call.trace, "confirm_failure", min(SECOND_LOOK, call.left))
-            read = yield from self._read(job.id)
-            job = job_in(read)
-        if isinstance(read, Lost) or (read.status >= 400 and read.status != 404):
-            return read
-        if job is None:  # a 404 too, which a submit's caller would take for a wrong path
-            return synthetic_replies.unreadable_job(self._record.job_id)
-        answer = synthetic_replies.replay(read, call.target.root)
-        if changed and not self._any_body:
-            answer = conflict or synthetic_replies.conflict(job.id)
-        return Spent(answer) if self._spends(job, changed) else answer
+    def _forget_job(self) -> Flow[None]:
+        """The key may now buy another job. A rerun must not take the old one for its last."""
+        self._created = self._call.clock.now()
+        self._job_id, self._earlier, self._unanswered = None, Fingerprint.parse(""), False
+        self.learned.clear()
+        fingerprint = str(self._what.fingerprint)
+        facts = {"job_id": None, "created": self._created, "fingerprint": fingerprint}
+        report = Report(Cause(Event.RESENDING, self._claim.caller, facts), claim=self._claim)
+        yield from self._call.patience.commit(self._call.writer, report)
 
     def _read(self, job_id: str) -> Flow[Result]:
         return self._call.read_job(job_id, attempts=self._call.settings.max_attempts)
 
-    def _worth_sending(self, job: Job) -> bool:
-        """Sume's own answer is fuller than ours, but only some keys are safe to ask it with."""
-        if job.failed:  # Sume may run it again
-            return not job.billed
-        bound_to_conflict = self._any_body and self._changed()
-        return self._sume_remembers() and not bound_to_conflict
+    def _confirmed(self, read: Result) -> Flow[Result]:
+        """A timeout is not proof that the work was lost, so it is read again before we act."""
+        job, patience = job_in(read), self._call.patience
+        if not (job and job.id and job.action == "poll_first" and self._is_worth_replacing(job)):
+            return read
+        if patience.left:
+            pause = min(SECOND_LOOK, patience.left)
+            yield from patience.traced_sleep(self._call.trace, "confirm_failure", pause)
+        return (yield from self._read(job.id))
 
-    def _sume_remembers(self) -> bool:
-        call, record = self._call, self._record
-        return (
-            call.target.route.repeatable
-            and call.clock.now() < record.created + SURE_KEY_LIFETIME
-            and Fingerprint.parse(record.fingerprint).credential == call.target.credential
-        )
+    def _answer(self, read: Result, conflict: Reply | None = None) -> Result | Spent:
+        """What Sume would answer to the key, given a read of its job."""
+        if isinstance(read, Lost) or (read.status >= 400 and read.status != 404):
+            return read
+        job = read.job
+        if job is None:  # a 404 too, which a submit's caller would take for a wrong path
+            return synthetic_replies.unreadable_job(self._job_id)
+        if self._changed and not self._what.any_body:
+            answer = conflict or synthetic_replies.conflict(job.id)
+        else:
+            answer = synthetic_replies.replay(read, self._call.target.root)
+        return Spent(answer) if self._is_worth_replacing(job) else answer
 
-    def _changed(self) -> bool:
-        """False only if the key's job, should it have one, was made by this very request."""
-        what, record = self._what, self._record
-        if what.name is None or not what.whole:
-            return not what.whole
-        # Another machine may have used an operation's key, unless the journal has seen its job.
-        maker = Fingerprint.parse(record.fingerprint).request if record.job_id else None
-        return maker != what.fingerprint.request
+    # A job that may exist
 
+    def _search_if_in_doubt(self) -> Flow[bool]:
+        """Gives False if the search finds the key's job, so that the key must not be sent."""
+        may_have_job = self._unanswered or self._call.unsure
+        if self._job_id or self._searched or not may_have_job or self._sume_knows_the_key():
+            return True
+        self._searched = True
+        job_id = yield from self._search_list()
+        if job_id is None or not (yield from self._is_keys_first_request()):
+            return True
+        makers = self._earlier | self._what.fingerprint if self._call.unsure else self._earlier
+        self._learn_of(job_id, makers.request)
+        return False
+
+    def _sume_knows_the_key(self) -> bool:
+        target = self._call.target
+        recent = self._call.clock.now() < self._created + SURE_KEY_LIFETIME
+        same_credential = not self._unanswered or self._earlier.credential == target.credential
+        return target.route.repeatable and recent and same_credential
+
+    def _search_list(self) -> Flow[str | None]:
+        """The id of the newest job with our key. None too if the list cannot be had."""
+        call, cursor, seen = self._call, None, 0
+        while True:
+            path, attempts = list_page(cursor), call.settings.max_attempts
+            page = yield from call.read(Route("list", True), path, attempts)
+            jobs = page.listed_jobs if isinstance(page, Reply) else []
+            for job in jobs:
+                if job.raw.get("idempotency_key") == self._key:
+                    return job.id
+            if isinstance(page, Lost) or not (jobs and page.next_cursor):
+                return None
+            cursor, seen, oldest = page.next_cursor, seen + len(jobs), jobs[-1].created
+            far_enough = oldest is not None and oldest < self._created - CLOCK_MARGIN
+            if far_enough or seen >= MOST_LISTED or not call.patience.left:
+                return None
+
+    def _is_keys_first_request(self) -> Flow[bool]:
+        """A caller may have sent its own key with another body, whose job this would then be."""
+        if not self._what.callers_key:
+            return True
+        note_id = first_use_note(self._key, self._what.fingerprint)
+        lookup = yield from self._call.patience.ask(self._call.writer, Lookup([note_id]))
+        note = lookup.notes.get(note_id)
+        return note is not None and note.key == self._what.fingerprint.request
+
+    def _learn_of(self, job_id: str, maker: str) -> None:
+        """`maker` is the request that made it, as far as can be told. Only a name leaves doubt."""
+        fingerprint = self._what.fingerprint
+        if self._what.name:
+            fingerprint = fingerprint._replace(request=maker)
+        self._job_id = job_id
+        self._changed = not self._made_it(fingerprint.request)
+        self.learned.update(job_id=job_id, fingerprint=str(fingerprint))
+
+    def _made_it(self, maker: str) -> bool:
+        return self._what.whole and maker == self._what.fingerprint.request
+
+    # Sume's answer to the key
+
+    def _judge(self, result: Result) -> Flow[Result | Spent]:
+        if isinstance(result, Lost):
+            return result
+        job = result.job
+        if job and job.id:
+            self._learn_of(job.id, self._what.fingerprint.request)
+            self._changed = False  # on Sume's own word
+        if self._what.callers_key:
+            return result
+        if result.out_of_funds:
+            remembered = self._inherited and not self._call.unsure and self._may_be_spent
+            return Spent(result) if remembered else result
+        if result.conflict and result.named_job_id:
+            return (yield from self._after_conflict(result, result.named_job_id))
+        if job and job.id and job.failed:
+            return (yield from self._after_failure(result, job.id))
+        return result
+
+    def _after_conflict(self, conflict: Reply, job_id: str) -> Flow[Result | Spent]:
+        """Bytes may differ between two sends of one request, as the order of JSON keys can."""
+        what = self._what
+        if not (what.name or self._inherited or self._call.unsure):
+            return conflict
+        self._learn_of(job_id, self._earlier.without(what.fingerprint).request)
+        read = yield from self._confirmed((yield from self._read(job_id)))
+        stands = _is_gone(read) or (self._changed and not what.any_body)
+        if stands and not job_in(read):
+            return conflict
+        return self._answer(read, conflict)
+
+    def _after_failure(self, reply: Reply, job_id: str) -> Flow[Result | Spent]:
+        if job_id == self._refunded_job_id:
+            return Spent(reply)
+        if not (reply.replayed and self._may_be_spent):
+            return reply
+        read = yield from self._call.read_job(job_id)  # a submit's reply never shows a refund
+        if not job_in(read):
+            return reply
+        return self._answer((yield from self._confirmed(read)))
+
+    # When a key may be replaced
+
+    @property
     def _may_be_spent(self) -> bool:
+        """Only by an earlier call: this call's own failure is for its caller to hear."""
         if self._what.name is None:
-            return self._ticket.inherited and self._ticket.kind != "callers"
-        # With no record of it here, an operation's key may still be from an earlier call.
-        return not self._renewed and (self._ticket.inherited or not self._call.unsure)
+            return self._inherited and not self._what.callers_key
+        # With no record of it here, a name's key may still have been used on another machine.
+        return not self._renewed and (self._inherited or not self._call.unsure)
 
-    def _spends(self, job: Job, changed: bool) -> bool:
+    def _is_worth_replacing(self, job: Job) -> bool:
+        if not (job.failed and job.refunded and self._may_be_spent):
+            return False
+        if job.action in WORTH_A_RETRY:
+            return True
         # A name keeps its key after any failure, so it must move on if the cause may have gone.
-        mended = changed or remedy(job.error) in MENDED_ON_THE_ACCOUNT
-        worth_it = job.action in WORTH_A_RETRY or (mended and self._what.name is not None)
-        return job.failed and job.refunded and worth_it and self._may_be_spent()
+        mended = self._changed or remedy(job.error) in MENDED_ON_THE_ACCOUNT
+        return mended and self._what.name is not None
 
 
-def _missing(read: Result) -> bool:
+def _is_gone(read: Result) -> bool:
     """Only on Sume's own word: a gateway's 404 says nothing about the job."""
-    return isinstance(read, Reply) and read.code == "job_not_found"
+    return isinstance(read, Reply) and read.not_found

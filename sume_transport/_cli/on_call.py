@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 
 from .. import APIError, OpenKey, _pending, enable
+from .._calls.origins import Origins, split
 from .._errors import explain
 from .._errors.kinds import ticket
-from .._httpx.origins import Origins
 from .._redaction.text import printable
 from .._sume.replies import Job, Reply
 from .._sume.routes import api_route
@@ -114,7 +114,7 @@ class _Sume:
 
     def get(self, root: str, path: str, **params: str) -> Reply:
         # Others may write to a journal, so its word alone does not decide where the key goes.
-        if self.origins.root_of(httpx.URL(root)) != root:
+        if self.origins.root_of(split(root)[0]) != root:
             raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
         try:
             response = self._client.get(root + path, params=params)

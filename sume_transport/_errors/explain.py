@@ -40,7 +40,7 @@ _CHARGED = (
     "Sume has kept the charge, so the same request gets this job back. To pay for another, send it"
     ' with extensions={"sume": {"fresh": True}}, or under a new operation name'
 )
-_LOOK_FIRST = "look for the job with `sume-transport pending --check` before you send it again"
+_LOOK_FIRST = "wait a moment and send it again, which first looks for the job in Sume's list"
 _NO_SUCH_JOB = "check the job id, and that the job was made with this account and on this host"
 _STILL_THERE = "read the job again by its id, and do not submit it again: it may be running"
 _STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
@@ -60,6 +60,7 @@ def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> kinds.JobFaile
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
     facts |= {"request_id": reply.request_id, "action": job.action, **ids}
+    facts["remedy"] = remedy(job.error)
     reasons = (facts["public_reason"], _facts(job.error, "message")["message"])
     what = f"Sume job failed with {facts['category'] or 'no category given'}"
     what += f" at stage {facts['stage']}" if facts["stage"] else ""
@@ -79,7 +80,7 @@ def api_error(
     reply: Reply, now: float, route: Route, *, key: str | None, named: bool, unsure: bool
 ) -> kinds.APIError:
     kind, action = _classify(reply)
-    advice = _NO_SUCH_JOB if reply.code == "job_not_found" else None
+    advice = _NO_SUCH_JOB if reply.not_found and route.job_id else None
     if route.transfer and reply.status in (403, 404):
         action, advice = "fix_input", _STALE_LINK
     elif route.paid and unsure and not route.repeatable:
@@ -95,6 +96,7 @@ def api_error(
         "idempotency_key": key,
         "retry_after": reply.retry_after(now),
         "action": action,
+        "remedy": remedy(reply.error) if action == "stop" else action,
     }
     who = "Sume's storage" if route.transfer else "Sume"
     what = f"{who} answered {reply.status} {facts['code'] or ''}".rstrip()
@@ -117,6 +119,13 @@ def job_canceled(reply: Reply, ids: Mapping[str, Any]) -> kinds.JobCanceled:
     advice = "if you still want the result, submit a new job"
     advice += ", under a new operation name" if ids.get("operation") else ""
     return kinds.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
+
+
+def unknown_end(job: Job, reply: Reply, ids: Mapping[str, Any]) -> kinds.SumeError:
+    facts = {"request_id": reply.request_id, "action": "read_events", **ids}
+    what = f"Sume says that the job has ended, with the unknown status {printable(job.status)!r}"
+    advice = "read the job and its events to see whether it has a result"
+    return kinds.SumeError(_sentences(what, facts, advice), **facts)
 
 
 def wait_timeout(timeout: float, ids: Mapping[str, Any]) -> kinds.WaitTimeout:
@@ -153,6 +162,21 @@ def takeover(key: str, state: str, job_id: str | None, operation: str | None) ->
     }.get(state, "that got no answer")
     submit = f"a submit of operation {operation!r}" if operation else "an identical submit"
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
+
+
+def fleeting_journal(platform: str) -> str:
+    return (
+        f"On {platform} the default journal is lost with the container, and a restart may then buy"
+        " a job twice. Set SUME_TRANSPORT_JOURNAL to a Redis URL or a path on a lasting volume, or"
+        " name each job with operation()."
+    )
+
+
+def unprotected(place: str) -> str:
+    return (
+        f"A Sume API key was sent to {place}, which is not known as Sume, so protection is off"
+        " there. If it is Sume, name it in base_url= or SUME_API_BASE_URL."
+    )
 
 
 def history(job: Job, reply: Reply | None) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """Time, as an object that tests and the simulation can replace."""
 
-import threading
 import time
-from collections.abc import Callable
 
 
 class Clock:
@@ -12,8 +10,3 @@ class Clock:
     def real_wait(self, seconds: float) -> float:
         """How long to block, in real seconds, for `seconds` to pass on this clock."""
         return seconds
-
-    def call_later(self, seconds: float, task: Callable[[], object]) -> None:
-        timer = threading.Timer(seconds, task)
-        timer.daemon = True
-        timer.start()

@@ -1,4 +1,9 @@
-"""What a flow asks of its driver, and what it gets back."""
+"""What a flow asks of its driver, and what it gets back.
+
+A flow is a generator that holds decisions and does no I/O. It yields a step, and is sent the step's
+result or thrown its exception. So each decision is written once, for threads and for event loops,
+and for every client library.
+"""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -20,29 +25,31 @@ class Lost(NamedTuple):
 Result = Reply | Lost
 
 
-class Bell:
-    """Cuts a pause short, from any thread. The driver sets `wake` before it sleeps."""
+class Wakeup:
+    """Cuts a pause short, from any thread. The driver sets `callback` before it sleeps."""
 
-    __slots__ = ("rung", "wake")
+    __slots__ = ("callback", "is_set")
 
     def __init__(self) -> None:
-        self.rung = False
-        self.wake: Callable[[], object] | None = None
+        self.is_set = False
+        self.callback: Callable[[], object] | None = None
 
-    def ring(self) -> None:
-        if not self.rung:
-            self.rung = True
-            if wake := self.wake:
-                wake()
+    def set(self) -> None:
+        if self.is_set:
+            return
+        self.is_set = True
+        callback = self.callback
+        if callback:
+            callback()
 
 
 @dataclass(slots=True)
 class Send:
-    """Send the caller's request, or read the job that `route` names. Gives a Result."""
+    """Send the caller's request, or a read of our own with its credential. Gives a Result."""
 
     route: Route
     key: str | None = None
-    aside: bool = False  # a read of our own
+    internal_read: str | None = None  # the path and query to GET, in place of the request
     headers: dict[str, str] | None = None
     time_limit: float | None = None
 
@@ -53,12 +60,12 @@ class ReadBody:
 
 class Pause(NamedTuple):
     seconds: float
-    bell: Bell | None = None
-    on_others: bool = False  # waits for other calls, so a test's clock must not skip it
+    wakeup: Wakeup | None = None
+    on_others: bool = False  # waits for another thread or task, so a test's clock must not skip it
 
 
 class Work(NamedTuple):
-    """Run something that blocks, to its end and off the event loop. Gives its result."""
+    """Run something slow, off the event loop. Gives its result."""
 
     task: Callable[[], Any]
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar, Unpack
 import httpx
 import wrapt
 
-from .._errors.kinds import library_of
+from .._calls.guard import Guard
 from .._redaction.logs import stop_redacting
 from .._settings import Options, Settings
-from .guard import Guard
+from .errors import library_of
 from .transports import Guarded
 
 C = TypeVar("C")

@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 from .._calls import process
-from .._calls.call import Outcome
 from .._calls.follow import Follower, finished_without_job
-from .._errors.kinds import library_of
+from .._calls.guard import Guard
+from .._calls.outcome import Outcome
 from .._flow.drivers import drive, drive_async
 from .._flow.steps import Ask, Flow, Lost, Notify, Step
 from .._redaction.text import printable
@@ -19,8 +19,8 @@ from .._sume.replies import Job, Reply
 from .._sume.routes import CREDENTIAL_HEADERS, Route
 from .._sume.values import as_id, parse_json
 from .attach import guard_of
-from .guard import WATCH, Guard
-from .origins import origin_of
+from .errors import library_of, with_response
+from .exchange import WATCH, origin_of
 from .wire import transient_errors
 
 Timeout = float | timedelta | None
@@ -34,16 +34,16 @@ def wait(client: Any, job: Any, *, timeout: Timeout = 1800, on_status: OnStatus 
 
     `on_status` is called with each new status. Raises `JobFailed`, `JobCanceled` or `WaitTimeout`.
     """
-    errand = _Errand(client, "wait", timeout, on_status)
-    return drive(errand.wait(job), errand.clock, errand.perform)
+    calls = _ClientCalls(client, "wait", timeout, on_status)
+    return drive(calls.wait(job), calls.clock, calls.perform)
 
 
 async def wait_async(
     client: Any, job: Any, *, timeout: Timeout = 1800, on_status: OnStatus = None
 ) -> Job:
     """`wait` for an `AsyncClient`. `on_status` may be a coroutine function."""
-    errand = _Errand(client, "wait_async", timeout, on_status)
-    return await drive_async(errand.wait(job), errand.clock, errand.perform_async)
+    calls = _ClientCalls(client, "wait_async", timeout, on_status)
+    return await drive_async(calls.wait(job), calls.clock, calls.perform_async)
 
 
 def run(
@@ -59,8 +59,8 @@ def run(
 
     A job that fails in a way worth a retry is submitted again, at most `resubmits` times.
     """
-    errand = _Errand(client, "run", timeout, on_status)
-    return drive(errand.run(url, resubmits, request), errand.clock, errand.perform)
+    calls = _ClientCalls(client, "run", timeout, on_status)
+    return drive(calls.run(url, resubmits, request), calls.clock, calls.perform)
 
 
 async def run_async(
@@ -73,13 +73,11 @@ async def run_async(
     **request: Any,
 ) -> Job:
     """`run` for an `AsyncClient`. `on_status` may be a coroutine function."""
-    errand = _Errand(client, "run_async", timeout, on_status)
-    return await drive_async(
-        errand.run(url, resubmits, request), errand.clock, errand.perform_async
-    )
+    calls = _ClientCalls(client, "run_async", timeout, on_status)
+    return await drive_async(calls.run(url, resubmits, request), calls.clock, calls.perform_async)
 
 
-class _Errand:
+class _ClientCalls:
     """Makes a follower's calls through the client, so that its auth, headers and hooks apply."""
 
     def __init__(self, client: Any, name: str, timeout: Timeout, on_status: OnStatus) -> None:
@@ -131,7 +129,7 @@ class _Errand:
         if not self._submit.url.host:
             raise ValueError(f"{self._name}() needs a whole URL, or a client with a base_url")
         with self._following(self._submit.url) as guard:
-            place = guard.origins.locate("POST", self._submit.url, self._process.upload_urls)
+            place = guard.origins.locate("POST", origin_of(self._submit.url), self._submit.url.path)
             if not (place and place.route.paid):
                 raise ValueError(
                     f"{self._name}() needs a path under {self._root}/v1 that makes a job, not"
@@ -160,7 +158,9 @@ class _Errand:
         if guard is None:
             raise TypeError(f"{self._name}() needs a client that has been through enable(client)")
         # Polls go to the submit's origin, never to a status_url, which could name any host.
-        self._root = guard.origins.root_of(url) if url.host else guard.origins.default_root
+        self._root = (
+            guard.origins.root_of(origin_of(url)) if url.host else guard.origins.default_root
+        )
         if self._root is None:
             raise ValueError(
                 f"{origin_of(url)} is not known as Sume. If it is, name it in base_url= or"
@@ -168,9 +168,11 @@ class _Errand:
             )
         overrides = self._submit.extensions.get("sume") if self._submit else None
         resume = guard.settings.for_request(overrides).resume
-        keys = self._process.keys(guard.journal)
+        writer = self._process.writer(guard.journal)
         with guard.telemetry.start(self._name, self.clock.monotonic) as trace, trace.as_parent():
-            self._follower = Follower(self._process, keys, trace, self._timeout, resume=resume)
+            self._follower = Follower(
+                self._process, writer, trace, self._timeout, with_response, resume=resume
+            )
             yield guard
 
     @contextmanager

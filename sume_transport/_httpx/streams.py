@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from .._errors.kinds import scrub
+from .errors import scrub
 
 MOST_HELD = 32 * 1024 * 1024  # bytes of a request or a reply, before and after decompression
 _DECODE_SLICE = 1024  # small, so that a compression bomb is noticed before it has gone off

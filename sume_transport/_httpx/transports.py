@@ -6,10 +6,11 @@ from typing import Any, Self, Unpack
 import httpx
 
 from .._calls import process
-from .._errors.kinds import library_of
+from .._calls.guard import Guard
 from .._flow.drivers import drive, drive_async
 from .._settings import Options, Settings
-from .guard import Guard
+from .errors import library_of
+from .exchange import admit, deliver, serve
 from .wire import Wire
 
 
@@ -22,23 +23,25 @@ class Guarded:
 
     def handle_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "Client")
-        admitted = self.guard.admit(inner, request)
+        admitted = admit(self.guard, inner, request)
         if not isinstance(admitted, Wire):
             return inner.handle_request(admitted)
         try:
-            return drive(self.guard.serve(admitted), process.current().clock, admitted.perform)
+            outcome = drive(serve(self.guard, admitted), process.current().clock, admitted.perform)
+            return deliver(outcome, admitted.request)
         except BaseException:
             admitted.close()
             raise
 
     async def handle_async_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "AsyncClient")
-        admitted = self.guard.admit(inner, request)
+        admitted = admit(self.guard, inner, request)
         if not isinstance(admitted, Wire):
             return await inner.handle_async_request(admitted)
         try:
-            flow = self.guard.serve(admitted)
-            return await drive_async(flow, process.current().clock, admitted.perform_async)
+            flow = serve(self.guard, admitted)
+            outcome = await drive_async(flow, process.current().clock, admitted.perform_async)
+            return deliver(outcome, admitted.request)
         except BaseException:
             await admitted.close_async()
             raise

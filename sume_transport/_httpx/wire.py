@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._calls.call import Target
-from .._errors.kinds import library_of, scrub
 from .._flow.steps import Lost, Result, Send, Step
 from .._keys.identity import Body
 from .._sume.replies import Reply
 from .._sume.routes import KEY_HEADER
 from .._sume.values import parse_json
+from .errors import library_of, scrub
 from .streams import MOST_HELD, Held, decoded, rest_type
 
 HANDLED = "sume.handled"  # a request extension: a transport further in must leave it alone
@@ -38,7 +38,7 @@ class Wire:
             self.unread = response = self._inner.handle_request(self._outgoing(step))
             chunks = iter(response.stream)
             held = Held().fill(chunks) if self._inspects(step, response) else None
-            if step.aside or (held and held.whole):
+            if step.internal_read or (held and held.whole):
                 self.close()
             return self._reply(step, response, held, chunks)
         except self.library.HTTPError as error:
@@ -53,7 +53,7 @@ class Wire:
             self.unread = response = await self._inner.handle_async_request(self._outgoing(step))
             chunks = aiter(response.stream)
             held = await Held().fill_async(chunks) if self._inspects(step, response) else None
-            if step.aside or (held and held.whole):
+            if step.internal_read or (held and held.whole):
                 await self.close_async()
             return self._reply(step, response, held, chunks)
         except self.library.HTTPError as error:
@@ -88,8 +88,8 @@ class Wire:
         if timeout := _timeout(request.extensions.get("timeout"), step):
             extensions["timeout"] = timeout
         method, url, stream = request.method, request.url, request.stream
-        if step.aside:
-            method, url = "GET", f"{self.target.root}/v1/jobs/{step.route.job_id}"
+        if step.internal_read:
+            method, url = "GET", self.target.root + step.internal_read
             stream = self.library.ByteStream(b"")
         elif self._rewind:
             self._rewind()
@@ -98,7 +98,7 @@ class Wire:
         )
         if isinstance(stream, self.library.ByteStream):
             copy._content = b"".join(stream)  # a quick read(), for a transport that wants .content
-        if step.aside:
+        if step.internal_read:
             for name in (*_BODY_HEADERS, KEY_HEADER):
                 copy.headers.pop(name, None)
         if step.key:

@@ -3,11 +3,8 @@
 import hashlib
 import json
 import re
-from contextvars import ContextVar
-from typing import NamedTuple
-from uuid import UUID
+from typing import Any, NamedTuple
 
-from .._settings import flag
 from .._sume.values import as_object, parse_json
 
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
@@ -20,15 +17,24 @@ class Body(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
+    """Two digests: of who sends a request, and of what it asks for."""
+
     credential: str
     request: str
 
     def __str__(self) -> str:
         return f"{self.credential}.{self.request}"
 
-    def of_unknown_request(self) -> "Fingerprint":
-        """For an operation's job that a conflict has named: we never saw what made it."""
-        return self._replace(request="")
+    def __or__(self, other: "Fingerprint") -> "Fingerprint":
+        """For a name's key that both have sent unanswered: either may have made its job."""
+        credential = self.credential if self.credential == other.credential else ""
+        requests = {*self.request.split("+"), *other.request.split("+")} - {""}
+        return Fingerprint(credential, "+".join(sorted(requests)))
+
+    def without(self, other: "Fingerprint") -> "Fingerprint":
+        """Of several requests, one that Sume has answered with a conflict did not make the job."""
+        rest = [request for request in self.request.split("+") if request != other.request]
+        return self._replace(request="+".join(rest)) if rest else self
 
     @classmethod
     def parse(cls, text: str) -> "Fingerprint":
@@ -58,8 +64,12 @@ def examine(body: Body) -> tuple[str, bool]:
             content = json.dumps(parsed, sort_keys=True).encode()
         except RecursionError:
             content = body.content
-    webhook = bool(fields.get("webhook_url")) or fields.get("mode") == "webhook"
+    webhook = any(map(_names_webhook, (fields, as_object(fields.get("communication")))))
     return digest(content), webhook
+
+
+def _names_webhook(fields: dict[str, Any]) -> bool:
+    return bool(fields.get("webhook_url")) or fields.get("mode") == "webhook"
 
 
 class Name(NamedTuple):
@@ -77,41 +87,16 @@ class Submission(NamedTuple):
     whole: bool  # the fingerprint covers all of the body
     names_webhook: bool
 
-
-current_name: ContextVar[Name | None] = ContextVar("sume_transport.operation", default=None)
-
-
-class operation:
-    """One name, one job: however often the block runs, its submit buys at most one.
-
-    Names nest. With `any_body`, a rerun whose body has changed gets the earlier job back, where it
-    would otherwise get an `IdempotencyConflict`.
-    """
-
-    def __init__(self, name: str | int | UUID, *, any_body: bool = False) -> None:
-        # The text of another object may differ between runs, and with it the key.
-        if isinstance(name, bool) or not isinstance(name, str | int | UUID):
-            kind = type(name).__name__
-            raise TypeError(f"An operation's name must be a str, an int or a UUID, not {kind}.")
-        if not str(name).strip():
-            raise ValueError("An operation's name must not be empty.")
-        self._name = str(name)
-        self._any_body = flag("any_body", any_body)
-
-    def __enter__(self) -> None:
-        outer = current_name.get()
-        parts, any_body = outer[:2] if outer else ((), False)
-        current_name.set(Name((*parts, self._name), any_body or self._any_body, outer))
-
-    def __exit__(self, *_: object) -> None:
-        name = current_name.get()
-        current_name.set(name.outer if name else None)
+    @property
+    def any_body(self) -> bool:
+        return self.name is not None and self.name.any_body
 
 
-def operation_id(name: Name, origin: str, path: str) -> str:
-    return "op-" + digest(origin, path, *name.parts)
-
-
-def operation_key(record_id: str, generation: int) -> str:
+def numbered_key(record_id: str, generation: int) -> str:
     """Sume remembers these keys, so this derivation can never change."""
     return f"{record_id}-{generation}"
+
+
+def first_use_note(callers_key: str, fingerprint: Fingerprint) -> str:
+    """The id of the note that says which request a caller's key first came with."""
+    return "key-" + digest(callers_key, fingerprint.credential)

@@ -1,252 +1,285 @@
-"""The life of a key in the journal: who may take it over, and when it closes.
+"""The life of a key: every transition, as one table.
 
-Its methods call the journal, so flows hand them to the clerk, and a driver runs them.
+A key is written to the journal before it is sent, so that whoever repeats the request can send the
+same key, or read its job. The hard part is to know who is repeating it: people also send one prompt
+four times because they want four jobs. So a key is handed to another call only while nobody is
+looking after it, or when that call has the key's name.
+
+              claimed              accepted               its end is delivered
+    (nothing) ───────► SENDING ─────────────────► HELD ─────────────────────────► DONE
+                       ▲     │                    │  ▲
+               claimed │     │ no answer          │  │ a wait starts, or the job
+                       │     ▼                    │  │ of a dead owner is read
+                        OPEN ◄────────────────────┘  │
+                          │   the wait is cut short, │
+                          │   or the job fails in a  │
+                          │   way worth a retry      │
+                          └──────────────────────────┘
+
+A dying process writes nothing, so `state_of` reads its death into its records. What it was sending
+is open. What it held is open only if it was waiting for jobs; otherwise it had handed them off.
+Waiting is one fact about an owner, and is kept beside the records as a note.
+
+`advance` is pure. The flows in `_calls` report events and never name a state, and `batch` applies
+those events to a journal. An event that matches no row changes nothing, so it is safe to report one
+late, or twice.
 """
 
-from collections import deque
-from dataclasses import dataclass, replace
-from random import Random
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
-from .._flow.clock import Clock
-from .._sume.advice import WORTH_A_RETRY
-from .._sume.replies import Job
-from ..journals import Journal, Record, State
-from .identity import Fingerprint, operation_key
-from .writer import Clerk
+from ..journals import Record, State
+from .identity import Fingerprint, numbered_key
 
-MOST_ACCEPTED = 100_000  # keys that become "waiting" when their process does
+# "result_due" is stored as "closed" with an owner, since the journal's format has no such word.
+Stage = State | Literal["result_due"]
 
-_OWNED = ("sending", "accepted", "waiting")
-_FOR_TAKING = ("sending", "unanswered", "waiting", "abandoned")  # once no living process owns it
-_FOLLOWED = ("accepted", "waiting", "abandoned", "failed", "handed_off")  # a read can move these
-_CLOSED = ("closed", "refused", "unused")
-_LEFT_BY_DEATH: dict[State, State] = {"sending": "unanswered", "waiting": "abandoned"}
+SENDING: tuple[Stage, ...] = ("sending",)
+HELD: tuple[Stage, ...] = (
+    "accepted",  # by a process that has not been waiting
+    "waiting",  # by one that has
+    "handed_off",  # by a webhook, or by whoever was given the job's id
+)
+OPEN: tuple[Stage, ...] = (
+    "unanswered",  # its caller never got a job
+    "abandoned",  # its caller stopped waiting for the job
+    "failed",  # its job is worth a retry
+)
+DONE: tuple[Stage, ...] = (
+    "closed",  # its caller has had the last word
+    "result_due",  # its caller has seen "completed", and has not asked for the result
+    "refused",  # for lack of funds, an answer that Sume may keep with the key
+    "unused",  # Sume holds nothing under it
+)
+ANY = SENDING + HELD + OPEN + DONE
+IDLE = HELD + OPEN + DONE
+FOLLOWED: tuple[Stage, ...] = (*HELD, "abandoned", "failed")  # a caller has had the job's id
+
+
+class Event(Enum):
+    # A submit
+    CLAIMED = auto()
+    RESENDING = auto()  # the key's job is gone or refunded, and the key is about to go again
+    ACCEPTED = auto()
+    HANDED_OFF = auto()  # accepted, and the job reports to a webhook
+    NO_ANSWER = auto()  # a job may exist, and the caller does not have it
+    REFUSED = auto()  # for good, or nothing was sent
+    DEFERRED = auto()  # refused, with the advice to send the same key later
+    OUT_OF_FUNDS = auto()
+    SPENT = auto()  # the key has cost nothing, and can never bring back anything better
+    # Its job
+    READ = auto()  # and not seen to end
+    WAIT_STARTED = auto()
+    WAIT_CUT_SHORT = auto()
+    FAILED = auto()  # in a way worth a retry, and the caller is told
+    COMPLETED = auto()  # the caller is told so, but not given the result
+    RESULT_ASKED = auto()
+    ENDED = auto()  # the caller is given any other end
+    UNHEARD = auto()  # the read that showed that end was interrupted
+    # Whoever looks at the journal
+    OWNER_GONE = auto()
+    FORGOTTEN = auto()
+
+
+class Owners(NamedTuple):
+    """What is known of the processes that own records."""
+
+    me: str
+    living: Collection[str]
+    waiting: Collection[str]
 
 
 @dataclass(slots=True)
-class Ticket:
-    """One call's hold on a key."""
+class Cause:
+    """An event, who it happened to, and what was learned with it."""
 
-    kind: Literal["random", "fresh", "callers", "named"]
-    draft: Record  # what to write if there is nothing to carry on from
-    carried: Record | None = None  # this caller's own record, from the call before
-    previous: Record | None = None  # what the claim replaced
-    claimed: Record | None = None
-    stored: Record | None = None  # what the journal holds now, unless someone has taken it
-    in_doubt: tuple[Record | None, ...] = ()  # a write that raised, and may have happened
-    rival: Record | None = None  # an open key for this request, which a caller's key passed over
-    took_over: bool = False
-    found_job: bool = False  # the key has a job that the journal did not know of
-    ended: bool = False  # the call wants no more of it
-
-    @property
-    def inherited(self) -> bool:
-        return self.previous is not None and self.previous.state != "unused"
-
-    def note_job(self, job_id: str | None, maker: Fingerprint) -> None:
-        """However the call ends, the journal must hear of the job, for Sume may forget the key."""
-        if self.claimed and job_id != self.claimed.job_id:
-            self.claimed = replace(self.claimed, job_id=job_id, fingerprint=str(maker))
-            self.found_job = True
+    event: Event
+    caller: str  # names one call, and starts every revision that is written for it
+    facts: Mapping[str, Any] = field(default_factory=dict)  # new values for the record's fields
+    before_claim: Record | None = None
+    knows_name: bool = False  # the caller asked for this very record
 
 
-def state_after(job: Job) -> State:
-    """What a job's end makes of its key. With no reason given, a retry may be worth it."""
-    retry = job.failed and (not job.error or job.action in WORTH_A_RETRY)
-    return "failed" if retry else "closed"
+def _anyone(record: Record, cause: Cause, owners: Owners) -> bool:
+    return True
 
 
-class Keys:
-    def __init__(self, journal: Journal, clock: Clock, random: Random, *, waiting: bool) -> None:
-        self.clerk = Clerk(clock)
-        self._journal = journal
-        self._clock = clock
-        self._random = random
-        self._waiting = waiting
-        self._accepted: deque[str] = deque(maxlen=MOST_ACCEPTED)
+def _by_name(record: Record, cause: Cause, owners: Owners) -> bool:
+    return cause.knows_name
 
-    def claim(self, ticket: Ticket) -> Record | None:
-        """Write the key that the call will send. None while another call has its operation."""
-        while not ticket.ended:
-            owner = self._journal.owner()
-            previous = self._predecessor(ticket)
-            if ticket.kind == "named" and previous and self._in_use(previous):
-                return None
-            ticket.took_over = previous != ticket.carried and self._orphaned(previous)
-            record = self._revised(_successor(previous, ticket.draft), "sending", owner)
-            # Noted first: a swap that raises may still have happened, and must then be undone.
-            ticket.previous, ticket.claimed, ticket.stored = previous, record, record
-            if self._journal.swap(previous, record):
-                return record
-            ticket.previous = ticket.claimed = ticket.stored = None
+
+def _last_writer(record: Record, cause: Cause, owners: Owners) -> bool:
+    return record.revision.startswith(cause.caller)
+
+
+def _its_owner(record: Record, cause: Cause, owners: Owners) -> bool:
+    return record.owner == owners.me
+
+
+def _owner_is_dead(record: Record, cause: Cause, owners: Owners) -> bool:
+    return record.owner is not None and record.owner not in owners.living
+
+
+def _no_other_owner(record: Record, cause: Cause, owners: Owners) -> bool:
+    return record.owner == owners.me or record.owner not in owners.living
+
+
+class Row(NamedTuple):
+    event: Event
+    stages: tuple[Stage, ...]
+    condition: Callable[[Record, Cause, Owners], bool]
+    to: Stage
+    undoes_claim: bool = False  # a key that was taken over goes back to what it was instead
+
+
+# fmt: off
+TABLE = (
+    #   event                 from                        only if          to
+    Row(Event.CLAIMED,        OPEN,                       _anyone,         "sending"),
+    Row(Event.CLAIMED,        IDLE,                       _by_name,        "sending"),
+    Row(Event.CLAIMED,        IDLE,                       _last_writer,    "sending"),
+
+    Row(Event.RESENDING,      SENDING,                    _last_writer,    "sending"),
+    Row(Event.ACCEPTED,       SENDING,                    _last_writer,    "accepted"),
+    Row(Event.WAIT_STARTED,   SENDING,                    _last_writer,    "waiting"),
+    Row(Event.HANDED_OFF,     SENDING,                    _last_writer,    "handed_off"),
+    Row(Event.FAILED,         SENDING,                    _last_writer,    "failed"),
+    Row(Event.COMPLETED,      SENDING,                    _last_writer,    "result_due"),
+    Row(Event.ENDED,          SENDING,                    _last_writer,    "closed"),
+    Row(Event.SPENT,          SENDING,                    _last_writer,    "unused"),
+    Row(Event.DEFERRED,       SENDING,                    _last_writer,    "unanswered", True),
+    Row(Event.OUT_OF_FUNDS,   SENDING,                    _last_writer,    "refused",    True),
+
+    # A call can be interrupted after its outcome is written, and before its caller hears of it.
+    Row(Event.REFUSED,        ANY,                        _last_writer,    "unused",     True),
+    Row(Event.NO_ANSWER,      ANY,                        _last_writer,    "unanswered"),
+    Row(Event.WAIT_CUT_SHORT, ("closed",),                _last_writer,    "abandoned"),
+    Row(Event.UNHEARD,        ("closed",),                _last_writer,    "accepted"),
+
+    Row(Event.READ,           ("abandoned",),             _owner_is_dead,  "accepted"),
+    Row(Event.WAIT_STARTED,   ("accepted", "handed_off"), _anyone,         "waiting"),
+    Row(Event.WAIT_STARTED,   ("abandoned", "failed"),    _anyone,         "waiting"),
+    Row(Event.WAIT_CUT_SHORT, FOLLOWED,                   _no_other_owner, "abandoned"),
+    Row(Event.FAILED,         FOLLOWED,                   _anyone,         "failed"),
+    Row(Event.COMPLETED,      FOLLOWED,                   _anyone,         "result_due"),
+    Row(Event.RESULT_ASKED,   ("result_due",),            _its_owner,      "waiting"),
+    Row(Event.ENDED,          (*FOLLOWED, "result_due"),  _anyone,         "closed"),
+
+    Row(Event.OWNER_GONE,     ("handed_off",),            _owner_is_dead,  "handed_off"),
+    Row(Event.FORGOTTEN,      ANY,                        _anyone,         "closed"),
+)
+# fmt: on
+
+_ROWS = {event: [row for row in TABLE if row.event is event] for event in Event}
+_OWNED = ("sending", "accepted", "waiting", "result_due")
+
+
+def state_of(record: Record, owners: Owners) -> Stage:
+    """The record's state, once its owner's fate is taken into account."""
+    state: Stage = record.state
+    if state == "closed" and record.owner:
+        return "result_due"
+    if state == "accepted" and record.owner in owners.waiting:
+        state = "waiting"
+    if record.owner in owners.living:
+        return state
+    if state == "sending":
+        return "abandoned" if record.job_id else "unanswered"
+    if state == "waiting":
+        return "abandoned"
+    if state == "accepted":
+        return "handed_off"
+    return state
+
+
+def advance(record: Record, cause: Cause, owners: Owners, now: float) -> Record | None:
+    """What the event makes of the record, or None if it changes nothing."""
+    state = state_of(record, owners)
+    for row in _ROWS[cause.event]:
+        if state in row.stages and row.condition(record, cause, owners):
+            break
+    else:
         return None
-
-    def settle(self, ticket: Ticket, state: State, **facts: Any) -> None:
-        if ticket.claimed:
-            self._put(ticket, self._moved(replace(ticket.claimed, **facts), state))
-
-    def give_back(self, ticket: Ticket, state: State) -> None:
-        """The call has changed nothing at Sume: an inherited key is as it was."""
-        if ticket.found_job:
-            self.settle(ticket, "abandoned")
-        elif ticket.inherited:
-            self._put(ticket, ticket.previous)
-        else:
-            self.settle(ticket, state)
-
-    def retire(self, ticket: Ticket) -> None:
-        """The key is spent. An operation goes on to its next generation."""
-        assert ticket.claimed
-        generation = ticket.claimed.generation + 1
-        key = operation_key(ticket.claimed.id, generation)
-        self.settle(ticket, "unused", key=key, generation=generation, job_id=None, request_id=None)
-
-    def begin_waiting(self) -> None:
-        self._waiting = True
-        while self._accepted:
-            record = self._journal.get(self._accepted[0])
-            if record and record.state == "accepted" and self._mine(record):
-                self._journal.swap(record, self._moved(record, "waiting"))
-            self._accepted.popleft()
-
-    def read(self, job_id: str, job: Job | None) -> Record | None:
-        """Someone has read the job: its end settles the key, and an orphan is now looked after."""
-        while (record := self._journal.find(job_id)) and record.state in _FOLLOWED:
-            if job and job.ended:
-                state = state_after(job)
-            elif record.state == "waiting" and not self._alive(record):
-                state = "accepted"
-            else:
-                break
-            if state == record.state or self._journal.swap(record, self._moved(record, state)):
-                break
-        return record
-
-    def reopen(self, record: Record) -> None:
-        self._journal.swap(None, self._moved(record, "waiting"))
-
-    def watch(self, job_id: str) -> Record | None:
-        """`wait` looks after the job from now on, unless a living process is doing so."""
-        while (record := self._journal.find(job_id)) and record.state in _FOLLOWED:
-            watched = record.state == "waiting" and self._alive(record)
-            if watched or self._journal.swap(record, self._moved(record, "waiting")):
-                break
-        return record
-
-    def stop_watching(self, job_id: str, state: State, released: list[Ticket]) -> None:
-        """`released` gets a ticket that can open the key again, even if the write raises."""
-        while (record := self._journal.find(job_id)) and record.state in _FOLLOWED:
-            if state == "abandoned" and self.held_elsewhere(record):
-                break
-            released.append(ticket := Ticket("random", record, claimed=record, stored=record))
-            self.settle(ticket, state)
-            if ticket.stored is not record:
-                break
-
-    def held_elsewhere(self, record: Record) -> bool:
-        return not self._mine(record) and self._alive(record)
-
-    def open(self) -> list[Record]:
-        """The keys whose story has not ended, each in the state that its owner's fate implies."""
-        records = []
-        for record in self._journal.records():
-            if record.state in _OWNED and not self._alive(record):
-                record = replace(record, state=_LEFT_BY_DEATH.get(record.state, "handed_off"))
-            if record.state not in (*_CLOSED, "handed_off") and record.expires > self._clock.now():
-                records.append(record)
-        return sorted(records, key=lambda record: record.created)
-
-    def close(self, records: list[Record]) -> None:
-        for record in records:
-            while stored := self._journal.get(record.id):
-                if self._journal.swap(stored, self._moved(stored, "closed")):
-                    break
-
-    def _predecessor(self, ticket: Ticket) -> Record | None:
-        draft, carried = ticket.draft, ticket.carried
-        if ticket.kind == "callers":
-            rival = self._orphan(draft.fingerprint, draft)
-            ticket.rival = rival if rival and rival.key != draft.key else None
-        if ticket.kind in ("callers", "named"):
-            return self._journal.get(draft.id)
-        if carried and self._journal.get(carried.id) == carried:
-            return carried
-        if ticket.kind == "fresh":
-            return None
-        # A job that may be running comes before one that is known to have failed.
-        labels = (_label(draft, "unanswered"), _label(draft, "failed"))
-        return next(filter(None, (self._orphan(label, draft) for label in labels if label)), None)
-
-    def _orphan(self, label: str, draft: Record) -> Record | None:
-        window = draft.expires - draft.updated
-        while record := self._journal.orphan(label):
-            if self._clock.now() < min(record.expires, record.updated + window):
-                return record
-            self._journal.swap(record, None)
-        return None
-
-    def _orphaned(self, record: Record | None) -> bool:
-        if record is None or record.state not in (*_FOR_TAKING, "failed"):
-            return False
-        return record.operation is None or not self._alive(record)
-
-    def _in_use(self, record: Record) -> bool:
-        return record.state == "sending" and self._alive(record)
-
-    def _alive(self, record: Record) -> bool:
-        return record.owner is not None and self._journal.alive(record.owner)
-
-    def _mine(self, record: Record) -> bool:
-        return record.owner == self._journal.owner()
-
-    def _put(self, ticket: Ticket, record: Record | None) -> None:
-        assert ticket.claimed
-        if ticket.in_doubt and (found := self._journal.get(ticket.claimed.id)) in ticket.in_doubt:
-            ticket.stored = found
-        ticket.in_doubt = (record,)
-        if (ticket.stored or record) and self._journal.swap(ticket.stored, record):
-            ticket.stored = record
-        ticket.in_doubt = ()
-
-    def _moved(self, record: Record, state: State) -> Record | None:
-        if state in _CLOSED and record.operation is None:
-            return None
-        if state == "accepted" and self._waiting:
-            state = "waiting"
-        elif state == "accepted":
-            self._accepted.append(record.id)
-        return self._revised(record, state, self._journal.owner() if state in _OWNED else None)
-
-    def _revised(self, record: Record, state: State, owner: str | None) -> Record:
-        now = self._clock.now()
-        return replace(
-            record,
-            state=state,
-            owner=owner,
-            label=_label(record, state),
-            updated=now,
-            expires=now + (record.expires - record.updated),
-            revision=f"{self._random.getrandbits(64):016x}",
-        )
+    if row.undoes_claim and cause.before_claim:
+        return cause.before_claim
+    facts = cause.facts
+    if cause.event is Event.CLAIMED:
+        facts = _facts_to_keep(record, facts)
+    elif cause.event is Event.SPENT:
+        facts = _next_key(record)
+    return _moved(record, row.to, facts, owners, now)
 
 
-def _label(record: Record, state: State) -> str | None:
-    if record.operation is not None:  # found by its name, and by nothing else
-        return None
+def begin(draft: Record, owners: Owners, now: float) -> Record:
+    """The record of a key that is claimed for the first time."""
+    return _moved(draft, "sending", {}, owners, now)
+
+
+def labels(fingerprint: str) -> tuple[str, str, str]:
+    """Where an identical submit looks for a key: open ones, held ones, and last, failed ones."""
+    return fingerprint, f"{fingerprint}.held", f"{fingerprint}.failed"
+
+
+def is_pending(state: Stage) -> bool:
+    """Whether someone on call would want to see it."""
+    return state not in DONE and state != "handed_off"
+
+
+def was_awaited(state: Stage | None) -> bool:
+    """A call that takes such a key takes the wait too, or an early death would lose the job."""
+    return state in ("waiting", "abandoned")
+
+
+def was_unanswered(state: Stage | None) -> bool:
+    """Whether the key may have a job that the journal has not heard of."""
+    return state == "unanswered"
+
+
+def was_sent(state: Stage | None) -> bool:
+    """Whether Sume may hold something under the key."""
+    return state not in (None, "unused")
+
+
+def _moved(
+    record: Record, to: Stage, facts: Mapping[str, Any], owners: Owners, now: float
+) -> Record:
+    if to == "accepted" and owners.me in owners.waiting:
+        to = "waiting"  # so the note need only outlast the records that came before it
+    fields = {
+        **facts,
+        "state": "closed" if to == "result_due" else to,
+        "owner": owners.me if to in _OWNED else None,
+        "label": None if record.operation else _label(record, to, facts),
+        "updated": now,
+    }
+    fields.setdefault("expires", now + (record.expires - record.updated))
+    return replace(record, **fields)
+
+
+def _label(record: Record, state: Stage, facts: Mapping[str, Any]) -> str | None:
+    open_label, held_label, failed_label = labels(facts.get("fingerprint", record.fingerprint))
+    if state == "accepted":
+        return held_label
     if state == "failed":
-        return f"{record.fingerprint}.failed"
-    return record.fingerprint if state in _FOR_TAKING else None
+        return failed_label
+    return open_label if state in ("sending", "waiting", "unanswered", "abandoned") else None
 
 
-def _successor(previous: Record | None, draft: Record) -> Record:
-    if previous is None:
-        return draft
-    draft = replace(draft, id=previous.id, key=previous.key, generation=previous.generation)
-    if previous.state == "unused":
-        return draft
-    draft = replace(draft, created=previous.created, request_id=previous.request_id)
-    if previous.job_id is None:
-        return draft
-    # The job belongs to the body that made it, whatever is sent now.
-    return replace(draft, job_id=previous.job_id, fingerprint=previous.fingerprint)
+def _facts_to_keep(record: Record, claimed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A claim brings the facts of its own request. Those of the key's past outrank them."""
+    if record.state == "unused":
+        return claimed
+    fingerprint = claimed["fingerprint"]
+    if record.operation and record.job_id:
+        fingerprint = record.fingerprint  # the job belongs to the request that made it
+    elif record.operation:
+        fingerprint = str(Fingerprint.parse(record.fingerprint) | Fingerprint.parse(fingerprint))
+    return {**claimed, "created": record.created, "fingerprint": fingerprint}
+
+
+def _next_key(record: Record) -> Mapping[str, Any]:
+    generation = record.generation + 1
+    key = numbered_key(record.id, generation)
+    return {"key": key, "generation": generation, "job_id": None, "request_id": None}

@@ -1,85 +1,152 @@
-"""One process's work on one journal: in order, and never dropped because the journal was away."""
+"""One process's only user of one journal: a queue, and a thread that commits it in batches.
 
-import math
+Enqueueing never blocks and takes no lock, so it is safe during cancellation and inside a signal
+handler, and an exception that a handler raises can never land in the journal.
+
+News is committed before any question that was asked after it, so a retry always finds the key that
+its first try left open. While the journal is away, questions fail and news is kept, without limit.
+"""
+
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from .._errors.kinds import JournalError
 from .._flow.clock import Clock
-from .._flow.steps import Flow, Work
 from .._log import logger
 from .._redaction.text import printable
+from ..journals._protocol import BatchJournal
+from .batch import Author, Batch
+from .entries import Entry, Lookup, News, Question
 
-T = TypeVar("T")
+E = TypeVar("E", bound=Entry)
 
-MOST_OWED = 10_000  # chores; past this the oldest go, and their keys stay as they were
-REST = 10.0  # seconds after a failure in which no call but a submit waits on the journal
-FIRST_RETURN = 0.5  # seconds until chores are tried again unasked; doubles up to REST
+BATCH_SIZE = 256  # entries; small enough that the first caller of a crowd soon has its answer
+IDLE_SECONDS = 1.0  # after which the thread ends
+FIRST_RETRY = 0.5  # seconds until a journal that failed is tried again unasked; doubles
+SLOWEST_RETRY = 10.0
+MOST_RACES = 1000  # that one entry may lose; only a damaged record would never let it win
 
 
-class Clerk:
-    """To owe a chore never blocks, so a cancelled call can. Any later call may carry it out."""
-
-    def __init__(self, clock: Clock) -> None:
+class Writer:
+    def __init__(self, store: BatchJournal, clock: Clock, author: Author) -> None:
+        self.problem: str | None = None  # why the last batch failed, if it did
+        self._store = store
         self._clock = clock
-        self._lock = threading.Lock()
-        self._owed: deque[Callable[[], object]] = deque(maxlen=MOST_OWED)
-        self._problem: str | None = None
-        self._failed_at = -math.inf
-        self._coming_back = False
+        self._author = author
+        self._inbox: SimpleQueue[Entry] = SimpleQueue()
+        self._turn = threading.Lock()  # held by whichever thread is serving the queue
+        self._news: deque[Entry] = deque()
+        self._questions: deque[Entry] = deque()
 
-    def owe(self, chore: Callable[[], object]) -> None:
-        self._owed.append(chore)
+    def enqueue(self, entry: E) -> E:
+        self._inbox.put(entry)
+        if not self._turn.locked():
+            self._start()
+        return entry
 
-    def flush(self, unwinding: BaseException | None = None) -> Flow[None]:
-        """Catch up now if the journal is well. Its trouble never reaches this caller."""
-        resting = self._problem and self._clock.monotonic() < self._failed_at + REST
-        if self._owed and not resting and not isinstance(unwinding, GeneratorExit):
-            yield Work(self.catch_up)
+    @property
+    def behind(self) -> bool:
+        """Whether anything that was enqueued may still be uncommitted."""
+        return self._turn.locked() or bool(self._news) or not self._inbox.empty()
 
-    def catch_up(self) -> None:
-        if self._owed:
-            with suppress(JournalError):
-                self.do(lambda: None)
+    def commit_gathered(self) -> None:
+        """Commit what has been enqueued, until none is left or the journal fails."""
+        try:
+            while self._gather():
+                while self._news:
+                    self._commit(self._news)
+                if self._questions:
+                    self._commit(self._questions)
+        except JournalError as error:
+            self._fail(str(error))
+        except Exception as error:  # a store of the user's own may raise anything
+            self._fail(f"The journal failed ({printable(repr(error))}). Check journal=.")
 
-    def do(self, task: Callable[[], T]) -> T:
-        """Carry out what is owed, and then the task."""
-        asked_at = self._clock.monotonic()
-        with self._lock:
-            if self._problem and self._failed_at > asked_at:  # spares each waiter its own timeout
-                raise JournalError(self._problem)
-            try:
-                while self._owed:
-                    self._owed[0]()
-                    self._owed.popleft()
-                result = task()
-            except JournalError as error:
-                self._note_failure(str(error))
+    def _start(self) -> None:
+        """Two callers may both start a thread. The one that does not get the turn ends at once."""
+        try:
+            threading.Thread(target=self._serve, name="sume-transport-writer", daemon=True).start()
+        except RuntimeError as error:  # no threads are left, or the interpreter is shutting down
+            if not str(error).startswith("can't "):
                 raise
-            except Exception as error:
-                problem = f"The journal failed ({printable(repr(error))}). Check journal=."
-                self._note_failure(problem)
-                raise JournalError(problem) from error
-            self._problem = None
-            return result
+            self._serve(inline=True)
 
-    def _note_failure(self, problem: str) -> None:
-        if not self._problem and self._owed:
+    def _serve(self, *, inline: bool = False) -> None:
+        # The inbox is checked again after the turn is given up, so no entry is left unseen.
+        while not self._inbox.empty() and self._turn.acquire(blocking=False):
+            try:
+                self.commit_gathered()
+                if not inline:
+                    self._linger()
+            finally:
+                self._turn.release()
+
+    def _linger(self) -> None:
+        """Serve new entries until idle, and keep trying a journal that is away."""
+        retry_after = FIRST_RETRY
+        while self._await_entry(retry_after if self._news else IDLE_SECONDS) or self._news:
+            self.commit_gathered()
+            retry_after = min(retry_after * 2, SLOWEST_RETRY) if self._news else FIRST_RETRY
+
+    def _await_entry(self, seconds: float) -> bool:
+        with suppress(Empty):
+            self._sort(self._inbox.get(timeout=seconds))
+            return True
+        return False
+
+    def _gather(self) -> bool:
+        while not self._inbox.empty():
+            self._sort(self._inbox.get())
+        return bool(self._news or self._questions)
+
+    def _sort(self, entry: Entry) -> None:
+        (self._news if isinstance(entry, News) else self._questions).append(entry)
+
+    def _commit(self, queue: deque[Entry]) -> None:
+        taken = [queue.popleft() for _ in range(min(len(queue), BATCH_SIZE))]
+        entries = [entry for entry in taken if _needs_the_journal(entry)]
+        losers: list[Entry] = []
+        if entries:
+            try:
+                losers = Batch(self._store, self._author, self._clock.now()).commit(entries)
+            except BaseException:
+                queue.extendleft(reversed(taken))
+                raise
+            self.problem = None
+        again = dict.fromkeys(filter(_may_race_again, losers))
+        queue.extendleft(reversed(again))
+        for entry in taken:
+            if entry not in again:
+                entry.done.set()
+
+    def _fail(self, problem: str) -> None:
+        """Everyone who is waiting hears of it, which spares each a timeout of its own."""
+        self._gather()
+        first_failure = self.problem is None
+        self.problem = problem
+        if first_failure and self._news:
             logger.warning("%s Keys catch up if it is back before this process ends.", problem)
-        self._problem, self._failed_at = problem, self._clock.monotonic()
-        if not self._coming_back:  # even with nothing owed: the failing call is about to owe
-            self._coming_back = True
-            self._clock.call_later(FIRST_RETURN, partial(self._come_back, FIRST_RETURN))
+        while self._questions:
+            question = self._questions.popleft()
+            question.problem = problem
+            question.done.set()
+        for news in self._news:
+            if not news.done.is_set:
+                news.problem = problem
+                news.done.set()
 
-    def _come_back(self, waited: float) -> None:
-        """An idle process must not keep a key from others for longer than the outage."""
-        self.catch_up()
-        with self._lock:
-            self._coming_back = bool(self._owed and self._problem)
-            if self._coming_back:
-                pause = min(waited * 2, REST)
-                self._clock.call_later(pause, partial(self._come_back, pause))
+
+def _may_race_again(entry: Entry) -> bool:
+    entry.races_lost += 1
+    if entry.races_lost >= MOST_RACES:
+        entry.problem = "The journal would not let this request's record be replaced."
+    return entry.races_lost < MOST_RACES
+
+
+def _needs_the_journal(entry: Entry) -> bool:
+    if isinstance(entry, Lookup) and not entry.note_ids:
+        return False  # it only waits for the news ahead of it
+    return not (isinstance(entry, Question) and entry.withdrawn)

@@ -7,7 +7,7 @@ import threading
 from typing import NamedTuple
 
 from .._flow.clock import Clock
-from .._flow.steps import Bell
+from .._flow.steps import Wakeup
 from .._sume.replies import Reply
 from .limits import JobQueue, RateWindow
 from .rules import Retry, RetryBudget
@@ -29,14 +29,14 @@ class Hold(NamedTuple):
 class Turn:
     """One request's standing. It keeps its number, and so its place, from attempt to attempt."""
 
-    __slots__ = ("bell", "in_flight", "in_line", "lines_up", "mark", "number", "sent_at", "write")
+    __slots__ = ("in_flight", "in_line", "lines_up", "mark", "number", "sent_at", "wakeup", "write")
 
     def __init__(self, number: int, *, write: bool, lines_up: bool) -> None:
         self.number = number
         self.write = write
         self.lines_up = lines_up  # needs a place in Sume's queue
         self.in_line = self.in_flight = False
-        self.bell: Bell | None = None
+        self.wakeup: Wakeup | None = None
         self.sent_at = 0.0
         self.mark = (0, 0)
 
@@ -59,21 +59,21 @@ class Pacer:
         return Turn(next(self._numbers), write=write, lines_up=lines_up)
 
     def ask(self, turn: Turn) -> Hold | None:
-        """None if the request may leave now. Otherwise ask again when the hold or the bell ends."""
+        """None if the request may leave now. Otherwise ask again after the hold, or when woken."""
         if not turn.write:
             return self._rate_hold(False, self._clock.monotonic())
         if not turn.lines_up:
             turn.sent_at, turn.mark = self._clock.monotonic(), self._queue.mark()
             return self._rate_hold(True, turn.sent_at)
         with self._lock:
-            turn.bell = None
+            turn.wakeup = None
             if not (turn.in_line or turn.in_flight):
                 turn.in_line = True
                 heapq.heappush(self._line, (turn.number, turn))
             hold = self._advance_line()
             if hold is None or turn.in_flight:
                 return None
-            turn.bell = Bell()
+            turn.wakeup = Wakeup()
             if self._line[0][1] is turn or hold.certain:
                 return hold
             return Hold(hold.reason, self._clock.monotonic() + LINE_PATIENCE, on_others=True)
@@ -135,8 +135,8 @@ class Pacer:
                     turn.sent_at, turn.mark = now, self._queue.mark()
                     self._in_flight += 1
                     self._last_sent = now
-                if turn.bell:  # to go, or to set its timer afresh: the first keeps time for all
-                    turn.bell.ring()
+                if turn.wakeup:  # to go, or to set its timer afresh: the first keeps time for all
+                    turn.wakeup.set()
                 if hold:
                     return hold
             heapq.heappop(self._line)

@@ -1,13 +1,22 @@
 """Sume's replies, read into the few facts that we act on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from .advice import Action, next_step
 from .routes import Route
-from .values import as_amount, as_id, as_object, as_objects, as_text, holds_media, parse_retry_after
+from .values import (
+    as_amount,
+    as_id,
+    as_object,
+    as_objects,
+    as_text,
+    as_time,
+    holds_media,
+    parse_retry_after,
+)
 
 RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
@@ -22,6 +31,7 @@ class Job:
     id: str | None
     status: str
     raw: dict[str, Any] = field(default_factory=dict, repr=False)  # holds the prompt and links
+    terminal: bool = field(default=False, repr=False)  # Sume has said that it will not change
 
     @property
     def artifacts(self) -> list[dict[str, Any]]:
@@ -29,7 +39,17 @@ class Job:
 
     @property
     def ended(self) -> bool:
-        return self.status in ("completed", "failed", "canceled")
+        if self.status in ("queued", "processing"):
+            return False
+        return self.terminal or self.status in ("completed", "failed", "canceled")
+
+    def known_to_have_ended(self) -> "Job":
+        """For a job's record, which has no `terminal` of its own."""
+        return replace(self, terminal=True)
+
+    @property
+    def created(self) -> float | None:
+        return as_time(self.raw.get("created_at"))
 
     @property
     def failed(self) -> bool:
@@ -49,23 +69,25 @@ class Job:
         return next_step(self.error)
 
     @property
-    def refunded(self) -> bool:
-        """The charge is final, and nothing was captured."""
-        return self._final_cents == 0
+    def usage(self) -> dict[str, Any]:
+        return as_object(self.raw.get("usage_summary"))
 
     @property
-    def billed(self) -> bool:
-        """Money is reserved or captured."""
-        return bool(self.raw.get("usage_summary")) and not self.refunded
+    def refunded(self) -> bool:
+        """The charge is final, and nothing was kept."""
+        nothing_kept = self.usage.get("status") == "refunded" or self._captured == 0
+        return self.usage.get("final") is True and nothing_kept
 
     @property
     def charged(self) -> bool:
-        return bool(self._final_cents)
+        """The charge is final, and something was kept."""
+        kept = self.usage.get("status") == "captured" or bool(self._captured)
+        return self.usage.get("final") is True and kept and not self.refunded
 
     @property
-    def _final_cents(self) -> float | None:
-        usage = as_object(self.raw.get("usage_summary"))
-        return as_amount(usage.get("captured_usd_cents")) if usage.get("final") is True else None
+    def _captured(self) -> float | None:
+        """In credits if need be, for the cents are optional."""
+        return as_amount(self.usage.get("captured_usd_cents"), self.usage.get("captured_credits"))
 
 
 class Limits(NamedTuple):
@@ -142,6 +164,10 @@ class Reply:
         return self.code == "idempotency_conflict"
 
     @property
+    def not_found(self) -> bool:
+        return self.status == 404 and self.code in ("not_found", "job_not_found")
+
+    @property
     def named_job_id(self) -> str | None:
         return as_id(self.details.get("job_id"))
 
@@ -166,7 +192,11 @@ class Reply:
 
     @property
     def listed_jobs(self) -> list[Job]:
-        return [job for raw in as_objects(self.data.get("jobs")) if (job := _job(raw))]
+        return list(filter(None, map(_job, as_objects(self.data.get("jobs")))))
+
+    @property
+    def next_cursor(self) -> str | None:
+        return as_text(self.data.get("next_cursor"))
 
     @property
     def limits(self) -> Limits:
@@ -191,16 +221,17 @@ class Reply:
         data = self.data
         raw = as_object(data.get("job"))
         status = data.get("sume_status") or data.get("status")
+        terminal = data.get("terminal") is True
         if route.paid:
             alias = as_text(data.get("request_id")) or ""
             job_id = data.get("job_id") or (alias if alias.startswith("job_") else None)
-            return _job(raw, job_id, status or "queued")
+            return _job(raw, job_id, status or "queued", terminal)
         if route.name == "result" and data:
             return _job(raw or data, route.job_id, "completed")
         if route.name == "events":
             types = (as_text(event.get("type")) or "" for event in reversed(self.events))
             status = next((t.removeprefix("job.") for t in types if t.startswith("job.")), None)
-        return _job(raw, route.job_id, status) if route.job_id else None
+        return _job(raw, route.job_id, status, terminal) if route.job_id else None
 
     def _job_in_error(self, route: Route) -> Job | None:
         raw = as_object(self.details.get("job"))
@@ -218,9 +249,11 @@ class Reply:
         return None
 
 
-def _job(raw: dict[str, Any], job_id: object = None, status: object = None) -> Job | None:
+def _job(
+    raw: dict[str, Any], job_id: object = None, status: object = None, terminal: bool = False
+) -> Job | None:
     known_id = as_id(raw.get("id")) or as_id(job_id)
-    word = as_id(raw.get("status")) or as_id(status)
+    word = as_id(raw.get("status")) or as_id(status) or ("unknown" if terminal else None)
     if known_id is None or word is None:
         return None
-    return Job(known_id, _STATUS_SPELLINGS.get(word.lower(), word.lower()), raw)
+    return Job(known_id, _STATUS_SPELLINGS.get(word.lower(), word.lower()), raw, terminal)

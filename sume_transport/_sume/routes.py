@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from urllib.parse import urlencode
 
 API_ORIGINS = ("https://api.sume.com", "https://api.open.sume.com", "https://api.dev.sume.com")
 MEDIA_ORIGIN = "https://media.sume.com"
@@ -18,7 +19,9 @@ _FREE_AND_REPEATABLE = re.compile(
     r"/v1/(open/estimate|files/generate-upload-url|assets/upload-url|assets/[^/]+/complete"
     r"|generation/admission-preview)"
 )
-_FREE = re.compile(r"/v1/(files/upload|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)")
+_FREE = re.compile(
+    r"/v1/(files/upload|assets|workspaces/select|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)"
+)
 _JOB = re.compile(r"/v1/jobs/([^/]+)(?:/(status|result|events|cancel))?")
 
 
@@ -56,6 +59,12 @@ def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route
     # Sume has hundreds of routes, so any other POST is taken to cost money.
     honours_key = _HONOURS_KEY.fullmatch(path) or any(fnmatchcase(path, p) for p in submit_paths)
     return Route("submit", bool(honours_key))
+
+
+def list_page(cursor: str | None) -> str:
+    """The path and query of one page of the account's jobs, as long as Sume allows."""
+    after = {"starting_after": cursor} if cursor else {}
+    return "/v1/jobs?" + urlencode({"limit": 100, **after}, errors="replace")
 
 
 def tidy(path: str) -> str:

@@ -1,9 +1,10 @@
 """Replies in Sume's shape, for answers that we give in its place."""
 
 import math
+from decimal import Decimal
 from typing import Any
 
-from .replies import Reply
+from .replies import Job, Reply
 from .routes import Route
 
 _SUBMIT = Route("submit", repeatable=True)
@@ -14,15 +15,24 @@ def replay(read: Reply, root: str) -> Reply:
     """A read of a job, as the reply to the submit that made it."""
     assert read.job and read.job.id
     job, url = read.job, f"{root}/v1/jobs/{read.job.id}"
-    data = {
+    poll_after = None if job.ended else _POLL_AFTER
+    data: dict[str, Any] = {
         "request_id": job.id,
         "job": {**job.raw, "id": job.id, "status": job.status},
         **{f"{name}_url": f"{url}/{name}" for name in ("status", "result", "events", "cancel")},
-        "next_poll_after_seconds": None if job.ended else _POLL_AFTER,
+        "cancelable": job.status == "queued",
+        "next_action": _next_action(job),
+        "next_poll_after_seconds": poll_after,
+        "recommended_poll_interval_seconds": poll_after,
+        "retry_after_seconds": job.error.get("retry_after_seconds"),
         "result_ready": job.status == "completed",
         "terminal": job.ended,
         "idempotency_hit": True,
+        "sync": None,
     }
+    credits, cents = job.usage.get("reserved_credits"), job.usage.get("reserved_usd_cents")
+    if isinstance(cents, int):
+        data["usage"] = {"credits": credits, "usd": str(Decimal(cents).scaleb(-2))}
     headers = {"x-sume-request-id": read.request_id} if read.request_id else {}
     return Reply(_SUBMIT, 200, headers, {"data": data})
 
@@ -41,6 +51,12 @@ def gave_up(code: str, message: str, retry_after: float = 0) -> Reply:
     """For a request whose turn did not come in time."""
     headers = {"retry-after": str(math.ceil(retry_after))} if retry_after > 0 else {}
     return _refusal(409 if code == "idempotency_conflict" else 429, code, message, headers)
+
+
+def _next_action(job: Job) -> object:
+    if job.status == "completed":
+        return "fetch_result"
+    return job.error.get("next_action") if job.ended else "poll_status"
 
 
 def _refusal(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from datetime import UTC
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -46,6 +46,15 @@ def as_amount(*values: object) -> float | None:
             if 0 <= amount < math.inf:
                 return amount
     return None
+
+
+def as_time(value: object) -> float | None:
+    """Seconds since the epoch, from ISO 8601 text."""
+    try:
+        moment = datetime.fromisoformat(as_text(value) or "")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
 
 
 def holds_media(value: object) -> bool:

@@ -150,7 +150,7 @@ def test_a_failed_job_is_still_returned_and_its_span_has_the_next_step(sdk, sand
 
     assert result["status"] == "FAILED"
     [poll] = [span for span in spans.get_finished_spans() if span.name == "sume.status"]
-    assert poll.attributes["sume.error.action"] == "fix_input"
+    assert poll.attributes["sume.error.action"] == "stop"
     assert sandbox.charges == 0
 
 

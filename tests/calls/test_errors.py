@@ -54,13 +54,15 @@ def test_next_step(error, action):
 @pytest.mark.parametrize("place", ["submit", "", "/status", "/result"])
 def test_each_category_raises_wherever_it_shows(sandbox, connect, spans, place):
     caller = connect(tracer_provider=spans.provider)
-    for category, action in ACTIONS.items():
+    for category, remedy in ACTIONS.items():
         sandbox.fail_next(category, at_once=place == "submit")
         with pytest.raises(JobFailed) as raised:
             submitted = caller.submit(json={"prompt": category})
             caller.get(f"/v1/jobs/{job_id(submitted)}{place}")
         error, job = raised.value, sandbox.ledger[-1]
-        assert (error.category, error.action) == (category, action)
+        assert (error.category, error.remedy) == (category, remedy)
+        action = "stop" if error.retryable is False else remedy
+        assert error.action == action
         assert (error.job_id, error.idempotency_key) == (job.id, job.key)
         assert error.request_id == error.response.headers["x-sume-request-id"]
         assert error.submit_request_id.startswith("req_")

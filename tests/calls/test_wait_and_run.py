@@ -82,7 +82,7 @@ def test_a_rate_limit_on_polls_is_not_cut_short_by_the_timeout(sandbox, caller):
 
 
 def test_wait_raises_a_final_refusal(caller):
-    with pytest.raises(sume_transport.APIError, match="job_not_found"):
+    with pytest.raises(sume_transport.APIError, match=r"not_found.*check the job id"):
         caller.wait("job_unknown")
 
 
@@ -151,7 +151,7 @@ def test_a_real_ctrl_c_and_the_same_call_again(sandbox, scripts):
     with scripts.started(notebook) as script:
         until(lambda: seen(sandbox, "status"))
         script.send_signal(signal.SIGINT)
-        until(lambda: len(sandbox.submits) == 2)
+        until(lambda: seen(sandbox, "job"))
         sandbox.finish()
         assert script.stdout.readline().strip() == sandbox.ledger[0].id
     assert sandbox.charges == 1

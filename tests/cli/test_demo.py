@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from sume_transport._cli import main
-from sume_transport._keys.lifecycle import Keys
+from sume_transport._keys.batch import Batch
 from sume_transport.testing import Sandbox
 
 
@@ -52,6 +52,6 @@ def test_the_demo_needs_no_sdk(scripts):
 
 
 def test_the_demo_fails_if_a_job_is_bought_twice(monkeypatch, capsys):
-    monkeypatch.setattr(Keys, "_orphan", lambda *_: None)
+    monkeypatch.setattr(Batch, "_candidates", lambda *_: [])
     assert main(["demo"]) == 1
     assert "6 jobs wanted, 7 charged." in capsys.readouterr().out

@@ -7,13 +7,13 @@ import pytest
 
 import sume_transport
 from sume_transport import JournalError, enable
-from sume_transport.journals._memory import MemoryJournal
 from sume_transport.testing import faults, isolated
 
+from ..own_store import OwnStore
 from ..support import API, AUTH, FOX, VIDEO, http, job_id, states, until
 
 
-class Flaky(MemoryJournal):
+class Flaky(OwnStore):
     down = False
     writes_then_fails = False
 
@@ -137,19 +137,19 @@ def test_the_default_journal_warns_once_where_the_disk_will_not_last(scripts, tm
     assert said.count("On AWS Lambda") == (not chosen)
 
 
-def test_finished_jobs_leave_nothing_in_the_journal(sandbox, journal):
+def test_finished_jobs_leave_no_key_that_could_be_taken(sandbox, journal):
     client = enable(http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH))
     for _ in range(5):
         sume_transport.run(client, VIDEO, json=FOX)
         client.get(f"/v1/jobs/{job_id(client.post(VIDEO, json=FOX))}/result")
-    assert list(journal.records()) == []
+    assert [(record.state, record.label) for record in journal.records()] == [("closed", None)] * 10
 
 
 @pytest.mark.anyio
 async def test_the_event_loop_never_touches_the_journal(sandbox):
     threads = set()
 
-    class Watched(MemoryJournal):
+    class Watched(OwnStore):
         def __getattribute__(self, name):
             threads.add(threading.current_thread())
             return super().__getattribute__(name)

@@ -12,9 +12,9 @@ import pytest
 import sume_transport
 from sume_transport import JobFailed
 from sume_transport._flow.clock import Clock
-from sume_transport.journals._memory import MemoryJournal
 from sume_transport.testing import faults
 
+from ..own_store import OwnStore
 from ..support import (
     API,
     AUTH,
@@ -121,7 +121,7 @@ def test_an_unknown_outcome_is_not_resent_where_the_key_may_be_ignored(sandbox, 
 
 def test_the_error_there_does_not_advise_a_blind_retry(sandbox, caller):
     sandbox.play(faults.reply(504, after_accepting=True))
-    with pytest.raises(sume_transport.APIError, match="poll_first: look for the job"):
+    with pytest.raises(sume_transport.APIError, match=r"poll_first: .* first looks for the job"):
         caller.submit(MUSIC).raise_for_status()
 
 
@@ -454,7 +454,7 @@ async def test_a_cancelled_task_leaves_its_key_for_the_next(sandbox, url):
 def test_asyncio_may_cancel_in_the_middle_of_any_journal_write(sandbox, write):
     """asyncio's own cancel() goes through every shield, and leaves the write running."""
 
-    class Cancelling(MemoryJournal):
+    class Cancelling(OwnStore):
         writes = 0
 
         def swap(self, old, new):
@@ -484,12 +484,12 @@ def test_asyncio_may_cancel_in_the_middle_of_any_journal_write(sandbox, write):
 @readings(refunds=(False,))
 @pytest.mark.parametrize("write_raises", BOTH)
 def test_a_failure_that_the_caller_never_heard_keeps_its_key(sandbox, write_raises):
-    class Interrupting(MemoryJournal):
+    class Interrupting(OwnStore):
         task = None
 
         def swap(self, old, new):
             done = super().swap(old, new)
-            if new is None and (task := self.task):
+            if new.state == "closed" and (task := self.task):
                 self.task = None
                 task.get_loop().call_soon_threadsafe(task.cancel)
                 until(task.cancelling)
@@ -504,6 +504,7 @@ def test_a_failure_that_the_caller_never_heard_keeps_its_key(sandbox, write_rais
         journal.task = asyncio.create_task(sume_transport.run_async(client, VIDEO, json=FOX))
         with pytest.raises(asyncio.CancelledError):
             await journal.task
+        until(lambda: journal.records()[0].state == "abandoned")
         with pytest.raises(JobFailed):
             await sume_transport.run_async(client, VIDEO, json=FOX)
 

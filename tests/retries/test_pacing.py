@@ -27,7 +27,7 @@ def refusals(sandbox):
 
 
 def in_line():
-    pacers = process.current()._pacers.values()
+    pacers = process.current()._pacers._entries.values()
     return sum(turn.in_line for pacer in pacers for _, turn in pacer._line)
 
 

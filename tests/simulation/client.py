@@ -6,13 +6,13 @@ from functools import cache, partial
 
 import httpx
 from opentelemetry.metrics import NoOpMeterProvider
+from sume_transport._httpx.guard import WATCH, Guard
 
 from sume_transport import JournalError
 from sume_transport._calls import process
 from sume_transport._calls.call import Outcome
 from sume_transport._calls.follow import Follower
 from sume_transport._flow.steps import Ask, Lost, Pause, ReadBody, Send, Work
-from sume_transport._httpx.guard import WATCH, Guard
 from sume_transport._settings import Settings
 
 from .loop import sleep

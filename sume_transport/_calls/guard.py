@@ -1,0 +1,87 @@
+"""Where an adapter meets the rules.
+
+An adapter asks `origins` whether a request is Sume's, describes it as a `Target`, and drives
+`serve`, carrying out each `ReadBody` and `Send` with its own client library. It then turns the
+`Outcome` into that library's response or exception.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from .._errors import explain
+from .._flow.steps import Flow
+from .._keys.identity import digest
+from .._redaction.logs import start_redacting
+from .._redaction.text import learn_credential, printable
+from .._settings import Settings
+from .._telemetry import Telemetry
+from ..journals._open import disk_will_not_last, open_journal
+from . import process
+from .call import Call, Target, Watch
+from .origins import Origins
+from .outcome import Outcome
+from .read import read
+from .submit import submit
+
+SUME_KEY_PREFIXES = (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_")
+
+_HEADER_VALUE = re.compile(rb"[!-~]([ -~]*[!-~])?")
+
+
+class UnsendableCredential(ValueError):
+    """An adapter raises its own library's error with this text, which does not show the value."""
+
+
+class Guard:
+    """The settings of a client, and what is built from them."""
+
+    def __init__(self, settings: Settings, options: Mapping[str, Any], owner: str) -> None:
+        self.settings = settings = settings.updated(options)
+        self.origins = Origins(settings.base_url, settings.submit_paths)
+        self.journal = open_journal(settings.journal)
+        self.telemetry = Telemetry(settings.tracer_provider, settings.meter_provider)
+        self._fleeting_disk = None if settings.journal else disk_will_not_last()
+        if settings.redact_logs:
+            start_redacting(owner)
+
+    def serve(self, target: Target, overrides: object, watch: Watch | None) -> Flow[Outcome]:
+        """One whole call. `overrides` are the settings that were given for this request alone."""
+        here, route = process.current(), target.route
+        settings = self.settings.for_request(overrides)
+        if self._fleeting_disk and route.paid and here.journal is None:
+            here.warn_once(explain.fleeting_journal(self._fleeting_disk))
+        with self.telemetry.start(route.name, here.clock.monotonic, for_caller=not watch) as trace:
+            call = Call(target, settings, here, here.writer(self.journal), trace, watch)
+            outcome = yield from (submit(call) if route.paid else read(call))
+        if watch:
+            watch.outcome = outcome
+        return outcome
+
+    def warn_of_unprotected(self, origin: str, path: str) -> None:
+        """For a request that has a Sume key, and that `origins` does not know."""
+        prefix, under_v1, _ = path.partition("/v1/")
+        if under_v1:
+            process.current().warn_once(explain.unprotected(origin + printable(prefix)))
+        elif self.origins.root_of(origin) is None:
+            process.current().warn_once(explain.unprotected(origin))
+
+
+def credential_digest(header: bytes, value: bytes) -> str:
+    """What identifies the caller, the same in either header. Logs hide it from now on."""
+    secret, hashed, sendable = _read_credential(value)
+    learn_credential(secret)
+    if not sendable:
+        raise UnsendableCredential(
+            f"The {header.decode()} header was not sent: its key is empty, or has a line break, a"
+            " stray space or a character that is not ASCII. If you read the key from a file,"
+            " strip() it."
+        )
+    return hashed
+
+
+@lru_cache(64)
+def _read_credential(value: bytes) -> tuple[str, str, bool]:
+    secret = value.decode("latin-1").strip().rpartition(" ")[2]
+    return secret, digest(secret), bool(_HEADER_VALUE.fullmatch(value))

@@ -1,0 +1,89 @@
+"""Which URLs are Sume's."""
+
+import os
+from collections.abc import Container, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from .._redaction.text import printable
+from .._sume import routes
+from .._sume.routes import Route
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+class Place(NamedTuple):
+    origin: str
+    root: str  # the origin, and any path that a gateway puts before /v1
+    path: str
+    route: Route
+
+
+class Origins:
+    """An origin is written `scheme://host[:port]`, in lower case and with no default port."""
+
+    def __init__(self, base_urls: Iterable[str], submit_paths: Iterable[str]) -> None:
+        roots = [_root("base_url", url) for url in base_urls]
+        from_environment = os.environ.get("SUME_API_BASE_URL", "").strip()
+        if from_environment and not roots:
+            roots = [_root("SUME_API_BASE_URL", from_environment)]
+        roots += [(origin, "") for origin in routes.API_ORIGINS]
+        self.default_root = "".join(roots[0])
+        self._prefixes = dict(reversed(roots))
+        self._submit_paths = tuple(submit_paths)
+
+    def root_of(self, origin: str) -> str | None:
+        return origin + self._prefixes[origin] if origin in self._prefixes else None
+
+    def locate(
+        self, method: str, origin: str, path: str, upload_urls: Container[str] = ()
+    ) -> Place | None:
+        """None for traffic that is not ours to touch. `path` has its escapes decoded."""
+        prefix = self._prefixes.get(origin)
+        if prefix is not None and path.startswith(prefix):
+            inner = path.removeprefix(prefix)
+            place = _in_api(method, origin, prefix, inner, self._submit_paths)
+            if place:
+                return place
+            if inner.startswith(routes.MEDIA_PATHS):
+                return transfer(method, origin)
+        if origin == routes.MEDIA_ORIGIN:
+            return transfer(method, origin)
+        if not routes.is_read(method) and origin + path in upload_urls:
+            return transfer(method, origin)
+        return None
+
+
+def transfer(method: str, origin: str) -> Place:
+    return Place(origin, origin, "", routes.transfer_route(method))
+
+
+def split(url: str) -> tuple[str, str]:
+    """A URL's origin and decoded path. Raises ValueError unless it is an HTTP URL."""
+    parts = urlsplit(url)
+    if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
+        raise ValueError("not an HTTP URL")
+    host = parts.hostname.encode("idna").decode()
+    host = f"[{host}]" if ":" in host else host
+    port = "" if parts.port in (None, _DEFAULT_PORTS[parts.scheme]) else f":{parts.port}"
+    return f"{parts.scheme}://{host}{port}", unquote(parts.path)
+
+
+@lru_cache(1024)  # a job is polled many times
+def _in_api(
+    method: str, origin: str, prefix: str, path: str, submit_paths: tuple[str, ...]
+) -> Place | None:
+    route = routes.api_route(method, path, submit_paths)
+    return Place(origin, origin + prefix, routes.tidy(path), route) if route else None
+
+
+def _root(setting: str, text: str) -> tuple[str, str]:
+    """The origin, and the path that a gateway may put before /v1."""
+    try:
+        origin, path = split(text.strip("'\""))
+    except ValueError:
+        shown = printable(text.rpartition("@")[2], 80)
+        problem = f"{setting} must be a URL such as https://api.sume.com, not {shown!r}"
+        raise ValueError(problem) from None
+    return origin, f"{path.rstrip('/')}/".partition("/v1/")[0].rstrip("/")

@@ -1,0 +1,94 @@
+"""The little that we need of asyncio and trio.
+
+anyio and trio are imported on first use, so that a program with no event loop never pays for them.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .steps import Wakeup
+
+
+async def sleep(seconds: float, wakeup: Wakeup | None) -> None:
+    """Sleep until the time is up, or until any thread sets the wakeup."""
+    loop = _asyncio_loop()
+    if loop is None:
+        await _sleep_in_trio(seconds, wakeup or Wakeup())
+    elif wakeup is None:
+        await asyncio.sleep(seconds)
+    else:
+        woken = loop.create_future()
+        mailbox = _mailboxes.get(loop) or _mailboxes.setdefault(loop, _Mailbox())
+        wakeup.callback = partial(mailbox.post, woken)
+        if wakeup.is_set:
+            return
+        timer = loop.call_later(seconds, _wake, woken)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+
+
+async def in_thread(task: Callable[[], Any]) -> Any:
+    import anyio.to_thread
+
+    return await anyio.to_thread.run_sync(task)
+
+
+class _Mailbox:
+    """Wakes many of one loop's tasks from another thread, for the price of one system call."""
+
+    def __init__(self) -> None:
+        self._futures: deque[asyncio.Future[None]] = deque()
+        self._loop_is_told = False
+
+    def post(self, future: "asyncio.Future[None]") -> None:
+        self._futures.append(future)
+        if self._loop_is_told and not future.get_loop().is_closed():
+            return
+        self._loop_is_told = True
+        try:
+            future.get_loop().call_soon_threadsafe(self._deliver)
+        except RuntimeError:  # its loop has closed
+            self._futures.clear()
+
+    def _deliver(self) -> None:
+        self._loop_is_told = False
+        while self._futures:
+            _wake(self._futures.popleft())
+
+
+_mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox] = WeakKeyDictionary()
+
+
+def _wake(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+async def _sleep_in_trio(seconds: float, wakeup: Wakeup) -> None:
+    import trio
+
+    woken = trio.Event()
+    token = trio.lowlevel.current_trio_token()
+
+    def wake() -> None:
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(woken.set)
+
+    wakeup.callback = wake
+    if not wakeup.is_set:
+        with trio.move_on_after(seconds):
+            await woken.wait()

@@ -1,0 +1,259 @@
+"""Applying a batch of entries to a journal: read once, decide in memory, write once.
+
+No lock is held in between. Each write names the revision that it replaces, and an entry that loses
+a race with another process is simply run again.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..journals import Record
+from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans
+from . import lifecycle
+from .entries import Claim, Entry, Listing, Lookup, Note, Report, Waiting
+from .lifecycle import Cause, Event, Owners
+
+_CLAIMED_FIELDS = ("fingerprint", "machine", "created", "expires", "trace")
+
+
+@dataclass(slots=True)
+class Author:
+    """What a writer carries from one batch to the next."""
+
+    name: str  # stands for the caller where an entry has none
+    waiting: bool
+    longest_hold: float = 0.0  # of the records whose fate depends on its "waiting" note
+    revisions: "itertools.count[int]" = field(default_factory=itertools.count)
+
+
+class Batch:
+    def __init__(self, store: BatchJournal, author: Author, now: float) -> None:
+        self._store = store
+        self._author = author
+        self._now = now
+        self._found = Found({}, {}, {})
+        self._stored: dict[str, Record] = {}  # what the journal holds
+        self._changed: dict[str, Record] = {}  # what it is to hold
+        self._given_jobs: dict[str, list[str]] = {}  # the changed records of each job
+        self._questions: dict[tuple[str, float], list[Orphans]] = {}
+        self._lines: dict[tuple[str, float], deque[Record]] = {}
+        self._owners = Owners("", (), ())
+
+    def commit(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Gives the entries that lost a race, in order."""
+        self._read(entries)
+        relied_on = [self._apply(entry) for entry in entries]
+        lost = self._write()
+        pairs = zip(entries, relied_on, strict=True)
+        losers = [entry for entry, record_ids in pairs if not lost.isdisjoint(record_ids)]
+        for entry in losers:
+            if isinstance(entry, Claim):
+                entry.record = entry.previous = entry.previous_state = None
+        return losers
+
+    # Reading
+
+    def _read(self, entries: Sequence[Entry]) -> None:
+        me = self._store.owner()
+        ids: set[str | None] = set()
+        job_ids: set[str | None] = set()
+        wanted: Counter[tuple[str, float]] = Counter()
+        for entry in entries:
+            match entry:
+                case Claim():
+                    ids.add(entry.draft.id if entry.by_name else entry.continues)
+                    if not entry.draft.operation:
+                        wanted[_line_of(entry)] += 1
+                case Report():
+                    ids.add(_record_id(entry))
+                    job_ids.add(entry.job_id)
+                case Lookup():
+                    ids.update(entry.note_ids)
+                case Note():
+                    ids.add(entry.id)
+                case Waiting():
+                    ids.add(_waiting_note(me))
+        for (fingerprint, window), count in wanted.items():
+            self._questions[fingerprint, window] = [
+                Orphans(label, count, self._now - window, self._now)
+                for label in lifecycle.labels(fingerprint)
+            ]
+        questions = [question for line in self._questions.values() for question in line]
+        found = self._store.look_up(set(filter(None, ids)), set(filter(None, job_ids)), questions)
+        records = itertools.chain(
+            found.by_id.values(), *found.by_job.values(), *found.orphans.values()
+        )
+        self._found = found
+        self._stored = {record.id: record for record in records if isinstance(record, Record)}
+        self._owners = self._look_up_owners(me, self._stored.values())
+
+    def _look_up_owners(self, me: str, records: Iterable[Record]) -> Owners:
+        others = [record for record in records if record.owner not in (None, me)]
+        names = {record.owner for record in others if record.owner}
+        living = self._store.living(names) if names else set()
+        # Asked after their fate, so that an owner found dead has written its last note.
+        holders = {record.owner for record in others if record.state == "accepted"}
+        note_ids = {_waiting_note(owner): owner for owner in holders if owner}
+        notes = self._store.look_up(note_ids, (), ()).by_id if note_ids else {}
+        waiting = {note_ids[note_id] for note_id in notes}
+        return Owners(me, living | {me}, waiting | {me} if self._author.waiting else waiting)
+
+    def _current(self, record_id: str) -> Record | None:
+        return self._changed.get(record_id) or self._stored.get(record_id)
+
+    # Deciding. Each gives the ids of the records on which its answer depends.
+
+    def _apply(self, entry: Entry) -> Collection[str]:
+        match entry:
+            case Claim():
+                return self._claim(entry)
+            case Report():
+                return self._report(entry)
+            case Note():
+                return self._note(entry)
+            case Waiting():
+                return self._begin_waiting()
+            case Lookup():
+                notes = filter(None, map(self._fresh_note, entry.note_ids))
+                entry.notes = {note.id: note for note in notes}
+            case Listing():
+                records = [record for record in self._store.records() if record.expires > self._now]
+                owners = self._look_up_owners(self._owners.me, records)
+                entry.records = [(record, lifecycle.state_of(record, owners)) for record in records]
+        return ()
+
+    def _claim(self, claim: Claim) -> Collection[str]:
+        draft = claim.draft
+        if isinstance(corrupt := self._found.by_id.get(draft.id), CorruptRecord):
+            claim.problem = f"{corrupt} It is this name's, so its job is unknown: use a new name."
+            return ()
+        named = self._current(draft.id) if claim.by_name else None
+        facts = {name: getattr(draft, name) for name in _CLAIMED_FIELDS}
+        cause = Cause(Event.CLAIMED, claim.caller, facts, knows_name=named is not None)
+        for previous in [named] if named else self._candidates(claim):
+            if taken := lifecycle.advance(previous, cause, self._owners, self._now):
+                claim.previous = previous
+                claim.previous_state = lifecycle.state_of(previous, self._owners)
+                claim.record = self._put(taken, claim.caller)
+                return [taken.id]
+        if named:
+            return ()
+        claim.record = self._put(lifecycle.begin(draft, self._owners, self._now), claim.caller)
+        return [draft.id]
+
+    def _candidates(self, claim: Claim) -> Iterable[Record]:
+        """The keys that a claim might take, best first."""
+        own = self._current(claim.continues) if claim.continues else None
+        if own and own.revision.startswith(claim.caller):
+            yield own
+        line = self._line(claim)
+        claim.passed_over = bool(line) and not claim.takes_over
+        while line and claim.takes_over:
+            orphan = line.popleft()
+            if orphan.id not in self._changed:
+                yield orphan
+
+    def _line(self, claim: Claim) -> deque[Record]:
+        """An identical request's open keys: oldest first, and those of failed jobs last."""
+        which = _line_of(claim)
+        if which not in self._lines:
+            answers = (self._found.orphans.get(each, ()) for each in self._questions.get(which, ()))
+            orphans = []
+            for record in itertools.chain(*answers):
+                # One that was handed off loses its label here, so that no claim meets it again.
+                if not self._advance(record.id, Cause(Event.OWNER_GONE, self._author.name)):
+                    orphans.append(record)
+            orphans.sort(key=lambda record: (record.state == "failed", record.created))
+            self._lines[which] = deque(orphans)
+        return self._lines[which]
+
+    def _report(self, report: Report) -> Collection[str]:
+        claim, cause = report.claim, report.cause
+        if claim and lifecycle.was_sent(claim.previous_state):
+            cause.before_claim = claim.previous
+        records = self._subjects(report)
+        if report.only_if_ours:
+            records = [record for record in records if record.owner == self._owners.me]
+        for record in records:
+            report.record = record
+            report.held_elsewhere = (
+                record.owner != self._owners.me and record.owner in self._owners.living
+            )
+            self._advance(record.id, cause)
+        return [record.id for record in records]
+
+    def _subjects(self, report: Report) -> list[Record]:
+        if report.job_id is None:
+            record = self._current(_record_id(report) or "")
+            return [record] if record else []
+        ids = [record.id for record in self._found.by_job.get(report.job_id, ())]
+        ids += self._given_jobs.get(report.job_id, ())
+        records = map(self._current, dict.fromkeys(ids))
+        return [record for record in records if record and record.job_id == report.job_id]
+
+    def _advance(self, record_id: str, cause: Cause) -> bool:
+        record = self._current(record_id)
+        after = record and lifecycle.advance(record, cause, self._owners, self._now)
+        if after:
+            self._put(after, cause.caller)
+        return after is not None
+
+    def _begin_waiting(self) -> Collection[str]:
+        me, living, waiting = self._owners
+        self._owners = Owners(me, living, {*waiting, me})
+        self._author.waiting = True
+        if not self._author.longest_hold:
+            return ()
+        return self._note(Note(_waiting_note(me), "", self._author.longest_hold))
+
+    def _note(self, note: Note) -> Collection[str]:
+        """A note is a closed record, so that any store can hold it and no claim can take it."""
+        note.written = not (note.first_wins and self._fresh_note(note.id))
+        if isinstance(self._found.by_id.get(note.id), CorruptRecord):
+            note.written = False  # it has no revision to replace
+        if note.written:
+            now = self._now
+            blank = dict.fromkeys(("fingerprint", "origin", "route", "machine"), "")
+            times = {"created": now, "updated": now, "expires": now + note.lifetime}
+            record = Record(id=note.id, key=note.value, state="closed", **blank, **times)  # type: ignore[arg-type]
+            self._put(record, self._author.name)
+        return [note.id]
+
+    def _fresh_note(self, note_id: str) -> Record | None:
+        note = self._current(note_id)
+        return note if note and note.expires > self._now else None
+
+    # Writing
+
+    def _put(self, record: Record, caller: str) -> Record:
+        author = self._author
+        record = replace(record, revision=f"{caller}{next(author.revisions):04x}")
+        self._changed[record.id] = record
+        if record.job_id:
+            self._given_jobs.setdefault(record.job_id, []).append(record.id)
+        if record.state == "accepted":
+            author.longest_hold = max(author.longest_hold, record.expires - record.updated)
+        return record
+
+    def _write(self) -> set[str]:
+        """Gives the ids of the records that another process changed first."""
+        swaps = [(self._stored.get(record.id), record) for record in self._changed.values()]
+        results = self._store.swap_all(swaps) if swaps else []
+        return {record.id for (_, record), won in zip(swaps, results, strict=True) if not won}
+
+
+def _line_of(claim: Claim) -> tuple[str, float]:
+    """Claims for one request share a line of open keys, if they have one `recovery_window`."""
+    draft = claim.draft
+    return draft.fingerprint, round(draft.expires - draft.updated, 3)
+
+
+def _record_id(report: Report) -> str | None:
+    claimed = report.claim.record if report.claim else None
+    return claimed.id if claimed else report.record_id
+
+
+def _waiting_note(owner: str) -> str:
+    return f"waiting-{owner}"

@@ -1,0 +1,88 @@
+"""What a call can put in the writer's queue. The writer fills in the answer, and sets `done`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from .._flow.steps import Wakeup
+from ..journals import Record
+from .lifecycle import Cause, Stage
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Entry:
+    done: Wakeup = field(default_factory=Wakeup)
+    problem: str | None = None  # why the journal failed it
+    races_lost: int = 0
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Question(Entry):
+    """Worth answering only while its caller waits. If the journal fails, it is dropped."""
+
+    withdrawn: bool = False
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class News(Entry):
+    """Something that has happened. If the journal fails, it is kept and written later."""
+
+
+@dataclass(slots=True, eq=False)
+class Claim(Question):
+    """Asks for a key to send. `record` stays None while another call is sending the named one."""
+
+    caller: str
+    draft: Record  # the new key, should there be none to take
+    by_name: bool = False  # the draft's id is a name, which every such call shares
+    takes_over: bool = True  # an identical request's open key will do
+    continues: str | None = None  # the id of a record that this caller wrote last
+
+    record: Record | None = None
+    previous: Record | None = None  # what the claim replaced
+    previous_state: Stage | None = None
+    passed_over: bool = False  # an open key that it would not take
+
+
+@dataclass(slots=True, eq=False)
+class Lookup(Question):
+    """Asks for notes by their ids."""
+
+    note_ids: Collection[str] = ()
+    notes: dict[str, Record] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Listing(Question):
+    """Asks for every record that has not expired, with its state."""
+
+    records: list[tuple[Record, Stage]] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Report(News):
+    """An event, for the record of a claim, of a job, or with an id."""
+
+    cause: Cause
+    claim: Claim | None = None
+    job_id: str | None = None
+    record_id: str | None = None
+    only_if_ours: bool = False  # it is about a record that this process owns, or about none
+
+    record: Record | None = None  # as it was found
+    held_elsewhere: bool = False  # by another living process, which may yet die
+
+
+@dataclass(slots=True, eq=False)
+class Note(News):
+    """A small fact that is kept in the journal beside the keys."""
+
+    id: str
+    value: str
+    lifetime: float
+    first_wins: bool = False
+    written: bool = False  # False if an earlier note won
+
+
+@dataclass(slots=True, eq=False)
+class Waiting(News):
+    """This process has shown that it waits for its jobs."""
