@@ -17,9 +17,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # `make test` runs on httpx 0.28, which Sume's SDK needs. These are the other two.
-matrix: $(VENV)/.dev $(VENV)/httpx-0.29
+# Then sentry-sdk 2.x, and rich, which is kept apart because httpx would import it in every test.
+matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich)
 	PYTHONPATH=$(abspath $(VENV))/httpx-0.29 $(PYTEST)
 	SUME_TEST_LIBRARY=httpx2 $(PYTEST)
+	PYTHONPATH=$(abspath $(VENV))/sentry-2 $(PYTEST) tests/redaction/test_sentry.py
+	PYTHONPATH=$(abspath $(VENV))/sentry-2.40 $(PYTEST) tests/redaction/test_sentry.py
+	PYTHONPATH=$(abspath $(VENV))/rich $(PYTEST) tests/redaction/test_other_loggers.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
@@ -43,3 +47,9 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 
 $(VENV)/httpx-0.29: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ 'httpx==0.29.*'
+
+$(VENV)/sentry-2 $(VENV)/sentry-2.40: $(VENV)/sentry-%: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ 'sentry-sdk==$*.*'
+
+$(VENV)/rich: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --target $@ rich

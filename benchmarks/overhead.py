@@ -1,6 +1,5 @@
 """What the library costs when nothing goes wrong."""
 
-import logging
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import sume_transport
 
-from . import canned, hostile_text, transfers
+from . import canned, transfers
 from .contenders import FOX, VIDEO, data
 from .processes import in_fresh_process
 from .report import Row, duration, ratio_row
@@ -30,11 +29,9 @@ def measure(folder):
     yield ratio_row(f"A poll with no SDK, {peer}", in_fresh_process(poll, folder / "a"), 0.9)
     yield ratio_row("The same, with the SDK", in_fresh_process(poll_with_sdk, folder / "b"))
     yield ratio_row("Another host's request, against httpx", in_fresh_process(other_host), 1.1)
-    yield ratio_row("A log line, against no redaction", in_fresh_process(log_line), 1.3)
     yield from in_fresh_process(submits, folder)
     yield from transfers.measure(folder)
     yield ratio_row("Import, against httpx, wrapt and opentelemetry.trace", imports(folder), 1.3)
-    yield from hostile_text.measure()
 
 
 def poll(journal):
@@ -57,22 +54,6 @@ def other_host():
         client.headers["authorization"] = "Bearer for-another-service"
     url = "https://api.example.com/v2/items/42"
     return compare(*(timer(partial(client.get, url), 20) for client in clients), rounds=400)
-
-
-def log_line():
-    layout = "%(asctime)s %(levelname)s %(name)s: %(message)s"
-    logging.basicConfig(filename=os.devnull, level=logging.INFO, format=layout)
-    url = "https://api.sume.com/v1/jobs/job_3f2b8c1e-7a54-4d09-b6e1-92c0d5a7f318/status"
-    line = 'HTTP Request: %s %s "%s %d %s"', "GET", url, "HTTP/1.1", 200, "OK"
-    plain = timer(partial(logging.getLogger("httpx").info, *line), 1000)
-
-    def redacted():
-        sume_transport.install(journal="memory")
-        seconds = plain()
-        sume_transport.uninstall()
-        return seconds
-
-    return compare(redacted, plain, rounds=150)
 
 
 def submits(folder):

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from sume_transport._redaction import logs
-from sume_transport._redaction import text as redaction
+from sume_transport._redaction import logs, rules
 
 
 class Capture(logging.StreamHandler):
@@ -29,20 +28,22 @@ class Capture(logging.StreamHandler):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_process(monkeypatch: pytest.MonkeyPatch) -> None:
+def _fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """Set aside whatever other tests' transports have switched on or taught."""
-    current = logging.Filterer.filter
-    monkeypatch.setattr(logging.Filterer, "filter", logs._replaced.get(current, current))
-    monkeypatch.setattr(logs, "_wanted_by", set())
-    monkeypatch.setattr(logs, "_replaced", {})
-    monkeypatch.setattr(redaction, "_credentials", {})
+    monkeypatch.setattr(rules, "_credentials", {})
+    switch_off()
+    yield
+    switch_off()
+
+
+def switch_off() -> None:
+    for wanted_by in list(logs.wanted):
+        logs.stop_redacting(wanted_by)
 
 
 @pytest.fixture
-def redacting(_fresh_process: None) -> Iterator[None]:
+def redacting(_fresh_process: None) -> None:
     logs.start_redacting("test")
-    yield
-    logs.stop_redacting("test")
 
 
 @pytest.fixture

@@ -40,6 +40,13 @@ _REPEATED = {
     "encoded keys": "sume%25255Flive_0123456789abcdef ",
     "secrets among escapes": _SIGNED + "%252525" + "\\" * 8,
     "letters that grow": "\u0130" + _SIGNED,
+    "short queries": "?a=b&sig=1 ",
+    "long values": "a.png?k=" + "abcdefghij" * 2 + " ",
+    "names from source": "token=settings.db.db.db.db.db.db.db.db.db0a ",
+    "phrases": "'authorization': '" + "a " * 13 + "1",
+    "sparse escapes of every cue": "sume_ mcp_ whsec_ artf_ asset_ media.sume ://@ signature=1 "
+    + "authorization bearer x-api-key %252541 \\\\\\\\n "
+    + "s" * 400,
     "ids that unmask each other": "asset_0123456789abcdefsig=0a1b2c3d4e ",
 }
 
@@ -54,6 +61,8 @@ _STRETCHED = {
     "a query signed at its end": ("?", "a=b&", "sig=0"),
     "question marks and one signature": ("", "?", " sig="),
     "questions and one signature": ("", "?a&", "sig=0"),
+    "endless long values": ("?e=1", "&k=" + "abcdefghij" * 2, ""),
+    "endless near expiries": ("?", "&e-e-e-e-e-e-e-e-e-e", "&sig=1"),
     "endless dots": ("mcp_at_", ".", ""),
     "endless spaces": ("authorization: bearer", " ", ""),
     "an unclosed quote": ('"authorization": "', "a ", ""),

@@ -1,33 +1,49 @@
-"""Runs its arguments as set-up, fails twice, and prints the events that Sentry would have sent."""
+"""Runs its arguments as set-up, uploads and fails, and prints all that Sentry would have sent."""
 
 import json
 import logging
 import sys
 
-import sentry_sdk
-from sentry_sdk.integrations.logging import LoggingIntegration
+import httpx
 
 import sume_transport
-from sume_transport._redaction.logs import start_redacting
 
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
 
+UNKNOWN_STORE = f"https://cdn.example/in.png?zz={SECRET}"
 REQUEST = {
     "url": MEDIA_URL,
     "query_string": f"page=2&token={SECRET}",
     "headers": {"X-Sume-Webhook-Signature": OPAQUE},
     "data": {"job": "job_42", "key": KEY},
 }
+sent = []
 
 
-class InMemory(sentry_sdk.Transport):
-    def __init__(self):
-        super().__init__()
-        self.events = []
+def init(**options):
+    import sentry_sdk
+    from sentry_sdk.integrations.httpx import HttpxIntegration
+    from sentry_sdk.integrations.logging import LoggingIntegration
 
-    def capture_envelope(self, envelope):
-        if event := envelope.get_event():
-            self.events.append(event)
+    class InMemory(sentry_sdk.Transport):
+        def capture_envelope(self, envelope):
+            sent.append({"type": "headers", "payload": envelope.headers})
+            for item in envelope.items:
+                sent.append({"type": item.type, "payload": json.loads(item.get_bytes())})
+
+    sentry_sdk.init(
+        dsn="http://public@127.0.0.1/1",
+        transport=InMemory,
+        integrations=[LoggingIntegration(event_level=logging.ERROR), HttpxIntegration()],
+        auto_enabling_integrations=False,
+        spotlight=False,
+        traces_sample_rate=1.0,
+        **options,
+    )
+
+
+def enable(**settings):
+    sume_transport.enable(httpx.Client(), journal="memory", **settings)
 
 
 def upload(url):
@@ -35,24 +51,26 @@ def upload(url):
 
 
 def main():
-    transport = InMemory()
-    options = {
-        "transport": transport,
-        "integrations": [LoggingIntegration(event_level=logging.ERROR)],
-        "auto_enabling_integrations": False,
-        "spotlight": False,
-    }
-    names = {"sentry_sdk": sentry_sdk, "sume_transport": sume_transport, "options": options}
-    exec("\n".join(sys.argv[1:]), {**names, "start_redacting": start_redacting})
+    exec("\n".join(sys.argv[1:]))
+    import sentry_sdk
+    from sentry_sdk.scope import add_global_event_processor
+
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+    start = getattr(sentry_sdk, "start_transaction", sentry_sdk.start_span)
+    with start(name=f"render {MEDIA_URL}"):
+        for url in (SIGNED_URL, UNKNOWN_STORE, MEDIA_URL, "https://shop.example/?q=cats"):
+            client.get(url)
 
     logging.getLogger("app").error("refused %s", KEY)
     sentry_sdk.add_breadcrumb(message=f"sending {KEY}", data={"url": SIGNED_URL})
-    sentry_sdk.get_current_scope().add_event_processor(lambda e, _: {**e, "request": REQUEST})
+    add_global_event_processor(lambda event, _: {**event, "request": REQUEST})
     try:
         upload(SIGNED_URL)
     except ValueError:
-        sentry_sdk.capture_exception()
-    print(json.dumps(transport.events))
+        logging.getLogger("app").exception("failed")
+        sentry_sdk.capture_exception()  # which Sentry drops as a repeat
+    sentry_sdk.flush()
+    print(json.dumps(sent))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ import httpx
 import pytest
 
 from sume_transport import redact
-from sume_transport._redaction.text import MASK, MAX_NESTING
+from sume_transport._redaction.data import MAX_NESTING
+from sume_transport._redaction.text import MASK
 
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
 

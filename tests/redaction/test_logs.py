@@ -1,13 +1,22 @@
+import io
+import json
 import logging
 import logging.handlers
+import pickle
 import queue
 import sys
 import traceback
 import weakref
+from collections import UserString
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from types import SimpleNamespace
 
 import httpx
 import pytest
+from pythonjsonlogger.json import JsonFormatter
 
+from sume_transport import Job
 from sume_transport._redaction.logs import start_redacting, stop_redacting
 from sume_transport._redaction.text import MASK
 
@@ -107,6 +116,7 @@ class TestEveryPart:
             (f"%s{SECRET}", ("sume_live_",), MASKED_KEY, ("sume_live_",)),
             ("%(a)s", ({"a": KEY, "n": 1},), MASKED_KEY, {"a": MASKED_KEY, "n": 1}),
             ("%(n)d", ({"a": KEY, "n": 1},), "1", {"a": MASKED_KEY, "n": 1}),
+            ("%s %s", ([KEY], 1), f"['{MASKED_KEY}'] 1", ([MASKED_KEY], 1)),
             ("/?sig=%(a)s", ({"a": OPAQUE},), f"/?{MASK}", {"a": MASK}),
         ],
     )
@@ -153,7 +163,7 @@ class TestEveryPart:
         except ZeroDivisionError:
             log.exception("failed")
         assert f'len("{MASKED_KEY}") / 0' in capture.text
-        assert SECRET not in "".join(traceback.format_exception(*capture.records[0].exc_info))
+        assert SECRET not in capture.everything
 
     def test_exceptions_that_are_each_others_context(self, log, capture):
         first, second = ValueError(KEY), OSError(KEY)
@@ -162,29 +172,104 @@ class TestEveryPart:
         assert capture.text.count(MASKED_KEY) == 2
 
 
+class Link:
+    """Shows a secret that it does not store."""
+
+    def __str__(self):
+        return MEDIA_URL
+
+
+@dataclass
+class Delivery:
+    job: Job
+
+
+JOB = Job("job_42", "completed", {"result": {"artifacts": [{"url": MEDIA_URL}]}})
+
+
+@pytest.mark.usefixtures("redacting")
+class TestFormattedText:
+    @pytest.mark.parametrize(
+        "formatter",
+        [
+            JsonFormatter(),
+            logging.Formatter("%(message)s %(link)s"),
+            logging.Formatter("{message} {link}", style="{"),
+            logging.Formatter("$message ${link}", style="$"),
+        ],
+        ids=["json", "%", "{", "$"],
+    )
+    def test_whatever_a_formatter_shows_of_extra(self, formatter):
+        log, handler = logging.Logger("app"), logging.StreamHandler(io.StringIO())
+        handler.setFormatter(formatter)
+        log.addHandler(handler)
+        log.info("done", extra={"job": JOB, "link": Link()})
+        assert f"https://media.sume.com/{MASK}" in handler.stream.getvalue()
+        assert SECRET not in handler.stream.getvalue()
+
+    def test_a_job_is_still_json(self, log, capture):
+        capture.setFormatter(JsonFormatter())
+        log.info("done", extra={"job": JOB})
+        artifacts = json.loads(capture.text)["job"]["raw"]["result"]["artifacts"]
+        assert artifacts == [{"url": f"https://media.sume.com/{MASK}"}]
+
+    def test_a_message_is_masked_before_a_formatter_cuts_it(self, log, capture):
+        capture.setFormatter(logging.Formatter("%(message).24s"))
+        log.info("%s", UserString(KEY))
+        assert capture.text == f"{MASKED_KEY}\n"
+
+
+@pytest.mark.usefixtures("redacting")
+class TestHandlersThatNeverFormat:
+    @pytest.fixture
+    def records(self, log):
+        log.handlers = [logging.handlers.BufferingHandler(100)]
+        return log.handlers[0].buffer
+
+    def test_a_job_is_still_a_job(self, log, records):
+        log.info("done", extra={"delivery": Delivery(JOB)})
+        job = records[0].delivery.job
+        assert (type(job), job.id) == (Job, "job_42")
+        assert job.artifacts == [{"url": f"https://media.sume.com/{MASK}"}]
+        assert JOB.artifacts == [{"url": MEDIA_URL}]
+
+    def test_the_message_is_masked_when_it_is_asked_for(self, log, records):
+        log.info("got %s", Link())
+        assert records[0].getMessage() == f"got https://media.sume.com/{MASK}"
+
+    def test_a_record_that_is_pickled_for_a_socket(self, log):
+        handler, sent = logging.handlers.SocketHandler("localhost", None), []
+        handler.send = sent.append
+        log.addHandler(handler)
+        log.error("%s", Link(), extra={"job": JOB, "keys": {KEY}}, exc_info=ValueError(KEY))
+        assert pickle.loads(sent[0][4:])["exc_text"] == f"ValueError: {MASKED_KEY}"
+        assert SECRET.encode() not in sent[0]
+
+
 @pytest.mark.usefixtures("redacting")
 class TestNoHarm:
-    def test_a_clean_record_is_left_exactly_as_it_was(self, log):
+    def test_a_clean_record_is_left_exactly_as_it_was(self, capture):
         cycle, deep = {}, []
         cycle["self"] = cycle
         for _ in range(5_000):
             deep = [deep]
         record = record_of("%s is 100%% done: %s", "job_42", httpx.URL("https://h/?q=a%20b"))
         record.exc_info = (ValueError, raised(ValueError("req_42")), None)
-        record.cycle, record.deep = cycle, deep
+        record.cycle, record.deep, record.payment_authorization = cycle, deep, "declined"
         before = dict(vars(record))
 
-        assert log.filter(record)
+        assert capture.filter(record)
         assert vars(record).keys() == before.keys()
         assert all(vars(record)[name] is value for name, value in before.items())
 
-    def test_a_second_pass_changes_nothing(self, log):
+    def test_a_second_pass_changes_nothing(self, capture):
         record = record_of("%s?token=%s", MEDIA_URL, OPAQUE)
         record.exc_info = (ValueError, raised(ValueError(KEY)), None)
         record.headers = {"x-api-key": OPAQUE}
-        log.filter(record)
+        capture.filter(record)
         once = dict(vars(record))
-        log.filter(record)
+        capture.filter(record)
+        assert SECRET not in str(once)
         assert all(vars(record)[name] is value for name, value in once.items())
 
     def test_the_callers_objects_are_never_changed(self, log):
@@ -195,19 +280,21 @@ class TestNoHarm:
         assert data == {"keys": [KEY]}
         assert traceback.format_exception(error) == before
 
-    def test_a_record_is_not_kept_alive(self, log):
-        record = record_of("hello")
-        log.filter(record)
+    def test_a_record_is_not_kept_alive(self, capture):
+        record = record_of(KEY)
+        capture.filter(record)
+        capture.format(record)
         reference = weakref.ref(record)
         del record
         assert reference() is None
 
-    def test_an_argument_with_a_broken_str(self, log, capture):
-        log.info("%s", Unprintable())
-        assert capture.text == f"Unprintable({MASKED_KEY})\n"
+    def test_a_template_keeps_its_placeholders_for_an_object_to_fill(self, log, capture):
+        log.info("https://media.sume.com/%s is ready", PurePosixPath("files", SECRET))
+        assert capture.text == f"https://media.sume.com/{MASK} is ready\n"
 
-    def test_a_broken_call_is_reported_by_logging_without_its_secret(self, log, capsys):
-        log.info("%s", KEY, "one too many")
+    @pytest.mark.parametrize("args", [(Unprintable(),), (KEY, "one too many")])
+    def test_a_broken_call_is_reported_by_logging_without_its_secret(self, log, capsys, args):
+        log.info("%s", *args)
         report = capsys.readouterr().err
         assert "--- Logging error ---" in report
         assert MASKED_KEY in report
@@ -218,17 +305,23 @@ class TestNoHarm:
 
         log.error("failed", exc_info=raised(Broken(), cause=OSError(KEY)))
         assert f"OSError: {MASKED_KEY}" in capture.text
-        assert SECRET not in capture.everything
+        assert "Broken: <exception str() failed>" in capture.text
 
-    def test_a_record_that_cannot_be_checked_is_withheld(self, log, capture):
-        log.error("failed", exc_info=(ValueError, ValueError(KEY), "junk"), extra={"key": KEY})
-        assert "could not be checked" in capture.text
-        assert SECRET not in capture.everything
+    def test_a_traceback_through_a_line_that_names_a_password(self, log, capture):
+        def connect(password):
+            raise ConnectionRefusedError("no database")
+
+        settings = SimpleNamespace(DB_PASSWORD="hunter2")
+        try:
+            connect(password=settings.DB_PASSWORD)
+        except OSError as error:
+            log.exception("failed")
+            assert capture.records[0].exc_info == (type(error), error, error.__traceback__)
+        assert "connect(password=settings.DB_PASSWORD)" in capture.text
 
 
 class TestSwitching:
     def test_it_is_on_until_the_last_who_wanted_it_stops(self, log, capture):
-        original = logging.Filterer.filter
         start_redacting("one")
         start_redacting("two")
         stop_redacting("one")
@@ -236,16 +329,18 @@ class TestSwitching:
         stop_redacting("two")
         log.info(KEY)
         assert capture.text == f"{MASKED_KEY}\n{KEY}\n"
-        assert logging.Filterer.filter is original
 
-    def test_another_librarys_patch_survives_stopping_and_starting(self, log, capture):
+    def test_another_librarys_patch_survives_stopping_and_starting(self, log, capture, monkeypatch):
+        monkeypatch.setattr(logging.Handler, "format", logging.Handler.format)
         start_redacting("test")
-        ours = logging.Filterer.filter
-        theirs = logging.Filterer.filter = lambda self, record: ours(self, record)
+        ours = logging.Handler.format
+        theirs = logging.Handler.format = lambda self, record: ours(self, record)
+        capture.setFormatter(logging.Formatter("%(threadName)s"))
+        record = logging.makeLogRecord({"threadName": KEY})
         stop_redacting("test")
-        log.info(KEY)
+        capture.handle(record)
         start_redacting("test")
-        log.info(KEY)
+        capture.handle(record)
         stop_redacting("test")
         assert capture.text == f"{KEY}\n{MASKED_KEY}\n"
-        assert logging.Filterer.filter is theirs
+        assert logging.Handler.format is theirs

@@ -2,9 +2,7 @@
 
 import doctest
 import io
-import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -21,7 +19,7 @@ PAGE = (ROOT / "docs" / "redaction.md").read_text(encoding="utf-8")
 
 
 def hook(library):
-    return re.search(rf"### {library}\n\n```python\n(.+)\n```", PAGE)[1]
+    return re.search(rf"^# {library}\b.*\n(.+)", PAGE, re.MULTILINE)[1]
 
 
 def upload(url):
@@ -30,8 +28,15 @@ def upload(url):
 
 def test_the_table_of_what_is_hidden():
     rows = re.findall(r"\| `([^`]+)` \| `([^`]+)` \|$", PAGE, re.MULTILINE)
-    assert len(rows) == 10
+    assert len(rows) == 11
     assert [(written, sume_transport.redact(written)) for written, _ in rows] == rows
+
+
+def test_the_examples_of_what_stays():
+    section = PAGE.partition("## What stays")[2].partition("\n## ")[0]
+    examples = re.findall(r"^\| .+ \| (`.+`) \|$", section, re.MULTILINE)
+    assert len(examples) == 4
+    assert sume_transport.redact(examples) == examples
 
 
 def test_the_example_of_redact():
@@ -75,26 +80,3 @@ def test_loguru(capsys, monkeypatch):
     assert "job_42 failed with sume_live_[redacted]" in output
     assert "'https://r2.example/in.png?[redacted]'" in output  # a local, shown by `diagnose`
     assert SECRET not in output
-
-
-def sentry_events(*set_up):
-    """Sentry patches the standard library for good, so it runs in a process of its own."""
-    command = [sys.executable, "-m", "tests.redaction.sentry_app", *set_up]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=60))
-
-
-def test_sentry():
-    _, crash = events = sentry_events(hook("Sentry"))
-    error = crash["exception"]["values"][-1]
-    assert error["value"] == "https://media.sume.com/[redacted] is gone"
-    assert "r2.example/in.png?[redacted]" in error["stacktrace"]["frames"][-1]["vars"]["url"]
-    assert "sending sume_live_[redacted]" in str(crash["breadcrumbs"])
-    assert crash["request"]["data"] == {"job": "job_42", "key": "sume_live_[redacted]"}
-    assert SECRET not in json.dumps(events)
-
-
-@pytest.mark.parametrize("order", [1, -1], ids=["sentry first", "sentry last"])
-def test_sentry_gets_redacted_records_from_logging_without_the_hook(order):
-    logged, _ = sentry_events(*["sentry_sdk.init(**options)", "start_redacting('test')"][::order])
-    assert logged["logentry"]["formatted"] == "refused sume_live_[redacted]"
-    assert logged["logentry"]["params"] == ["sume_live_[redacted]"]

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sume_transport import redact
-from sume_transport._redaction import text as redaction
+from sume_transport._redaction import rules
 from sume_transport._redaction.text import MASK, MAX_ESCAPING, learn_credential, redact_text
 
 from .hostile import HOSTILE
@@ -48,6 +48,7 @@ PLACES = [
     ("https://gcs.example/a?X-Goog-Expires=60&X-Goog-Signature={}", TOKEN),
     ("https://azure.example/a?sv=2024&skoid={0}&sig={0}", TOKEN + "%"),
     ("https://cdn.example/a?Policy={0}&Signature={0}&Key-Pair-Id=K", TOKEN + "~"),
+    ("https://tos.example/a?X-Tos-Expires=60&X-Tos-Signature={}", TOKEN),
     ("https://files.example/a?token={}", TOKEN + ".%"),
 ]
 
@@ -108,7 +109,7 @@ def test_no_secret_survives_with_every_character_escaped(secret, encodings):
 @quickly
 @given(noise, secrets(TOKEN + string.punctuation), noise, layers)
 def test_no_learned_credential_survives(before, credential, after, encodings):
-    with patch.object(redaction, "_credentials", {}):
+    with patch.object(rules, "_credentials", {}):
         learn_credential(credential)
         assert not shows_secret(redact_text(encoded(before + credential + after, encodings)))
 
@@ -118,6 +119,12 @@ def test_no_learned_credential_survives(before, credential, after, encodings):
 def test_a_second_pass_changes_nothing(text, encodings):
     once = redact_text(encoded(text, encodings))
     assert redact_text(once) is once
+
+
+@quickly
+@given(noise | planted)
+def test_the_quick_check_misses_nothing_that_a_rule_finds(text):
+    assert rules.has_cue(text) or not list(rules.find_secrets(text, spend=lambda steps: None))
 
 
 harmless = st.one_of(

@@ -3,9 +3,10 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
+from sume_transport._redaction.rules import MAX_CREDENTIALS
 from sume_transport._redaction.text import (
     MASK,
-    MAX_CREDENTIALS,
+    NEVER_CUT,
     learn_credential,
     printable,
     redact_text,
@@ -33,7 +34,7 @@ HEX = "0123456789abcdef"
         (quote(SIGNED_URL, safe=""), "https%3A%2F%2Fr2.example%2Fin.png%3F#"),
         (quote_plus(f"Authorization: Bearer {SECRET}"), "Authorization%3A+Bearer+#"),
         (r'"{\"x-api-key\": \"abc\"}"', r'"{\"x-api-key\": \"#\"}"'),
-        (r'"https://h/?a=1\u0026sig=abc\njob_42"', r'"https://h/?#\njob_42"'),
+        (r'"https://h/?a=1\u0026sig=abc123\njob_42"', r'"https://h/?#\njob_42"'),
         # Undoing both kinds of escape at once would end this password at its slash.
         (r"https:\/\/app:a%2Fb@db", r"https:\/\/app:#@db"),
         # One secret's lead inside another secret.
@@ -65,11 +66,63 @@ def test_only_the_secret_is_masked(written, logged):
         "Authorization: denied. Use bearer authentication.",
         "connect(password=password, token=self.token)",
         "asset_id, asset_type",
+        "/search?q=cats&page=2&token=3",
+        "/calc?x=3.14159&sig=3 /calc?sig=0.0000001 /swap?token=ethereum /form?signature=required",
+        "pre-authorization=125.00 authorization=125.00 pre-authorization: 4PB71293KD",
+        "{'payment_authorization': 'declined', 'authorization': 'not given'}",
+        "Authorization: token expired. Authorization: FAILED",
+        "https://host:8443?email=a@b.c http://[::1]:80?to=a@b.c ['http://host:80','a@b.c']",
+        "asset_2024010112000000",
+        "connect(password=settings.DB_PASSWORD, token=get_token(), sig=self._sig2)",
+        "call(authorization=auth_header, x_api_key=os.environ['KEY'], token=getTokenFor(user))",
+        'f"postgres://{user}:{password}@db" "redis://%s:%s@cache" postgres://app:***@db',
+        '{"Authorization": "Bearer %s"} [("authorization", "content-type"), ("x-api-key", "x-id")]',
+        f"/static/logo.png?v={HEX * 2} /photo.jpg?request_id={HEX * 2} /diff?sha={HEX * 2}",
+        "/clip.mp4?title=our-summer-holiday-in-2024&expires=60&job=0b0e7c1e-6f0a-4c55-9d53-3f1d8f6a2b7c",
         r"100% of C:\new\table",
     ],
 )
 def test_clean_text_comes_back_as_it_is(text):
     assert redact_text(text) is text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "/in.png?X-Tos-Algorithm=TOS4&X-Tos-Signature=#",
+        "/in.png?x-oss-expires=60&x-oss-signature=#",
+        "/file?X-Tomorrows-Store-Signature=#",
+        "/file?q-sign-algorithm=sha1&q-signature=#",
+        "/file?temp_url_sig=#",
+        "/file?hdnts=exp=1700000000~acl=/*~hmac=#",
+        "/file?a=1&amp;sign=#",
+        # Names that no rule knows: a long random value beside an expiry, or after a media file.
+        "/file?md5=#&expires=1700000000",
+        "/file?ex=65f0a1b2&is=65de2cb2&hm=#",
+        "/in.png?auth_key=1700000000-0-0-#",
+        "/clip.MP4?w=640&zz=#",
+    ],
+)
+@pytest.mark.parametrize("signature", ["9f2c41d87be05a3617c9e4f0b8d2a653", f"{SECRET}-_q"])
+def test_a_signed_query_is_known_whichever_store_signed_it(url, signature):
+    written = f"403 for url 'https://cdn.example{url.replace('#', signature)}'"
+    assert redact_text(written) == f"403 for url 'https://cdn.example{url.split('?')[0]}?{MASK}'"
+
+
+def test_a_terminals_colours_survive():
+    assert redact_text(f"\x1b[35m{SIGNED_URL}\x1b[0m").endswith(f"?{MASK}\x1b[0m")
+
+
+def test_a_long_text_is_cut_only_if_it_is_too_costly_to_check():
+    line = f"2026-01-05 09:30:00 INFO saved 100% of job_42 from {SIGNED_URL}\n"
+    assert redact_text(line * 10_000) == redact_text(line) * 10_000
+
+    hostile = f"{KEY} " + HOSTILE["secrets among escapes"](1_000_000)
+    kept, _, note = redact_text(hostile).rpartition(" [")
+    cut = int(note.split()[0].replace(",", ""))
+    assert note.endswith(" characters cut: too costly to check for secrets]")
+    assert NEVER_CUT - 100 < len(hostile) - cut <= NEVER_CUT
+    assert kept == redact_text(hostile[:-cut])
 
 
 def test_a_credential_of_any_shape_is_hidden_once_learned():
@@ -115,7 +168,7 @@ def test_printable_text_is_one_short_line_and_is_masked_before_it_is_cut():
 def test_hostile_text_hides_no_secret_and_costs_no_id(name):
     hostile = HOSTILE[name](5_000)
     clean = redact_text(f"req_42 {KEY}\n{hostile}\n{SIGNED_URL} job_42")
-    assert len(hostile) == pytest.approx(5_000, rel=0.02)
+    assert len(hostile) == pytest.approx(5_000, rel=0.1)
     assert clean.startswith(f"req_42 sume_live_{MASK}\n")
     assert clean.endswith(f"\nhttps://r2.example/in.png?{MASK} job_42")
     assert redact_text(clean) is clean

@@ -1,0 +1,215 @@
+"""Where we stand in each way of writing a log, and why.
+
+We mask text at the moment that someone else produces it. So the application's objects are printed
+just when and as often as they would be without us, and what nobody prints costs nothing.
+
+In `logging` that takes three places:
+
+    LogRecord.getMessage   the message, before a formatter can cut or wrap it
+    Handler.format         the whole line, with its traceback and whatever `extra` it shows
+    Handler.filter         the record, if the handler may read it or pass it on unformatted
+
+A filter on the root logger would miss its children, and a record factory would miss `extra`. Both
+would also have to print every argument early to see what is in it. None of our places is on the
+stack while a handler emits or a structlog processor runs, since those count frames to find the
+caller.
+
+A hook takes what stood in its place, and gives what is to stand there. It catches nothing and holds
+no lock. `logs` puts it there once the application has imported the module; we import none of them.
+If the place is gone, or the hook raises TypeError at what it finds there, `logs` warns once.
+"""
+
+import inspect
+import logging
+import logging.handlers
+import re
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial, wraps
+from logging import Formatter, Handler, LogRecord
+from typing import Any
+
+from .logs import wanted
+from .objects import redact_stored
+from .records import redact_record
+from .sentry import redact_payload
+from .stderr import masked_stderr
+from .text import MASK, redact_text
+
+Function = Callable[..., Any]
+
+# These write nothing but what `Handler.format` gives them.
+_TEXT_ONLY = frozenset(
+    kind.emit
+    for kind in (
+        logging.StreamHandler,
+        logging.FileHandler,
+        logging.handlers.BaseRotatingHandler,
+        logging.handlers.WatchedFileHandler,
+        logging.handlers.SysLogHandler,
+        logging.handlers.SMTPHandler,
+    )
+)
+
+# The message is masked already. A thread or a task may be named after a link.
+_HARMLESS_FIELDS = frozenset(
+    "message asctime created msecs relativeCreated levelname levelno name"
+    " module filename pathname funcName lineno process thread".split()
+)
+
+# HTTP/2 header blocks: compressed, so no rule can see inside, yet anyone can decode them.
+_HEADER_BLOCKS = ("Encoded header block to %s", "Decoding %s")
+
+
+def _mask_message(get_message: Function) -> Function:
+    @wraps(get_message)
+    def hook(self: LogRecord) -> Any:
+        return redact_text(get_message(self)) if wanted else get_message(self)
+
+    return hook
+
+
+def _mask_line(format: Function) -> Function:
+    @wraps(format)
+    def hook(self: Handler, record: LogRecord) -> Any:
+        line = format(self, record)
+        layout = self.formatter
+        is_message_alone = (  # the common case, where a second search would double our cost
+            type(layout) is Formatter
+            and type(record) is LogRecord
+            and not (record.exc_text or record.stack_info)
+            and _shows_only_harmless_fields(layout._style._fmt)
+        )
+        if is_message_alone or not wanted:
+            return line
+        masked = redact_text(line) if type(line) is str else redact_stored(line)
+        if masked is not line and record.exc_text:
+            record.exc_text = redact_text(record.exc_text)  # the formatter keeps it there
+        return masked
+
+    return hook
+
+
+@lru_cache(64)
+def _shows_only_harmless_fields(layout: str) -> bool:
+    return _HARMLESS_FIELDS.issuperset(re.findall(r"(?:%\(|\$\{?|\{)(\w+)", layout))
+
+
+def _mask_record(filter: Function) -> Function:
+    @wraps(filter)
+    def hook(self: Handler, record: LogRecord) -> Any:
+        kind = type(self)
+        if kind.emit in _TEXT_ONLY and kind.format is Handler.format:
+            return filter(self, record)
+        verdict = filter(self, record)
+        if verdict and wanted:
+            # Since Python 3.12, a filter may swap the record.
+            record = verdict if isinstance(verdict, LogRecord) else record
+            redact_record(record)
+            # Sentry knows a repeated exception by its identity, and its events are masked later.
+            if record.exc_info and not kind.__module__.startswith("sentry_sdk."):
+                record.exc_info = redact_stored(record.exc_info)
+        return verdict
+
+    return hook
+
+
+def _mask_report(report: Function) -> Function:
+    """For a function that writes to `sys.stderr`."""
+
+    @wraps(report)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if not wanted:
+            return report(*args, **kwargs)
+        names_stderr = "file" in kwargs and kwargs["file"] is sys.stderr
+        with masked_stderr():
+            if names_stderr:
+                kwargs["file"] = sys.stderr
+            return report(*args, **kwargs)
+
+    return hook
+
+
+def _mask_header_blocks(filter: Function) -> Function:
+    def hook(record: LogRecord) -> Any:
+        if wanted and record.msg in _HEADER_BLOCKS:
+            record.args = (MASK,)
+        return filter(record)
+
+    return hook
+
+
+def _mask_argument(write: Function) -> Function:
+    """For a function that is given a finished line."""
+
+    @wraps(write)
+    def hook(self: object, *args: Any, **kwargs: Any) -> Any:
+        if wanted:
+            args = tuple(redact_text(a) if type(a) is str else redact_stored(a) for a in args)
+        return write(self, *args, **kwargs)
+
+    return hook
+
+
+def _mask_on_reading(slot: Any) -> property:
+    """For the record that loguru attaches to each line, which only some sinks read."""
+    read, write = slot.__get__, slot.__set__
+    return property(lambda self: redact_stored(read(self)) if wanted else read(self), write)
+
+
+def _mask_frames(extract: Any) -> Any:
+    """For rich, which folds long lines: a secret must be masked before it is laid out."""
+    function = extract.__func__
+
+    @wraps(function)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        trace = function(*args, **kwargs)
+        return redact_stored(trace) if wanted else trace
+
+    return classmethod(hook)
+
+
+def _mask_payload(keyword: str, init: Function) -> Function:
+    """For Sentry, which packs events, spans and logs for sending after the user's own hooks."""
+    if keyword not in inspect.signature(init).parameters:
+        raise TypeError(keyword)
+
+    @wraps(init)
+    def hook(self: object, *args: Any, **kwargs: Any) -> None:
+        if wanted and keyword in kwargs:
+            kwargs[keyword] = redact_payload(kwargs[keyword])
+        init(self, *args, **kwargs)
+
+    return hook
+
+
+_STRUCTLOG_METHODS = "msg log debug info warn warning fatal failure err error critical exception"
+
+# By module, and then by place in it.
+HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "logging": {
+        "LogRecord.getMessage": _mask_message,
+        "Handler.format": _mask_line,
+        "Handler.filter": _mask_record,
+        "Handler.handleError": _mask_report,
+    },
+    "sys": {"excepthook": _mask_report, "unraisablehook": _mask_report},
+    "threading": {"excepthook": _mask_report},
+    "traceback": {"print_exception": _mask_report},  # how multiprocessing reports a child's crash
+    "hpack": {"hpack.log.filter": _mask_header_blocks},
+    "structlog": {
+        f"{logger}.{method}": _mask_argument
+        for logger in ("PrintLogger", "WriteLogger", "BytesLogger")
+        for method in _STRUCTLOG_METHODS.split()
+    },
+    "loguru": {
+        "_handler.Message.__new__": _mask_argument,
+        "_handler.Message.record": _mask_on_reading,
+        "_error_interceptor.ErrorInterceptor.print": _mask_report,
+    },
+    "rich.traceback": {"Traceback.extract": _mask_frames},
+    "sentry_sdk": {
+        "envelope.PayloadRef.__init__": partial(_mask_payload, "json"),
+        "envelope.Envelope.__init__": partial(_mask_payload, "headers"),  # they name the trace
+    },
+}

@@ -1,0 +1,267 @@
+"""What counts as a secret, in text that is not escaped.
+
+These rules see every log line of the process, so a false alarm damages someone's log. Sume's own
+secrets have a prefix, which settles it. Any other must both stand in a telling place, such as a
+header or a query, and not read as a word, a number or a name from source code.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+Span = tuple[int, int]
+
+MASK = "[redacted]"
+MIN_CREDENTIAL = 16  # characters; a shorter value could be an ordinary word
+MAX_CREDENTIALS = 256  # each one is a substring search in every log line
+
+
+class _Rule(NamedTuple):
+    """One kind of secret. To stay linear, a pattern that fails must stop by the next lead."""
+
+    cues: tuple[str, ...]  # every lead holds one, and a substring is far quicker to rule out
+    lead: str  # what stands before the secret, in lower case
+    secret: str
+
+
+# A secret ends at a control character, so a terminal's colours survive it.
+_IN_URL = r"""[^\x00-\x20"'<>\\]"""
+_IN_QUERY = r"""[^\x00-\x20"'<>\\?]"""
+_IN_TOKEN = r"""[^\x00-\x20"'<>\\,;&()\[\]{}]"""
+_WORD_START = r"(?:(?<![a-z])|(?<=%..)|(?<=%25..))"  # an escape may end in a letter
+_SPACE = r"[ \t+]"  # a form writes a space as a plus
+
+# Values that are no secret, wherever they stand.
+_WORD = r"[A-Z]?[a-z.]{1,15}|[A-Z]{1,15}"  # denied
+_NUMBER = r"-?\d{1,7}(?:\.\d{1,20})?"  # 125.00
+_PART = r"_{0,2}(?:[A-Z]{1,20}|[A-Za-z][a-z]{0,20}(?:[A-Z][a-z]{2,20}){0,5})\d{0,3}"
+_CODE = rf"{_PART}(?:[._]{_PART}){{1,8}}|{_PART}(?=[(\[])"  # settings.DB_PASSWORD, getToken()
+_PHRASE = r"[A-Za-z][a-z]{0,15}(?:[ _-][A-Za-z][a-z]{0,15}){0,12}"  # content-type, not given
+_PLACEHOLDER = r"\$?\{[\w.]{0,40}\}|%s|%\(\w{1,40}\)s|<\w{1,40}>|\*{1,40}"  # {password}, ***
+
+
+def _unless(*ordinary: str, before: str = rf"[.!?:`]{{0,3}}(?!{_IN_TOKEN})") -> str:
+    return rf"(?!(?:{'|'.join(ordinary)}){before})"
+
+
+_NOT_PROSE = _unless(_WORD, _NUMBER)
+_NOT_PROSE_OR_CODE = _unless(_WORD, _NUMBER, _CODE)
+_QUOTED = r"""[^"'\\\x00-\x1f]+"""
+_QUOTED_NOT_PROSE = _unless(_WORD, _NUMBER, _PHRASE, _PLACEHOLDER, before=r"""\.?(?:["']|\Z)""")
+
+# Headers, as WSGI writes them too: HTTP_X_API_KEY. A signature is one once its query is parsed.
+_KEY_HEADER = r"x[-_](?:api[-_]key|(?:[a-z0-9]{1,12}[-_]){1,3}signature)"
+_KEY_CUES = ("api-key", "api_key", "signature")
+_AUTHORIZATION = (  # and not "payment_authorization"
+    r"authorization(?:(?<![\w-].{13})|(?<=proxy[-_].{13})|(?<=http_.{13}))"
+)
+_COLON = rf" ?[:=]{_SPACE}{{0,8}}+"
+_OPENING_QUOTE = r"""\[?b?["']"""
+_THEN_QUOTED = rf"""["']?{_COLON}{_OPENING_QUOTE}"""  # as in a dict or JSON
+_THEN_PAIRED = rf"""["'],{_SPACE}?{_OPENING_QUOTE}"""  # as in a list of pairs
+_SCHEME = rf"(?:bearer|basic|token|(?:api-?)?key){_SPACE}{{1,8}}+"
+_NO_SCHEME = f"(?!{_SCHEME})"
+_NOT_A_NAME = _unless(r"[A-Za-z]{1,15}(?:-[A-Za-z]{1,15}){1,4}|(?i:authorization)", before="[\"']")
+
+# Parameters that sign a URL, each with what must hold of the text before it. A bare "token" signs,
+# but a "page_token" only turns a page. The name comes first, since `re` finds a literal quickly.
+_SIGNING = {
+    "signature=": "",
+    "sig=": r"(?<![a-z0-9]sig=)",
+    "sign=": r"(?<![a-z0-9]sign=)",
+    "hmac=": "",
+    "-credential=": "",
+    "token=": r"(?:(?<![\w-]token=)|(?<=access_token=)|(?<=refresh_token=))",
+    "security-token=": "",
+    "password=": r"(?<![\w-]password=)",
+}
+_SIGNED_BY_NAME = (
+    rf"(?i:{'|'.join(name + before for name, before in _SIGNING.items())})"
+    rf"{_NOT_PROSE}{_IN_TOKEN}{{6}}"
+    rf"|[?&;](?i:x-[a-z]{{1,12}}-signature|password)=(?!{_PLACEHOLDER}){_IN_TOKEN}"
+)
+# Under any other name, a signature is a long random value beside an expiry or after a media file.
+_LONG_PARAMETER = r"[?&;~]([\w.-]{1,40}+)=([\w+/-]{20,200})"
+_IDENTIFIER = r"(?i)v|ver|rev|etag|.*(?:id|version|cursor|after|before)|.*(?:page|next|contin).*"
+_EXPIRY = r"(?i)[?&;=~](?:e|ex|exp|se|oe|deadline|[\w-]{0,20}expir[a-z_-]{1,12})=\d"
+_MEDIA_FILE = r"(?i)\.(?:png|jpe?g|webp|gif|avif|heic|tiff?|mp[34]|m4[av]|mov|webm|m3u8|wav|flac)\Z"
+
+_RULES = (
+    _Rule(
+        ("sume_",),
+        rf"sume_(?<!{_WORD_START}(?:re|as)sume_)(?<!{_WORD_START}consume_)(?:live|test)_",
+        r"(?<=[a-z]_)[\w-]{16,}",  # in capitals, it is the name of a variable
+    ),
+    _Rule(("mcp_",), r"mcp_(?:at|rt|ac|dc)_", r"(?<=[a-z]_)[\w.~+/=-]{8,}(?<!\.)"),
+    _Rule(("whsec_",), r"whsec_", r"(?<=[a-z]_)[\w.~+/=-]{8,}(?<!\.)"),
+    _Rule(("artf_",), r"artf_", r"[\w-]{16,}"),
+    _Rule(("asset_",), r"asset_", r"(?!\d{16,31}(?![0-9a-f]))[0-9a-f]{16,}"),  # not a timestamp
+    _Rule(("media.sume",), r"media\.sume\.com(?::\d{1,5})?/", rf"{_IN_TOKEN}+"),
+    # A URL's password, which is not a port with an address somewhere after it.
+    _Rule(
+        ("@",),
+        r"""://[^\s/:"?#\[]*+:(?!/|\d{1,5}[?#,;'|)\]\\\x1b])""",
+        _unless(_PLACEHOLDER, before="@") + r'[^\s/"]+(?=@)',
+    ),
+    # A signature apart from its URL, as error trackers store it.
+    *(
+        _Rule((name,), name + before, rf"{_NOT_PROSE_OR_CODE}{_IN_TOKEN}{{8,}}")
+        for name, before in _SIGNING.items()
+    ),
+    # Authorization: with a scheme it is a header, and with none it may be about a payment.
+    _Rule(
+        ("authorization",),
+        rf"authorization(?:{_THEN_QUOTED}|{_THEN_PAIRED}){_SCHEME}",
+        _unless(_PLACEHOLDER, before="[\"']") + _QUOTED,
+    ),
+    _Rule(
+        ("authorization",),
+        rf"{_AUTHORIZATION}(?:{_THEN_QUOTED}|{_THEN_PAIRED}){_NO_SCHEME}",
+        _QUOTED_NOT_PROSE + _QUOTED,
+    ),
+    _Rule(
+        ("authorization",),
+        rf"authorization{_COLON}{_SCHEME}",
+        rf"(?:(?<=(?i:bearer|.basic).)|{_NOT_PROSE}){_IN_TOKEN}{{6,}}",  # not "token expired"
+    ),
+    _Rule(
+        ("authorization",),
+        rf"{_AUTHORIZATION}{_COLON}{_NO_SCHEME}",
+        rf"{_NOT_PROSE_OR_CODE}{_IN_TOKEN}{{6,}}",
+    ),
+    _Rule(("bearer",), rf"bearer{_SPACE}{{1,8}}+", rf"{_NOT_PROSE_OR_CODE}{_IN_TOKEN}{{16,}}"),
+    # The headers that hold nothing but a secret.
+    _Rule(_KEY_CUES, rf"{_KEY_HEADER}{_THEN_QUOTED}", _QUOTED),
+    _Rule(_KEY_CUES, rf"{_KEY_HEADER}{_THEN_PAIRED}", _NOT_A_NAME + _QUOTED),
+    _Rule(_KEY_CUES, rf"{_KEY_HEADER}{_COLON}", rf"{_NOT_PROSE_OR_CODE}{_IN_TOKEN}{{6,}}"),
+    _Rule(("signature",), rf"x-sume-webhook-signature{_COLON}", rf"(?=[\w-]{{1,16}}=){_IN_URL}+"),
+)
+_CUES = frozenset(cue for rule in _RULES for cue in rule.cues)
+
+_credentials: dict[str, None] = {}  # oldest first; read through a copy, so it needs no lock
+
+
+def learn_credential(value: str) -> None:
+    """Hide this value from now on, whatever it looks like."""
+    if value in _credentials or len(value) < MIN_CREDENTIAL or _is_known_by_shape(value):
+        return
+    _credentials[value] = None
+    for oldest in tuple(_credentials)[:-MAX_CREDENTIALS]:
+        _credentials.pop(oldest, None)
+
+
+def has_cue(text: str) -> bool:
+    """Whether a rule could match.
+
+    This is most of what a log line costs, so it is written out, at half the cost of a loop over the
+    rules' cues. One character is the quickest thing to look for, and can rule out several cues.
+    """
+    if _credentials:
+        for credential in tuple(_credentials):
+            if credential in text:
+                return True
+    low = text.lower()
+    if "_" in low and (
+        "sume_" in low or "mcp_" in low or "whsec_" in low or "artf_" in low or "asset_" in low
+    ):
+        return True
+    if "=" in low and _has_parameter_cue(low):
+        return True
+    return (
+        ("x" in low and ("api-key" in low or "api_key" in low or "signature" in low))
+        or ("z" in low and "authorization" in low)
+        or ("@" in low and "://" in low)
+        or "media.sume" in low
+        or "bearer" in low
+    )
+
+
+def find_secrets(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
+    """Where the secrets are, in no order. `spend` is told of the steps that this takes."""
+    lowered = text.replace("\u0130", "i").lower()  # the one letter that grows in lower case
+    cues = {cue for cue in _CUES if cue in lowered}
+    for rule in _RULES:
+        if cues.isdisjoint(rule.cues):
+            continue
+        spend(len(text) // 100)
+        secret, covered = compiled(rule.secret), 0
+        for lead in compiled(rule.lead).finditer(lowered):
+            spend(10)
+            found = secret.match(text, lead.end()) if lead.end() >= covered else None
+            if found:
+                covered = found.end()
+                yield found.span()
+    yield from _signed_queries(text, spend)
+    for credential in tuple(_credentials):
+        start = text.find(credential)
+        while start >= 0:
+            yield start, start + len(credential)
+            start = text.find(credential, start + len(credential))
+
+
+@lru_cache(1024)
+def is_secret_header(name: str) -> bool:
+    return bool(compiled(rf"(?:{_KEY_HEADER}|{_AUTHORIZATION})\Z").search(name.lower()))
+
+
+def masked_header(name: str, value: str) -> str:
+    """The value of a secret header, with all but its scheme masked."""
+    scheme = compiled(f"(?i){_SCHEME}").match(value)
+    if scheme:
+        return scheme[0] + MASK
+    is_prose = name.lower().endswith("authorization") and not re.match(_QUOTED_NOT_PROSE, value)
+    return value if is_prose or not value else MASK
+
+
+@cache
+def compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII | re.DOTALL)  # on first use, to keep import quick
+
+
+@lru_cache(MAX_CREDENTIALS)
+def _is_known_by_shape(credential: str) -> bool:
+    return bool(compiled(r"(sume_live|mcp_at)_[\w-]{16,}").fullmatch(credential))
+
+
+def _has_parameter_cue(lowered: str) -> bool:
+    for cue in _SIGNING:
+        if cue in lowered:
+            return True
+    return "?" in lowered and compiled(r"=[\w+/-]{20}").search(lowered) is not None
+
+
+def _signed_queries(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
+    """The whole query of each signed URL, since its other parameters often name the credential."""
+    covered = 0
+    for query in compiled(rf"\?{_IN_QUERY}{{6,}}").finditer(text):
+        spend(20 + len(query[0]) // 4)
+        start = query.start()
+        end_of_path = text[max(0, start - 5) : start]
+        if start >= covered and _is_signed(end_of_path, query[0]):
+            rest = compiled(f"{_IN_URL}+").match(text, start + 1)
+            assert rest
+            covered = rest.end()
+            yield rest.span()
+
+
+def _is_signed(end_of_path: str, query: str) -> bool:
+    if compiled(_SIGNED_BY_NAME).search(query):
+        return True
+    if not (compiled(_MEDIA_FILE).search(end_of_path) or compiled(_EXPIRY).search(query)):
+        return False
+    parameters = (found.groups() for found in compiled(_LONG_PARAMETER).finditer(query))
+    return any(
+        _looks_random(value) and not compiled(_IDENTIFIER).fullmatch(name)
+        for name, value in parameters
+    )
+
+
+def _looks_random(value: str) -> bool:
+    """True of hex and base64, whose runs of one kind of character are short. Not of a UUID."""
+    if compiled("[0-9a-fA-F]{24}").search(value):
+        return not value.isdigit()
+    if compiled("[0-9a-fA-F]{8}-(?:[0-9a-fA-F]{4}-){3}").search(value):
+        return False
+    runs = compiled(r"[A-Z][a-z]{3,}|[a-z]+|[A-Z]+|\d+").findall(value)
+    return 3 * len(runs) > len(value)
