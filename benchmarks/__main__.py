@@ -5,9 +5,15 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import comparison, journal, overhead, pacing, report
+from . import comparison, journal, overhead, pacing, redaction, report
 
-PARTS = {"overhead": overhead, "pacing": pacing, "journal": journal, "comparison": comparison}
+PARTS = {
+    "overhead": overhead,
+    "redaction": redaction,
+    "pacing": pacing,
+    "journal": journal,
+    "comparison": comparison,
+}
 
 
 def main(names):

@@ -239,7 +239,7 @@ def _signed_queries(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
         start = query.start()
         end_of_path = text[max(0, start - 5) : start]
         if start >= covered and _is_signed(end_of_path, query[0]):
-            rest = compiled(f"{_IN_URL}+").match(text, start + 1)
+            rest = compiled(f"{_IN_URL}+(?<![),.;:])").match(text, start + 1)  # not the sentence's
             assert rest
             covered = rest.end()
             yield rest.span()

@@ -25,6 +25,7 @@ HEX = "0123456789abcdef"
         (f"Refreshed mcp_rt_{SECRET}.", "Refreshed mcp_rt_#."),
         (f"[video]({MEDIA_URL}), job_42", "[video](https://media.sume.com/#), job_42"),
         (f'PUT {SIGNED_URL} "200 OK"', 'PUT https://r2.example/in.png?# "200 OK"'),
+        (f"(see {SIGNED_URL}), job_42", "(see https://r2.example/in.png?#), job_42"),
         ("https://me@corp.example:p@ss@proxy:3128", "https://me@corp.example:#@proxy:3128"),
         ("[(b'X-API-Key', b'abc'), (b'A', b'b')]", "[(b'X-API-Key', b'#'), (b'A', b'b')]"),
         ("{'HTTP_X_API_KEY': 'abc'}", "{'HTTP_X_API_KEY': '#'}"),
