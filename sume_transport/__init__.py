@@ -1,6 +1,7 @@
 """One line makes an httpx client safe for Sume: `client = sume_transport.enable(client)`."""
 
 from ._calls.outcome import CallInfo
+from ._calls.replay import replay
 from ._errors.kinds import (
     APIError,
     IdempotencyConflict,
@@ -17,11 +18,11 @@ from ._errors.kinds import (
 from ._httpx.attach import enable, install, uninstall
 from ._httpx.jobs import run, run_async, wait, wait_async
 from ._httpx.transports import AsyncSumeTransport, SumeTransport
+from ._job import Job
 from ._keys.names import operation
 from ._pending import OpenKey, pending
 from ._redaction.text import redact
 from ._sume.advice import next_step
-from ._sume.replies import Job
 
 __all__ = [
     "APIError",
@@ -46,6 +47,7 @@ __all__ = [
     "operation",
     "pending",
     "redact",
+    "replay",
     "run",
     "run_async",
     "uninstall",

@@ -3,15 +3,11 @@
 from dataclasses import dataclass
 
 from ._calls import process
-from ._calls.patience import Patience
-from ._flow.drivers import drive
 from ._keys import lifecycle
 from ._keys.entries import Entry, Listing, Report
 from ._keys.lifecycle import Cause, Event, Stage
 from .journals import Record, State
 from .journals._open import Where, missing_file, open_journal
-
-LONGEST_WAIT = 600.0  # seconds for the journal to answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +55,7 @@ def _pending_records(journal: Where) -> list[tuple[Record, Stage]]:
 
 def _commit(journal: Where, entry: Entry) -> None:
     here = process.current()
-    patience = Patience(LONGEST_WAIT, here.clock)
-    drive(patience.commit(here.writer(open_journal(journal)), entry), here.clock)
+    here.commit(here.writer(open_journal(journal)), entry)
 
 
 def _open_key(record: Record, state: Stage) -> OpenKey:

@@ -59,8 +59,8 @@ class Expiring(Generic[K, V]):
         self._entries: dict[K, tuple[V, float]] = {}
         self._sweep_at = 1024  # entries
 
-    def __bool__(self) -> bool:
-        return bool(self._entries)
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
 
     def put(self, key: K, value: V, seconds: float) -> None:
         now = self._now()

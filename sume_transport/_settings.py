@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from uuid import UUID
 
 from ._redaction.text import printable
 from .journals._open import Where
@@ -26,7 +27,7 @@ class Options(TypedDict, total=False):
     raise_on: RaiseOn
     max_attempts: int
     max_wait: float | timedelta
-    caller_keys: CallerKeys
+    caller_keys: CallerKeys | None
     resume: bool
     recovery_window: float | timedelta
     submit_paths: str | Iterable[str]
@@ -42,7 +43,7 @@ class Settings:
     raise_on: RaiseOn = "job"
     max_attempts: int = 6
     max_wait: float = 600.0
-    caller_keys: CallerKeys = "keep"
+    caller_keys: CallerKeys | None = None
     resume: bool = True
     recovery_window: float = 24 * 3600.0
     submit_paths: tuple[str, ...] = ()
@@ -50,6 +51,8 @@ class Settings:
     tracer_provider: "TracerProvider | None" = None
     meter_provider: "MeterProvider | None" = None
     fresh: bool = False
+    operation: str | None = None
+    unchanged_script: bool = False  # under `sume-transport run`
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         return replace(self, **_checked(options, Options.__annotations__, "setting"))
@@ -86,7 +89,16 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def _one_of(*choices: str) -> Callable[[str, object], object]:
+def name_text(what: str, name: object) -> str:
+    # The text of another object may differ between runs, and with it the key.
+    if isinstance(name, bool) or not isinstance(name, str | int | UUID):
+        raise TypeError(f"{what} must be a str, an int or a UUID, not {type(name).__name__}.")
+    if not str(name).strip():
+        raise ValueError(f"{what} must not be empty.")
+    return str(name)
+
+
+def _one_of(*choices: str | None) -> Callable[[str, object], object]:
     def check(name: str, value: object) -> object:
         if value not in choices:
             raise ValueError(_must_be(name, " or ".join(map(repr, choices)), value))
@@ -129,7 +141,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "raise_on": _one_of("job", "any", "never"),
     "max_attempts": count,
     "max_wait": seconds,
-    "caller_keys": _one_of("keep", "replace"),
+    "caller_keys": _one_of("keep", "replace", None),
     "resume": flag,
     "recovery_window": seconds,
     "submit_paths": _paths,
@@ -137,10 +149,11 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "tracer_provider": _provider("get_tracer"),
     "meter_provider": _provider("get_meter"),
     "fresh": flag,
+    "operation": name_text,
 }
 _PER_REQUEST = (
     *("raise_on", "max_attempts", "max_wait", "caller_keys"),
-    *("resume", "recovery_window", "fresh"),
+    *("resume", "recovery_window", "fresh", "operation"),
 )
 
 

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ from opentelemetry import context, trace
 
 from ._redaction.text import printable, redact_text
 from ._sume.advice import BY_CATEGORY
-from ._sume.replies import Job, Reply
+from ._sume.replies import JobView, Reply
 from ._version import VERSION
 
 if TYPE_CHECKING:
@@ -45,12 +46,25 @@ class Telemetry:
         self.waited = meter.create_counter("sume.wait.time", "s", "Time spent waiting to send.")
         self.takeovers = meter.create_counter("sume.takeovers", "{key}", "Open keys taken over.")
         self.failures = meter.create_counter("sume.job.failures", "{job}", "Jobs seen to fail.")
+        self.cost = meter.create_counter("sume.cost", "USD", "Cost of the jobs seen to complete.")
 
-    def start(self, name: str, now: Callable[[], float], *, for_caller: bool = True) -> "Trace":
-        """`for_caller` is False under wait and run, which report what reaches the caller."""
+    def start(
+        self,
+        name: str,
+        now: Callable[[], float],
+        *,
+        for_caller: bool = True,
+        parent: str | None = None,
+    ) -> "Trace":
+        """`for_caller` is False under wait and run, which report what reaches the caller.
+
+        `parent` is another call's `reference`, whose trace this one is to join.
+        """
         if isinstance(self._tracers or trace.get_tracer_provider(), _NO_SDK):
             return Trace(self, None, trace.INVALID_SPAN, now, for_caller)
-        return Trace(self, self._tracer, self._tracer.start_span(f"sume.{name}"), now, for_caller)
+        joined = trace.set_span_in_context(trace.NonRecordingSpan(_ids(parent))) if parent else None
+        span = self._tracer.start_span(f"sume.{name}", joined)
+        return Trace(self, self._tracer, span, now, for_caller)
 
 
 class Trace:
@@ -89,13 +103,21 @@ class Trace:
 
     def link(self, reference: str | None) -> None:
         if reference and self.recording:
-            trace_id, span_id = (int(part, 16) for part in reference.split("-"))
-            self._span.add_link(trace.SpanContext(trace_id, span_id, is_remote=True))
+            self._span.add_link(_ids(reference))
 
     @contextmanager
     def as_parent(self) -> Iterator[None]:
         parent = trace.set_span_in_context(self._span) if self._tracer else context.get_current()
         token = context.attach(parent)
+        try:
+            yield
+        finally:
+            context.detach(token)
+
+    @contextmanager
+    def hiding_urls(self) -> Iterator[None]:
+        """Keep other tracers from exporting a request of our own, whose URL is a secret."""
+        token = context.attach(context.set_value(context._SUPPRESS_HTTP_INSTRUMENTATION_KEY, True))
         try:
             yield
         finally:
@@ -127,10 +149,14 @@ class Trace:
     def spent(self, key: str) -> None:
         self._span.add_event("sume.key_spent", _attributes({"idempotency_key": key}))
 
-    def count_failure(self, job: Job) -> None:
+    def count_failure(self, job: JobView) -> None:
         category = str(job.error.get("category"))
         facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
+
+    def count_cost(self, usd: Decimal) -> None:
+        self.describe(**{"cost.usd": float(usd)})
+        self._telemetry.cost.add(float(usd))
 
     def fail(self, error: BaseException, action: str | None = None) -> None:
         """`action` is the next step for an error that is not ours, and so has none."""
@@ -219,6 +245,12 @@ class Attempt:
             if "error.type" in labels:
                 span.set_status(trace.StatusCode.ERROR)
         span.end()
+
+
+def _ids(reference: str) -> trace.SpanContext:
+    trace_id, span_id = (int(part, 16) for part in reference.split("-"))
+    sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+    return trace.SpanContext(trace_id, span_id, is_remote=True, trace_flags=sampled)
 
 
 @lru_cache(64)

@@ -10,8 +10,8 @@ import sume_transport.testing
 from .support import ROOT
 
 # From the rules out to the edge. Each may import only those before it.
-LAYERS = """_recent _log _sume _redaction _errors _telemetry journals _settings _flow _retries _keys
-    _calls _httpx _pending testing _cli""".split()
+LAYERS = """_recent _log _sume _redaction _errors _job _telemetry journals _settings
+    _flow _retries _keys _calls _httpx _pending testing _cli""".split()
 
 
 def test_the_exported_names():
@@ -20,7 +20,7 @@ def test_the_exported_names():
         *("InsufficientCredits", "Job", "JobCanceled", "JobFailed", "JournalError", "OpenKey"),
         *("ProviderCapacityExceeded", "QueueFull", "RateLimited", "SumeError", "SumeTransport"),
         *("WaitTimeout", "enable", "install", "next_step", "operation", "pending", "redact"),
-        *("run", "run_async", "uninstall", "wait", "wait_async"),
+        *("replay", "run", "run_async", "uninstall", "wait", "wait_async"),
     ]
     public = {name for name in vars(sume_transport) if not name.startswith("_")}
     assert public == {*sume_transport.__all__, "journals", "testing"}

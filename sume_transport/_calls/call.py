@@ -5,7 +5,7 @@ also remembers whether any attempt may have been carried out unheard, for that d
 of its key.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from .._retries.pacing import Hold, Turn
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .._settings import Settings
 from .._sume import synthetic_replies
-from .._sume.replies import Job, Reply
+from .._sume.replies import JobView, Reply
 from .._sume.routes import Route, is_read
 from .._telemetry import Trace
 from .outcome import Outcome
@@ -49,6 +49,8 @@ class Target(NamedTuple):
     callers_key: str | None = None
     # Who is sending it. Two requests have one in common if the second only renews the credential.
     senders: Callable[[], Collection[object]] = tuple
+    user_agent: str = ""
+    upload_url: str = ""  # of an upload: its origin and path, which `path` hides
 
 
 @dataclass(slots=True)
@@ -56,8 +58,9 @@ class Watch:
     """Passes between `wait` or `run` and the calls that it makes."""
 
     caller: str
-    claim: Claim | None = None  # of its last submit that was accepted
     job_id: str | None = None
+    record_id: str | None = None  # that a resubmit carries on from
+    claims: Sequence[Claim] = ()  # of its last submit that was accepted
     outcome: Outcome | None = None
     quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
@@ -106,7 +109,7 @@ class Call:
         """A read of our own, with the caller's credential."""
         return self._exchange(Send(route, internal_read=path), attempts)  # type: ignore[return-value]
 
-    def with_reason(self, job: Job | None) -> Flow[Job | None]:
+    def with_reason(self, job: JobView | None) -> Flow[JobView | None]:
         """The job, read again if it has failed with no reason given."""
         if not (job and job.id and job.failed) or job.error:
             return job
@@ -225,7 +228,7 @@ class Call:
         return None
 
 
-def job_in(result: Result) -> Job | None:
+def job_in(result: Result) -> JobView | None:
     return None if isinstance(result, Lost) else result.job
 
 

@@ -1,84 +1,199 @@
-"""Which key a submit asks the journal for."""
+"""Which key a submit asks for, and the claims that it holds while it is sent.
+
+    The submit has                 Its record is
+    a name                         the name's, which every call with that name takes in turn
+    a key of the caller's, kept    that key's, in the same way
+    neither, inside `replay`       named by its take, which is claimed first in the run's journal
+    neither                        an identical request's open one, or else a new one
+
+A key of the caller's that we replace still binds: a note ties it to the first record that it got.
+"""
 
 import socket
 from collections.abc import Collection
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
+from .._flow.steps import Flow, Wakeup
 from .._keys import identity, names
-from .._keys.entries import Claim, Note
-from .._keys.identity import Submission
+from .._keys.entries import Claim, Note, Report
+from .._keys.identity import Fingerprint, Name, Submission
+from .._keys.lifecycle import Cause, Event
+from .._keys.writer import Writer
 from .._redaction.text import printable
 from ..journals import Record
 from .call import Call
+from .replay import Run
+
+FIRST_LOOK = 0.02  # seconds until the next look at a name that another call is sending; doubles
+SLOWEST_LOOK = 1.0
 
 
-class _Unauthorized(NamedTuple):
-    claim: Claim
+class Unauthorized(NamedTuple):
+    caller: str
+    record_id: str | None
     request: str
     senders: Collection[object]
 
 
 # The last submit in this context, if it got a 401 or 403.
-_unauthorized: ContextVar[_Unauthorized | None] = ContextVar("sume_transport.auth", default=None)
+_unauthorized: ContextVar[Unauthorized | None] = ContextVar("sume_transport.auth", default=None)
 
 
-def expect_new_credential(call: Call, what: Submission, claim: Claim) -> None:
-    """If the same sender repeats the request next, it keeps its key whatever its credential."""
-    _unauthorized.set(_Unauthorized(claim, what.fingerprint.request, call.target.senders()))
+class Claims:
+    """A submit's claim on its key and, inside `replay`, on its take."""
 
+    def __init__(self, call: Call, what: Submission, run: Run | None) -> None:
+        self.what = what
+        self.key: Claim | None = None
+        self.take: Claim | None = None
+        self.run = None if what.name or what.callers_key or call.settings.fresh else run
+        self._call = call
+        self._caller, self._continues = _continued(call, what)
+        self._bound_to: str | None = None  # the record that a replaced key stands for
 
-def first_claim(call: Call, what: Submission) -> Claim:
-    if what.callers_key:
-        note_id = identity.first_use_note(what.callers_key, what.fingerprint)
-        request, lifetime = what.fingerprint.request, call.settings.recovery_window
-        call.writer.enqueue(Note(note_id, request, lifetime, first_wins=True))
-    earlier = _continued_claim(call, what)
-    if earlier and earlier.record:
-        claim = new_claim(call, what, earlier.caller)
-        claim.continues = earlier.record.id
+    def acquire(self) -> Flow[bool]:
+        """False if another call has our name to itself for as long as we can wait."""
+        if self.what.callers_key:
+            self._note_first_use(self.what.callers_key)
+        if self.run and not self.take:
+            if not (yield from self._claim_bound(self.run.writer)):
+                return False
+            assert self.take and self.take.record
+            parts = (self.run.name, self.what.fingerprint.request, self.take.record.key)
+            self.what = self.what._replace(name=Name(parts, False, {}, from_replay=True))
+        if self.run:
+            return (yield from self._claim(self._call.writer))
+        return (yield from self._claim_bound(self._call.writer))
+
+    def report(self, claim: Claim, event: Event, facts: dict[str, Any]) -> tuple[Writer, Report]:
+        """Enqueue an event for one of the claims."""
+        writer = self._call.writer
+        if self.run and claim is self.take:
+            writer = self.run.writer
+            facts = {"job_id": facts["job_id"]} if "job_id" in facts else {}
+            if event in (Event.REFUSED, Event.OUT_OF_FUNDS):
+                event = Event.DEFERRED  # a refused number is free again
+        return writer, writer.enqueue(Report(Cause(event, self._caller, facts), claim=claim))
+
+    @property
+    def held(self) -> list[Claim]:
+        return [claim for claim in (self.key, self.take) if claim]
+
+    @property
+    def record_id(self) -> str | None:
+        """What a call that carries this one on asks for."""
+        first = self.take or self.key
+        return first.record.id if first and first.record else None
+
+    def expect_new_credential(self) -> None:
+        """If the same sender repeats the request next, it keeps its key whatever its credential."""
+        request, senders = self.what.fingerprint.request, self._call.target.senders()
+        _unauthorized.set(Unauthorized(self._caller, self.record_id, request, senders))
+
+    def _claim_bound(self, writer: Writer) -> Flow[bool]:
+        """Claim a record, and trade it for the one that the caller's key already stands for."""
+        claimed = yield from self._claim(writer)
+        claim, key = self.take or self.key, self.what.replaced_key
+        if not (key and claim and claim.record) or self._bound_to:
+            return claimed
+        note_id = identity.replaced_key_note(key, self.what.fingerprint)
+        note = Note(note_id, claim.record.id, self._call.settings.recovery_window, first_wins=True)
+        yield from self._call.patience.commit(writer, note)
+        self._bound_to = note.standing
+        if self._bound_to == claim.record.id:
+            return True
+        self.report(claim, Event.REFUSED, {})
+        return (yield from self._claim(writer))
+
+    def _claim(self, writer: Writer) -> Flow[bool]:
+        call, patience, pause = self._call, self._call.patience, FIRST_LOOK
+        if writer is call.writer:
+            claim = self.key = self._new_key_claim()
+        else:
+            claim = self.take = self._new_take_claim()
+        yield from patience.ask(writer, claim)
+        self._continues = None
+        if claim.record is None:
+            with call.trace.waiting("operation_in_use"):
+                while claim.record is None and pause < patience.left:
+                    yield from patience.wait_for_others("operation_in_use", pause, Wakeup())
+                    pause = min(pause * 2, SLOWEST_LOOK)
+                    claim.done = Wakeup()
+                    yield from patience.ask(writer, claim)
+        return claim.record is not None
+
+    def _new_key_claim(self) -> Claim:
+        call, what = self._call, self.what
+        lifetime = call.settings.recovery_window
+        if what.name:
+            record_id = names.record_id(what.name, call.target.root, call.target.path)
+            key, lifetime = identity.numbered_key(record_id, 0), max(lifetime, names.LIFETIME)
+            draft = self._draft(record_id, key, what.fingerprint, lifetime, what.name.shown)
+            return Claim(self._caller, draft, by_name=True, takes_over=False)
+        if what.callers_key:
+            record_id = identity.digest(what.callers_key, str(what.fingerprint))
+            draft = self._draft(record_id, what.callers_key, what.fingerprint, lifetime)
+            return Claim(self._caller, draft, by_name=True, takes_over=False)
+        key = str(UUID(int=call.process.random.getrandbits(128), version=4))
+        claim = self._unnamed(self._draft(self._bound_to or key, key, what.fingerprint, lifetime))
+        claim.takes_over &= not call.settings.fresh
         return claim
-    return new_claim(call, what, call.watch.caller if call.watch else call.process.new_caller())
+
+    def _new_take_claim(self) -> Claim:
+        anyones = self.what.fingerprint._replace(credential="")
+        claim = self._unnamed(self._draft(self._bound_to or "", "", anyones, names.LIFETIME))
+        claim.numbered = not self._bound_to
+        return claim
+
+    def _unnamed(self, draft: Record) -> Claim:
+        if self._bound_to:
+            return Claim(self._caller, draft, by_name=True, takes_over=False)
+        lost_polls = self._call.process.lost_polls.of_this_task()
+        return Claim(self._caller, draft, continues=self._continues, lost_polls=lost_polls)
+
+    def _draft(
+        self,
+        record_id: str,
+        key: str,
+        fingerprint: Fingerprint,
+        lifetime: float,
+        operation: str | None = None,
+    ) -> Record:
+        target, now = self._call.target, self._call.clock.now()
+        return Record(
+            id=record_id,
+            key=key,
+            state="unused",
+            fingerprint=str(fingerprint),
+            origin=target.root,
+            route=printable(target.path),
+            machine=socket.gethostname(),
+            created=now,
+            updated=now,
+            expires=now + lifetime,
+            operation=operation and printable(operation),
+            trace=self._call.trace.reference,
+        )
+
+    def _note_first_use(self, callers_key: str) -> None:
+        fingerprint, lifetime = self.what.fingerprint, self._call.settings.recovery_window
+        note_id = identity.first_use_note(callers_key, fingerprint)
+        self._call.writer.enqueue(Note(note_id, fingerprint.request, lifetime, first_wins=True))
 
 
-def new_claim(call: Call, what: Submission, caller: str) -> Claim:
-    target, lifetime, operation = call.target, call.settings.recovery_window, None
-    if what.name:
-        record_id = names.record_id(what.name, target.root, target.path)
-        key = identity.numbered_key(record_id, 0)
-        lifetime = max(lifetime, names.LIFETIME)
-        operation = printable("/".join(what.name.parts))
-    elif what.callers_key:
-        key = what.callers_key
-        record_id = identity.digest(key, str(what.fingerprint))
-    else:
-        key = record_id = str(UUID(int=call.process.random.getrandbits(128), version=4))
-    now = call.clock.now()
-    draft = Record(
-        id=record_id,
-        key=key,
-        state="unused",
-        fingerprint=str(what.fingerprint),
-        origin=target.root,
-        route=printable(target.path),
-        machine=socket.gethostname(),
-        created=now,
-        updated=now,
-        expires=now + lifetime,
-        operation=operation,
-        trace=call.trace.reference,
-    )
-    by_name = bool(what.name or what.callers_key)
-    return Claim(caller, draft, by_name, takes_over=not (by_name or call.settings.fresh))
+def _continued(call: Call, what: Submission) -> tuple[str, str | None]:
+    """This call's name as a caller, and the record that it carries on from, if any.
 
-
-def _continued_claim(call: Call, what: Submission) -> Claim | None:
-    """The claim of the call that this one carries on, for a token's refresh or for `run`."""
+    A token's refresh carries on from the call that got the 401, and `run` from its last submit.
+    """
     refused = _unauthorized.get()
     if refused:
         _unauthorized.set(None)
         same_sender = any(sender in refused.senders for sender in call.target.senders())
         if same_sender and refused.request == what.fingerprint.request:
-            return refused.claim
-    return call.watch.claim if call.watch else None
+            return refused.caller, refused.record_id
+    if call.watch:
+        return call.watch.caller, call.watch.record_id
+    return call.process.new_caller(), None

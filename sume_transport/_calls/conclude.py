@@ -4,7 +4,7 @@ from .._errors import explain
 from .._errors.kinds import APIError, JobFailed, SumeError
 from .._flow.steps import Lost, Result
 from .._settings import RaiseOn
-from .._sume.replies import Job, Reply
+from .._sume.replies import JobView, Reply
 from .call import Call
 from .outcome import CallInfo, Outcome
 
@@ -12,7 +12,7 @@ from .outcome import CallInfo, Outcome
 def conclude(
     call: Call,
     result: Result,
-    job: Job | None,
+    job: JobView | None,
     key: str | None = None,
     note: str = "",
     named: bool = False,
@@ -57,7 +57,7 @@ def conclude(
     return Outcome(result, info, job, failure, error, raises)
 
 
-def _failure(call: Call, job: Job, reply: Reply) -> JobFailed | None:
+def _failure(call: Call, job: JobView, reply: Reply) -> JobFailed | None:
     if not call.target.route.shows_failure:
         return None
     if call.watch and not job.error:
@@ -66,7 +66,7 @@ def _failure(call: Call, job: Job, reply: Reply) -> JobFailed | None:
     if known and not known.counted:
         known.counted = True
         call.trace.count_failure(job)
-    return explain.job_failed(job, reply, call.process.ids_of(job.id))
+    return explain.job_failed(job, {"request_id": reply.request_id, **call.process.ids_of(job.id)})
 
 
 def _to_raise(

@@ -6,17 +6,20 @@ from typing import Any
 from .._errors import explain
 from .._errors.kinds import JobCanceled, JobFailed, SumeError
 from .._flow.steps import Ask, Flow, Lost, Notify, Pause
+from .._job import Job, finished
 from .._keys.entries import Report
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._retries.rules import judge
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
-from .._sume.replies import Job, Reply
+from .._sume.replies import JobView, Reply
 from .._telemetry import Trace
+from . import replay
 from .call import Watch
-from .outcome import Outcome, delivery_of
+from .outcome import CallInfo, Outcome, delivery_of
 from .patience import Patience
 from .process import KnownJob, Process
+from .read import tell_of_job
 
 WithResponse = Callable[[Any, Any], Any]  # an adapter's way to give one of our errors its response
 
@@ -48,12 +51,13 @@ class Follower:
         self._resume = resume
         self._clock = process.clock
         self._patience = Patience(timeout, process.clock)
+        self._submitted: CallInfo | None = None
         self._status: str | None = None
-        self._ended: Job | None = None  # the job, once it is believed to have ended
+        self._ended: JobView | None = None  # the job, once it is believed to have ended
         self._confirmed = False  # a timeout has stood for all of SECOND_LOOKS
 
-    def wait(self, job_id: str) -> Flow[Job]:
-        self.watch.job_id = job_id
+    def wait(self, job_id: str, submitted: CallInfo | None) -> Flow[Job]:
+        self.watch.job_id, self._submitted = job_id, submitted
         return self._watching(self._wait(job_id))
 
     def run(self, resubmits: int) -> Flow[Job]:
@@ -65,7 +69,7 @@ class Follower:
 
     # What the journal is told
 
-    def _watching(self, flow: Flow[Job]) -> Flow[Job]:
+    def _watching(self, flow: Flow[JobView]) -> Flow[Job]:
         """The key closes only if the caller gets to hear how the job ended."""
         try:
             yield from self._patience.see_through(self._process.begin_waiting())
@@ -75,10 +79,10 @@ class Follower:
                 failure = error
             else:
                 yield from self._tell(Event.ENDED)
-                return job
+                return as_job(job, self._submitted)
             yield from self._tell(self._event_for(failure))
         except BaseException:  # a cancellation or Ctrl-C waits for nothing
-            self._writer.enqueue(self._report(Event.WAIT_CUT_SHORT))
+            self._report(Event.WAIT_CUT_SHORT)
             raise
         raise failure
 
@@ -91,26 +95,32 @@ class Follower:
         return delivery_of(self._ended) if self._ended else Event.WAIT_CUT_SHORT
 
     def _tell(self, event: Event) -> Flow[None]:
-        return self._patience.tell(self._writer, self._report(event))
+        return self._patience.see_through(self._report(event))
 
-    def _report(self, event: Event) -> Report:
+    def _report(self, event: Event) -> list[tuple[Writer, Report]]:
         watch = self.watch
-        cause = Cause(event, watch.caller)
-        return Report(cause, job_id=watch.job_id) if watch.job_id else Report(cause, watch.claim)
+        if watch.job_id:
+            return tell_of_job(self._writer, Cause(event, watch.caller), watch.job_id)
+        # A result that came with no job is known only by its claims.
+        pairs = zip(replay.writers(self._writer), watch.claims, strict=False)
+        return [
+            (writer, writer.enqueue(Report(Cause(event, watch.caller), claim)))
+            for writer, claim in pairs
+        ]
 
     # Following
 
-    def _wait(self, job_id: str) -> Flow[Job]:
+    def _wait(self, job_id: str) -> Flow[JobView]:
         known = self._process.jobs.ensure(job_id, KnownJob)
         known.reported = None
         started = self._report(Event.WAIT_STARTED)
-        yield from self._patience.tell(self._writer, started)
-        known.record = started.record or known.record
+        yield from self._patience.see_through(started)
+        known.record = started[0][1].record or known.record
         self._trace.link(known.record.trace if known.record else None)
         yield from self._pause_until(known.poll_at)
         return (yield from self._follow(job_id, None))
 
-    def _run(self, resubmits: int) -> Flow[Job]:
+    def _run(self, resubmits: int) -> Flow[JobView]:
         for done in range(resubmits):
             try:
                 return (yield from self._submit_and_follow())
@@ -131,12 +141,13 @@ class Follower:
         job = self._ended
         return bool(job and job.action in WORTH_A_RETRY and self._confirmed and not job.charged)
 
-    def _submit_and_follow(self) -> Flow[Job]:
+    def _submit_and_follow(self) -> Flow[JobView]:
         self._ended = None
         outcome: Outcome = yield Ask(None, self._left)
         reply, job = outcome.result, outcome.job
         if isinstance(reply, Lost) or (job is None and outcome.error):
             raise self._error_of(outcome)
+        self._submitted = outcome.info
         key = outcome.info.idempotency_key if outcome.info else None
         if job is None or job.id is None:
             return finished_without_job(reply, key)
@@ -145,7 +156,7 @@ class Follower:
         yield from self._pause_until(self.watch.quiet_until)
         return (yield from self._follow(job.id, reply))
 
-    def _follow(self, job_id: str, shown: Reply | None) -> Flow[Job]:
+    def _follow(self, job_id: str, shown: Reply | None) -> Flow[JobView]:
         self._trace.describe(job_id=job_id)
         while True:
             job, reply = yield from self._poll_to_end(job_id, shown)
@@ -158,13 +169,11 @@ class Follower:
         self._ended = job
         if job.failed:
             raise (yield from self._failure(job_id, job, reply))
-        if job.status == "canceled":
-            raise explain.job_canceled(reply, self._process.ids_of(job_id))
         if job.status != "completed":
-            raise explain.unknown_end(job, reply, self._process.ids_of(job_id))
+            raise explain.bad_end(job, self._ids(job_id, reply))
         return job
 
-    def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[Job, Reply]]:
+    def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[JobView, Reply]]:
         began, path = self._clock.monotonic(), f"/v1/jobs/{job_id}"
         status = f"{path}/status"
         outcome = Outcome(shown, job=shown.job) if shown else (yield from self._read(status))
@@ -189,7 +198,7 @@ class Follower:
                 raise explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
             outcome = yield from self._read(status)
 
-    def _look_again(self, job_id: str, job: Job, reply: Reply) -> Flow[tuple[Job, Reply]]:
+    def _look_again(self, job_id: str, job: JobView, reply: Reply) -> Flow[tuple[JobView, Reply]]:
         """A timeout is not proof that the work was lost."""
         doubtful = job.action == "poll_first" or job.error.get("category") in TIMEOUTS
         if not (job.failed and doubtful):
@@ -210,8 +219,8 @@ class Follower:
                 break
         return job, reply
 
-    def _failure(self, job_id: str, job: Job, reply: Reply) -> Flow[JobFailed]:
-        failure = explain.job_failed(job, reply, self._process.ids_of(job_id))
+    def _failure(self, job_id: str, job: JobView, reply: Reply) -> Flow[JobFailed]:
+        failure = explain.job_failed(job, self._ids(job_id, reply))
         outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
@@ -225,6 +234,9 @@ class Follower:
             if not (verdict.retry or verdict.unsure):
                 raise self._error_of(outcome)
         return outcome
+
+    def _ids(self, job_id: str, reply: Reply) -> dict[str, str | None]:
+        return {"request_id": reply.request_id, **self._process.ids_of(job_id)}
 
     def _error_of(self, outcome: Outcome) -> Any:
         if isinstance(outcome.result, Lost):
@@ -241,13 +253,19 @@ class Follower:
         reply = outcome.result
         return (reply.retry_after(self._clock.now()) or 0) if isinstance(reply, Reply) else 0
 
-    def _notify(self, job: Job) -> Flow[None]:
+    def _notify(self, job: JobView) -> Flow[None]:
         if job.status != self._status:
             self._status = job.status
             yield Notify(job.status)
 
 
-def finished_without_job(reply: Reply, key: str | None) -> Job:
+def as_job(view: JobView, submitted: CallInfo | None) -> Job:
+    if submitted is None:
+        return finished(view, replayed=False, hold=None)
+    return finished(view, replayed=submitted.replayed, hold=submitted.usd)
+
+
+def finished_without_job(reply: Reply, key: str | None) -> JobView:
     if not reply.is_result:
         raise explain.unreadable_submit(reply, key)
-    return Job(None, "completed", reply.data or reply.body)
+    return JobView(None, "completed", reply.data or reply.body)

@@ -8,7 +8,7 @@ from .._errors.kinds import APIError, JobFailed, SumeError
 from .._flow.steps import Result
 from .._keys.lifecycle import Event
 from .._sume.advice import WORTH_A_RETRY
-from .._sume.replies import Job
+from .._sume.replies import JobView
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +30,13 @@ class CallInfo:
 class Outcome(NamedTuple):
     result: Result
     info: CallInfo | None = None
-    job: Job | None = None
+    job: JobView | None = None
     failure: JobFailed | None = None
     error: APIError | None = None  # what raise_for_status() raises
     raises: SumeError | None = None  # what the call itself raises, under its `raise_on`
 
 
-def delivery_of(job: Job) -> Event:
+def delivery_of(job: JobView) -> Event:
     """What it means to show a caller this job, which has ended."""
     if job.failed and (job.action in WORTH_A_RETRY or not job.error):
         return Event.FAILED  # with no reason given, a retry may be worth it

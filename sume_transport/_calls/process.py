@@ -9,19 +9,21 @@ from .._flow.clock import Clock
 from .._flow.drivers import drive
 from .._flow.steps import Flow, Pause
 from .._keys.batch import Author
-from .._keys.entries import Entry, Lookup, Waiting
-from .._keys.lifecycle import Event
+from .._keys.entries import Entry, Lookup, Report, Waiting
+from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._log import logger
 from .._recent import Expiring, Recent
 from .._retries.pacing import Pacer
 from ..journals import Record
-from ..journals._protocol import BatchJournal, Journal
+from ..journals._protocol import Store
 from ..journals._unbatched import batched
-
-Store = Journal | BatchJournal
+from .patience import Patience
+from .signs import LostPolls, ended_by_exception
 
 LAST_WRITES = 10.0  # seconds that an exit waits for a journal
+LONGEST_COMMIT = 600.0  # seconds that anything but a call does
+LAST_MINUTES = 600.0  # seconds before a crash, whose jobs the program is taken to have wanted
 
 
 @dataclass(slots=True)
@@ -48,7 +50,10 @@ class Process:
         self.waiting = False  # it has shown that it waits for its jobs
         self.jobs: Recent[str, KnownJob] = Recent(10_000)
         self.read_once: Expiring[str, bool] = Expiring(self.clock.monotonic)  # until it is waiting
-        self.upload_urls: Recent[str, None] = Recent(10_000)
+        self.lost_polls = LostPolls()
+        self.upload_urls: Expiring[str, Writer] = Expiring(self.clock.monotonic)
+        self.unfetchable: Expiring[str, bool] = Expiring(self.clock.monotonic)  # links
+        self._latest_jobs: Expiring[str, list[Writer]] = Expiring(self.clock.monotonic)
         self._pacers: Recent[tuple[str, str], Pacer] = Recent(1024)
         self._writers: dict[int, Writer] = {}  # by the id of the store, which each keeps alive
         self._warned: Recent[str, None] = Recent(256)
@@ -57,7 +62,10 @@ class Process:
         return self._pacers.ensure((origin, credential), Pacer, self.clock)
 
     def writer(self, journal: Store) -> Writer:
-        store = journal if self.journal is None else self.journal
+        """The writer of a client's journal."""
+        return self.writer_of(journal if self.journal is None else self.journal)
+
+    def writer_of(self, store: Store) -> Writer:
         writer = self._writers.get(id(store))
         if writer is None:
             author = Author(self.new_caller(), self.waiting)
@@ -65,6 +73,13 @@ class Process:
             writer = self._writers.setdefault(id(store), writer)
             author.waiting = self.waiting  # in case it began meanwhile, and did not see this writer
         return writer
+
+    def drop_writer(self, store: Store) -> None:
+        self._writers.pop(id(store), None)
+
+    def commit(self, writer: Writer, entry: Entry) -> None:
+        """Block until the journal has taken the entry, or raise JournalError."""
+        drive(Patience(LONGEST_COMMIT, self.clock).commit(writer, entry), self.clock)
 
     def new_caller(self) -> str:
         """A name by which the journal can tell one call's writes from any other's."""
@@ -89,6 +104,18 @@ class Process:
         self.waiting = True
         return [(writer, writer.enqueue(Waiting())) for writer in list(self._writers.values())]
 
+    def submitted(self, job_id: str, writers: list[Writer]) -> None:
+        if not self.waiting:  # else any death opens it
+            self._latest_jobs.put(job_id, writers, LAST_MINUTES)
+
+    def exit(self, *, by_exception: bool) -> None:
+        """A program that crashes had most likely meant to wait for its latest jobs."""
+        for job_id, writers in self._latest_jobs.items() if by_exception else ():
+            for writer in set(writers) & set(self._writers.values()):  # a run's may have ended
+                cause = Cause(Event.WAIT_CUT_SHORT, self.new_caller())
+                writer.enqueue(Report(cause, job_id=job_id, only_if_ours=True))
+        self.catch_up()
+
     def catch_up(self) -> None:
         """Wait for what cancelled calls and an outage have left unwritten."""
         drive(self._catch_up(), self.clock)
@@ -99,9 +126,13 @@ class Process:
                 yield Pause(LAST_WRITES, writer.enqueue(Lookup()).done, on_others=True)
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if self.first_time(message):
             logger.warning("%s", message)
+
+    def first_time(self, message: str) -> bool:
+        said = message in self._warned
+        self._warned.add(message)
+        return not said
 
 
 _current = Process()
@@ -117,7 +148,7 @@ def replace_current(process: Process) -> Process:
     return previous
 
 
-atexit.register(lambda: _current.catch_up())
+atexit.register(lambda: _current.exit(by_exception=ended_by_exception()))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         after_in_child=lambda: replace_current(Process(_current.clock, None, _current.journal))

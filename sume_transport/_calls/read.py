@@ -1,14 +1,13 @@
 """Any call that buys nothing, and what it tells the journal about jobs."""
 
-from contextlib import suppress
-
-from .._flow.steps import Flow
+from .._flow.steps import Flow, Lost
 from .._keys.entries import Report
 from .._keys.lifecycle import Cause, Event
-from .._sume.replies import Job, Reply
+from .._keys.writer import Writer
+from .._sume.replies import JobView, Reply
+from . import replay, uploads
 from .call import Call, job_in
 from .conclude import conclude
-from .origins import split
 from .outcome import Outcome, delivery_of
 from .process import KnownJob
 
@@ -26,7 +25,10 @@ def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
         yield from _report(
             call, job_id, known, Cause(Event.RESULT_ASKED, call.process.new_caller())
         )
+    call.process.lost_polls.discard(job_id)
     result = yield from call.send()
+    if isinstance(result, Lost) and call.target.route.shows_failure and not call.watch:
+        call.process.lost_polls.add(job_id)
     job = job_in(result)
     if job and not job.ended and known.reported is Event.READ and call.process.waiting:
         return conclude(call, result, job)  # as most polls do: there is no news in it
@@ -38,31 +40,32 @@ def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
 def _read_other(call: Call) -> Flow[Outcome]:
     result = yield from call.send()
     if isinstance(result, Reply):
-        with suppress(ValueError):
-            call.process.upload_urls.add("".join(split(result.upload_url or "")))
+        if result.ok:
+            yield from uploads.take_note(call, result)
         yield from _take_note_of_list(call, result.listed_jobs)
     return conclude(call, result, None)
 
 
-def _take_note_of_list(call: Call, jobs: list[Job]) -> Flow[None]:
+def _take_note_of_list(call: Call, jobs: list[JobView]) -> Flow[None]:
     """A list shows everyone's jobs, and to see one there is to look after it only if it is ours."""
     caller = call.process.new_caller()
     reports = []
     for job in jobs:
-        _free_its_place(call, job)
+        _saw(call, job)
         cause = Cause(_event_for(job, has_result=False), caller)
-        reports.append(call.writer.enqueue(Report(cause, job_id=job.id, only_if_ours=True)))
-    yield from call.patience.see_through((call.writer, report) for report in reports[-1:])
-    for report in reports:
-        if report.job_id and report.record and report.cause.event is Event.READ:
+        reports += tell_of_job(call.writer, cause, job.id, only_if_ours=True)
+    yield from call.patience.see_through(reports)
+    for writer, report in reports:
+        ours = writer is call.writer and report.record is not None
+        if ours and report.job_id and report.cause.event is Event.READ:
             yield from _count_read(call, report.job_id)
 
 
 def _take_note(
-    call: Call, job_id: str, known: KnownJob, job: Job | None, *, has_result: bool
+    call: Call, job_id: str, known: KnownJob, job: JobView | None, *, has_result: bool
 ) -> Flow[None]:
     if job:
-        _free_its_place(call, job)
+        _saw(call, job)
     if call.watch:  # wait and run report when they end
         return
     event = _event_for(job, has_result=has_result)
@@ -72,7 +75,7 @@ def _take_note(
         yield from _count_read(call, job_id)
 
 
-def _event_for(job: Job | None, *, has_result: bool) -> Event:
+def _event_for(job: JobView | None, *, has_result: bool) -> Event:
     if job is None or not job.ended:
         return Event.READ  # a read that failed counts too: the caller is still waiting
     if job.status == "completed" and not has_result:
@@ -80,24 +83,38 @@ def _event_for(job: Job | None, *, has_result: bool) -> Event:
     return delivery_of(job)
 
 
-def _free_its_place(call: Call, job: Job) -> None:
-    known = call.process.jobs.get(job.id) if job.id and job.ended else None
-    if job.id and known and known.pacer:
+def _saw(call: Call, job: JobView) -> None:
+    if not (job.id and job.ended):
+        return
+    known, run = call.process.jobs.get(job.id), replay.current_run()
+    if known and known.pacer:
         known.pacer.job_ended(job.id)
+    if run and job.refunded and not run.ended:
+        run.writer.enqueue(run.tally(job.id, "refunded"))
 
 
 def _report(call: Call, job_id: str, known: KnownJob, cause: Cause) -> Flow[None]:
-    report = Report(cause, job_id=job_id)
     known.reported = None
     try:
-        yield from call.patience.tell(call.writer, report)
+        reports = tell_of_job(call.writer, cause, job_id)
+        yield from call.patience.see_through(reports)
     except BaseException:
         if cause.event is Event.ENDED:  # which the caller will now never hear of
-            call.writer.enqueue(Report(Cause(Event.UNHEARD, cause.caller), job_id=job_id))
+            tell_of_job(call.writer, Cause(Event.UNHEARD, cause.caller), job_id)
         raise
-    known.record = report.record or known.record
-    if not report.held_elsewhere:  # else its owner may die, and our next read adopt it
+    known.record = reports[0][1].record or known.record
+    if not any(report.held_elsewhere for _, report in reports):  # else we may yet adopt it
         known.reported = cause.event
+
+
+def tell_of_job(
+    writer: Writer, cause: Cause, job_id: str | None, *, only_if_ours: bool = False
+) -> list[tuple[Writer, Report]]:
+    """Enqueue an event for the job's key and, inside `replay`, for its take."""
+    return [
+        (each, each.enqueue(Report(cause, job_id=job_id, only_if_ours=only_if_ours)))
+        for each in replay.writers(writer)
+    ]
 
 
 def _count_read(call: Call, job_id: str) -> Flow[None]:

@@ -14,14 +14,16 @@ submit then goes on with another.
 
 from typing import Any, NamedTuple
 
+from .._errors import explain
 from .._flow.steps import Flow, Lost, Result
 from .._keys import lifecycle
 from .._keys.entries import Claim, Lookup, Report
 from .._keys.identity import Fingerprint, Submission, first_use_note
 from .._keys.lifecycle import Cause, Event
+from .._log import logger
 from .._sume import synthetic_replies
 from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
-from .._sume.replies import Job, Reply
+from .._sume.replies import JobView, Reply
 from .._sume.routes import Route, list_page
 from .call import Call, job_in
 
@@ -36,14 +38,20 @@ class Spent(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, call: Call, what: Submission, claim: Claim, *, renewed: bool) -> None:
-        """`renewed`: this call has already replaced a spent key."""
+    def __init__(
+        self, call: Call, what: Submission, claim: Claim, *, renewed: bool, new_take: bool
+    ) -> None:
+        """`renewed`: this call has already replaced a spent key.
+
+        `new_take`: it is inside `replay`, and any job that its key has is from an earlier run.
+        """
         assert claim.record
         self.learned: dict[str, Any] = {}  # of the key's job; however the call ends, it is written
         self._call = call
         self._what = what
         self._claim = claim
         self._renewed = renewed
+        self._new_take = new_take
         self._key = claim.record.key
         self._created = claim.record.created
         self._inherited = lifecycle.was_sent(claim.previous_state)
@@ -81,7 +89,7 @@ class Recovery:
             return None
         if job and job.failed and job.refunded and self._what.callers_key:
             return None
-        if job and self._is_worth_replacing(job) and not self._changed:
+        if job and job.failed and self._is_worth_replacing(job) and not self._differs_from(job):
             self._refunded_job_id = job_id  # Sume asks for the same key, and may run it again
             return None
         return self._answer(read)
@@ -116,11 +124,23 @@ class Recovery:
         job = read.job
         if job is None:  # a 404 too, which a submit's caller would take for a wrong path
             return synthetic_replies.unreadable_job(self._job_id)
-        if self._changed and not self._what.any_body:
+        if self._conflicts:
             answer = conflict or synthetic_replies.conflict(job.id)
         else:
             answer = synthetic_replies.replay(read, self._call.target.root)
-        return Spent(answer) if self._is_worth_replacing(job) else answer
+        if self._is_worth_replacing(job):
+            return Spent(answer)
+        if self._changed and not self._conflicts and self._what.name:
+            logger.warning("%s", explain.another_bodys_job(self._what.name.shown, job.id))
+        return answer
+
+    @property
+    def _conflicts(self) -> bool:
+        """Whether the key's job must be withheld from this request."""
+        name, request = self._what.name, self._what.fingerprint.request
+        if name and name.served.get(self._call.target.path, request) != request:
+            return True  # two requests in one block are two jobs, whatever `any_body` says
+        return self._changed and not (name and name.any_body)
 
     # A job that may exist
 
@@ -170,9 +190,9 @@ class Recovery:
         return note is not None and note.key == self._what.fingerprint.request
 
     def _learn_of(self, job_id: str, maker: str) -> None:
-        """`maker` is the request that made it, as far as can be told. Only a name leaves doubt."""
+        """`maker` is the request that made it, if we can tell. Only an operation leaves doubt."""
         fingerprint = self._what.fingerprint
-        if self._what.name:
+        if self._what.name and not self._what.name.from_replay:
             fingerprint = fingerprint._replace(request=maker)
         self._job_id = job_id
         self._changed = not self._made_it(fingerprint.request)
@@ -197,7 +217,7 @@ class Recovery:
             return Spent(result) if remembered else result
         if result.conflict and result.named_job_id:
             return (yield from self._after_conflict(result, result.named_job_id))
-        if job and job.id and job.failed:
+        if job and job.id and job.status in ("failed", "canceled"):
             return (yield from self._after_failure(result, job.id))
         return result
 
@@ -208,7 +228,7 @@ class Recovery:
             return conflict
         self._learn_of(job_id, self._earlier.without(what.fingerprint).request)
         read = yield from self._confirmed((yield from self._read(job_id)))
-        stands = _is_gone(read) or (self._changed and not what.any_body)
+        stands = _is_gone(read) or self._conflicts
         if stands and not job_in(read):
             return conflict
         return self._answer(read, conflict)
@@ -233,14 +253,21 @@ class Recovery:
         # With no record of it here, a name's key may still have been used on another machine.
         return not self._renewed and (self._inherited or not self._call.unsure)
 
-    def _is_worth_replacing(self, job: Job) -> bool:
-        if not (job.failed and job.refunded and self._may_be_spent):
+    def _is_worth_replacing(self, job: JobView) -> bool:
+        if not (job.refunded and self._may_be_spent):
             return False
+        if not job.failed:
+            return job.status == "canceled" and self._new_take
         if job.action in WORTH_A_RETRY:
             return True
         # A name keeps its key after any failure, so it must move on if the cause may have gone.
-        mended = self._changed or remedy(job.error) in MENDED_ON_THE_ACCOUNT
+        mended = self._differs_from(job) or remedy(job.error) in MENDED_ON_THE_ACCOUNT
         return mended and self._what.name is not None
+
+    def _differs_from(self, job: JobView) -> bool:
+        """A new link to the same bytes counts here, for the old link may be why the job failed."""
+        links_then = str(job.raw.get("input"))
+        return self._changed or any(link not in links_then for link in self._what.uploads)
 
 
 def _is_gone(read: Result) -> bool:

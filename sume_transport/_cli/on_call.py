@@ -12,7 +12,7 @@ from .._calls.origins import Origins, split
 from .._errors import explain
 from .._errors.kinds import ticket
 from .._redaction.text import printable
-from .._sume.replies import Job, Reply
+from .._sume.replies import JobView, Reply
 from .._sume.routes import api_route
 from .._sume.values import as_id, as_text, parse_json
 from ..journals._open import missing_file, open_journal
@@ -78,7 +78,7 @@ def report(journal: str | None, job_id: str) -> None:
             raise Failure(f"Sume has no job {job_id} for this API key.")
         events = sume.get(root, f"/v1/jobs/{job_id}/events")
     job = reply.job
-    facts: dict[str, Any] = vars(explain.job_failed(job, reply, {})) if job.failed else {}
+    facts: dict[str, Any] = vars(explain.job_failed(job, {})) if job.failed else {}
     facts |= {
         "job_id": job_id,
         "status": job.status,
@@ -104,7 +104,7 @@ class _Sume:
         self.origins = Origins((), ())
         client = httpx.Client(headers={"x-api-key": api_key})
         self._client = enable(client, journal="memory", raise_on="never", max_wait=3)
-        self._listed: dict[str, list[Job]] = {}
+        self._listed: dict[str, list[JobView]] = {}
 
     def __enter__(self) -> "_Sume":
         return self
@@ -141,7 +141,7 @@ class _Sume:
         return {"sume_says": f"not in the latest {len(jobs)} jobs" if jobs else "no job"}
 
 
-def _fate(job: Job) -> str:
+def _fate(job: JobView) -> str:
     if not job.failed:
         return job.status
     category = printable(job.error.get("category") or "no category")

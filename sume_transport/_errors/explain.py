@@ -5,7 +5,7 @@ from typing import Any
 
 from .._redaction.text import printable
 from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, Action, next_step, remedy
-from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Job, Reply
+from .._sume.replies import QUEUE_FULL, RATE_LIMITED, JobView, Reply
 from .._sume.routes import Route
 from .._sume.values import as_amount, as_objects, as_text
 from . import kinds
@@ -30,7 +30,7 @@ _NAMED_402 = (
 _NAMED_FAILURE = ". Until its body or its name changes, this operation gets this job back"
 _NAMED_CONFLICT = (
     " This operation's name already has a job with another body. For several submits, nest a name"
-    " for each; to get that job back, use operation(name, any_body=True)."
+    " for each. To get an earlier run's job back, use operation(name, any_body=True)."
 )
 _CONFLICT = (
     " The key belongs to a request with another body. Read that job, or use a new key: your own,"
@@ -50,16 +50,35 @@ KEY_IN_OPERATION = (
     "A submit inside operation() has its own Idempotency-Key, which is sent unchanged, so the"
     ' name does not protect it. Leave the header out, or set caller_keys="replace".'
 )
+TRY_REPLAY = (
+    "If this program starts from the top each time, put it inside sume_transport.replay(name), and"
+    " its finished jobs come back free too."
+)
+UNSEEN_UPLOAD = (
+    "An upload went through a client that is not enabled, and its link could not be fetched and"
+    " hashed, so a rerun will pay again for the jobs that use it. Use sume_transport.upload()."
+)
+RESULT_WITH_NO_JOB = (
+    "Sume answered with a result and no job, which replay cannot read back, so a rerun may pay for"
+    ' it again. Add mode: "async" to the request.'
+)
 THROWAWAY_KEYS = (
     "A submit whose earlier key is still open came back under another Idempotency-Key, which may"
     ' buy its job twice. If your code or SDK makes a key for each call, set caller_keys="replace".'
 )
 
 
-def job_failed(job: Job, reply: Reply, ids: Mapping[str, Any]) -> kinds.JobFailed:
+def bad_end(job: JobView, ids: Mapping[str, Any]) -> kinds.SumeError:
+    """The error for a job that has ended, and has not completed."""
+    if job.failed:
+        return job_failed(job, ids)
+    return _job_canceled(ids) if job.status == "canceled" else _unknown_end(job, ids)
+
+
+def job_failed(job: JobView, ids: Mapping[str, Any]) -> kinds.JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
-    facts |= {"request_id": reply.request_id, "action": job.action, **ids}
+    facts |= {"action": job.action, **ids}
     facts["remedy"] = remedy(job.error)
     reasons = (facts["public_reason"], _facts(job.error, "message")["message"])
     what = f"Sume job failed with {facts['category'] or 'no category given'}"
@@ -114,15 +133,15 @@ def api_error(
     return kind(text, **facts)
 
 
-def job_canceled(reply: Reply, ids: Mapping[str, Any]) -> kinds.JobCanceled:
-    facts = {"request_id": reply.request_id, "action": "stop", **ids}
+def _job_canceled(ids: Mapping[str, Any]) -> kinds.JobCanceled:
+    facts = {"action": "stop", **ids}
     advice = "if you still want the result, submit a new job"
     advice += ", under a new operation name" if ids.get("operation") else ""
     return kinds.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 
-def unknown_end(job: Job, reply: Reply, ids: Mapping[str, Any]) -> kinds.SumeError:
-    facts = {"request_id": reply.request_id, "action": "read_events", **ids}
+def _unknown_end(job: JobView, ids: Mapping[str, Any]) -> kinds.SumeError:
+    facts = {"action": "read_events", **ids}
     what = f"Sume says that the job has ended, with the unknown status {printable(job.status)!r}"
     advice = "read the job and its events to see whether it has a result"
     return kinds.SumeError(_sentences(what, facts, advice), **facts)
@@ -164,6 +183,20 @@ def takeover(key: str, state: str, job_id: str | None, operation: str | None) ->
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
 
 
+def another_bodys_job(operation: str, job_id: str | None) -> str:
+    return (
+        f"Operation {printable(operation)!r} gets {job_id} back by any_body=True, though a"
+        " different request may have made it."
+    )
+
+
+def run_has_ended(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"This process was started inside replay({printable(name)!r}), which has ended, so nothing"
+        " was sent. Wait for child processes inside the block, or start them outside it."
+    )
+
+
 def fleeting_journal(platform: str) -> str:
     return (
         f"On {platform} the default journal is lost with the container, and a restart may then buy"
@@ -179,7 +212,7 @@ def unprotected(place: str) -> str:
     )
 
 
-def history(job: Job, reply: Reply | None) -> dict[str, Any]:
+def history(job: JobView, reply: Reply | None) -> dict[str, Any]:
     """A job's `events`, from a read of them, and whether it ever `started`."""
     fields = ("id", "type", "status", "message", "created_at")
     latest = reply.events[-MOST_EVENTS:] if reply else []

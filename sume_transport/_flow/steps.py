@@ -58,6 +58,13 @@ class ReadBody:
     """Take in the request's body, so that it can be sent again. Gives a Body."""
 
 
+class HashLink(NamedTuple):
+    """GET a link with no credential. Gives its SHA-256, or None if it fails or is too big."""
+
+    link: str
+    most_bytes: int
+
+
 class Pause(NamedTuple):
     seconds: float
     wakeup: Wakeup | None = None
@@ -83,5 +90,5 @@ class Notify(NamedTuple):
     status: str
 
 
-Step = Send | ReadBody | Pause | Work | Ask | Notify
+Step = Send | ReadBody | HashLink | Pause | Work | Ask | Notify
 Flow = Generator[Step, Any, T]

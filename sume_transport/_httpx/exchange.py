@@ -14,7 +14,7 @@ from .._calls.outcome import Outcome
 from .._errors.kinds import APIError
 from .._flow.steps import Flow, Lost
 from .._sume.replies import Reply
-from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, is_read
+from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, is_presigned, is_read
 from .errors import library_of, scrub, with_response
 from .streams import rewinder
 from .wire import HANDLED, Wire
@@ -36,19 +36,28 @@ def admit(guard: Guard, inner: Any, request: Any) -> Wire | Any:
         request = _without_credentials(request)
         if place is None and is_read(method):
             place = origins.transfer(method, origin)
-    if place is None:
-        if _has_sume_key(request):
+    if place is None and _has_sume_key(request):
+        if is_presigned(url.query):  # issued to another process, or long ago
+            place = origins.transfer(method, origin)
+        else:
             guard.warn_of_unprotected(origin, url.path)
+    if place is None:
         return request
-    credential = _credential(request)
+    if place.route.transfer and guard.origins.root_of(origin) is None:
+        request = _without_credentials(request)  # httpx sends a client's headers to every host
+    target = Target(method, *place, _credential(request))
     if place.route.paid:
-        key = request.headers.get(KEY_HEADER) or None
-        target = Target(
-            method, *place, credential, True, url.query, key, partial(_senders, request)
+        target = target._replace(
+            query=url.query,
+            callers_key=request.headers.get(KEY_HEADER) or None,
+            senders=partial(_senders, request),
+            user_agent=request.headers.get("user-agent", ""),
         )
         return Wire(inner, request, target, None)
     rewind = rewinder(library_of(request), request.stream)
-    return Wire(inner, request, Target(method, *place, credential, rewind is not None), rewind)
+    if rewind is None or place.route.transfer:
+        target = target._replace(resendable=rewind is not None, upload_url=origin + url.path)
+    return Wire(inner, request, target, rewind)
 
 
 def serve(guard: Guard, wire: Wire) -> Flow[Outcome]:
@@ -120,13 +129,10 @@ def _senders(request: Any) -> list[object]:
 def _without_credentials(request: Any) -> Any:
     private = (*CREDENTIAL_HEADERS, KEY_HEADER)
     headers = [pair for pair in request.headers.raw if pair[0].decode().lower() not in private]
-    return library_of(request).Request(
-        request.method,
-        request.url,
-        headers=headers,
-        stream=request.stream,
-        extensions=request.extensions,
-    )
+    copy = object.__new__(type(request))
+    vars(copy).update(vars(request))  # copy.copy() would drop its stream and extensions
+    copy.headers = library_of(request).Headers(headers)
+    return copy
 
 
 def _response_for(reply: Reply, library: Any) -> Any:

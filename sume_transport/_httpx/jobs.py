@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from uuid import UUID
 
 from .._calls import process
-from .._calls.follow import Follower, finished_without_job
+from .._calls.follow import Follower, as_job, finished_without_job
 from .._calls.guard import Guard
 from .._calls.outcome import Outcome
 from .._flow.drivers import drive, drive_async
 from .._flow.steps import Ask, Flow, Lost, Notify, Step
+from .._job import Job
 from .._redaction.text import printable
 from .._settings import count, seconds
-from .._sume.replies import Job, Reply
+from .._sume.replies import Reply
 from .._sume.routes import CREDENTIAL_HEADERS, Route
 from .._sume.values import as_id, parse_json
 from .attach import guard_of
@@ -53,14 +55,16 @@ def run(
     timeout: Timeout = 1800,
     resubmits: int = 2,
     on_status: OnStatus = None,
+    operation: str | int | UUID | None = None,
     **request: Any,
 ) -> Job:
     """Submit a job and wait for it, both within `timeout`. Other arguments are `client.post`'s.
 
     A job that fails in a way worth a retry is submitted again, at most `resubmits` times.
+    `operation` names the job, as a `with operation(...)` round the call would.
     """
     calls = _ClientCalls(client, "run", timeout, on_status)
-    return drive(calls.run(url, resubmits, request), calls.clock, calls.perform)
+    return drive(calls.run(url, resubmits, operation, request), calls.clock, calls.perform)
 
 
 async def run_async(
@@ -70,11 +74,14 @@ async def run_async(
     timeout: Timeout = 1800,
     resubmits: int = 2,
     on_status: OnStatus = None,
+    operation: str | int | UUID | None = None,
     **request: Any,
 ) -> Job:
     """`run` for an `AsyncClient`. `on_status` may be a coroutine function."""
     calls = _ClientCalls(client, "run_async", timeout, on_status)
-    return await drive_async(calls.run(url, resubmits, request), calls.clock, calls.perform_async)
+    return await drive_async(
+        calls.run(url, resubmits, operation, request), calls.clock, calls.perform_async
+    )
 
 
 class _ClientCalls:
@@ -109,23 +116,30 @@ class _ClientCalls:
             job_id = (info and info.job_id) or (reply.job and reply.job.id)
             if not job_id:
                 job.raise_for_status()
-                return finished_without_job(reply, info and info.idempotency_key)
+                return as_job(finished_without_job(reply, info and info.idempotency_key), info)
             if reply.job and reply.job.status == "completed" and reply.job.tells_its_end:
                 yield Notify(reply.job.status)
-                return reply.job  # its key has closed, so nothing may come between us and it
+                # Its key has closed, so nothing may come between us and it.
+                return as_job(reply.job, info)
         else:
+            info = None
             given = job.id if isinstance(job, Job) else job
             job_id = as_id(given.strip() if isinstance(given, str) else None)
             if not job_id:
                 shown = printable(repr(given), 80)
                 raise ValueError(f"job must be a job id or a submit's response, not {shown}")
         with self._following(self._submit.url if self._submit else self._client.base_url):
-            return (yield from self._follower.wait(job_id))
+            return (yield from self._follower.wait(job_id, info))
 
-    def run(self, url: Any, resubmits: int, request: dict[str, Any]) -> Flow[Job]:
+    def run(
+        self, url: Any, resubmits: int, operation: object, request: dict[str, Any]
+    ) -> Flow[Job]:
         count("resubmits", resubmits, least=0)
         self._send_options = {name: request.pop(name) for name in _SEND_OPTIONS if name in request}
         self._submit = self._client.build_request("POST", url, **request)
+        if operation is not None:
+            overrides = self._submit.extensions.get("sume") or {}
+            self._submit.extensions["sume"] = {**overrides, "operation": operation}
         if not self._submit.url.host:
             raise ValueError(f"{self._name}() needs a whole URL, or a client with a base_url")
         with self._following(self._submit.url) as guard:

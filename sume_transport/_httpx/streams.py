@@ -1,5 +1,6 @@
 """Bodies: holding them up to a limit, sending them again, and passing on the rest."""
 
+import hashlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -77,6 +78,33 @@ def rewinder(library: Any, stream: Any) -> Callable[[], object] | None:
 
 def _seekable(file: Any) -> bool:
     return hasattr(file, "read") and hasattr(file, "seekable") and file.seekable() is True
+
+
+class _Hashing:
+    """An upload's stream, hashed as it goes by. `sha256` is set once all of it has."""
+
+    def __init__(self, source: Any) -> None:
+        self.sha256: str | None = None
+        self._source = source
+
+    def __iter__(self) -> Iterator[bytes]:
+        hashed = hashlib.sha256()
+        for chunk in self._source:
+            hashed.update(chunk)
+            yield chunk
+        self.sha256 = hashed.hexdigest()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        hashed = hashlib.sha256()
+        async for chunk in self._source:
+            hashed.update(chunk)
+            yield chunk
+        self.sha256 = hashed.hexdigest()
+
+
+@cache
+def hashing_type(library: Any) -> type[_Hashing]:
+    return type("Hashing", (_Hashing, library.SyncByteStream, library.AsyncByteStream), {})
 
 
 @contextmanager

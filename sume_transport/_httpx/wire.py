@@ -1,16 +1,18 @@
 """The steps that touch a request or a response, carried out on the wrapped transport."""
 
+import hashlib
 from collections.abc import Callable
+from contextlib import aclosing, closing, suppress
 from typing import Any
 
 from .._calls.call import Target
-from .._flow.steps import Lost, Result, Send, Step
+from .._flow.steps import HashLink, Lost, Send, Step
 from .._keys.identity import Body
 from .._sume.replies import Reply
-from .._sume.routes import KEY_HEADER
+from .._sume.routes import DIRECT_UPLOAD, KEY_HEADER
 from .._sume.values import parse_json
 from .errors import library_of, scrub
-from .streams import MOST_HELD, Held, decoded, rest_type
+from .streams import MOST_HELD, Held, decoded, hashing_type, rest_type
 
 HANDLED = "sume.handled"  # a request extension: a transport further in must leave it alone
 
@@ -29,8 +31,11 @@ class Wire:
         self.unread: Any = None  # a response that is still open
         self._inner = inner
         self._rewind = rewind
+        self._upload: Any = None  # the stream of the last attempt, if it is one
 
-    def perform(self, step: Step) -> Result | Body:
+    def perform(self, step: Step) -> object:
+        if isinstance(step, HashLink):
+            return self._hash(step)
         try:
             if not isinstance(step, Send):
                 chunks = iter(self.request.stream)
@@ -45,7 +50,9 @@ class Wire:
             self.close()
             return self._lost(step, error)
 
-    async def perform_async(self, step: Step) -> Result | Body:
+    async def perform_async(self, step: Step) -> object:
+        if isinstance(step, HashLink):
+            return await self._hash_async(step)
         try:
             if not isinstance(step, Send):
                 chunks = aiter(self.request.stream)
@@ -70,6 +77,32 @@ class Wire:
             response, self.unread = self.unread, None
             await response.stream.aclose()
 
+    def _hash(self, step: HashLink) -> str | None:
+        hashed = _LimitedHash(step.most_bytes)
+        with suppress(self.library.HTTPError, self.library.InvalidURL):
+            response = self._inner.handle_request(self._bare_get(step.link))
+            with closing(response.stream):
+                if response.status_code == 200 and all(map(hashed.add, response.stream)):
+                    return hashed.sha256.hexdigest()
+        return None
+
+    async def _hash_async(self, step: HashLink) -> str | None:
+        hashed = _LimitedHash(step.most_bytes)
+        with suppress(self.library.HTTPError, self.library.InvalidURL):
+            response = await self._inner.handle_async_request(self._bare_get(step.link))
+            async with aclosing(response.stream):
+                if response.status_code != 200:
+                    return None
+                async for chunk in response.stream:
+                    if not hashed.add(chunk):
+                        return None
+                return hashed.sha256.hexdigest()
+        return None
+
+    def _bare_get(self, link: str) -> Any:
+        timeout = self.request.extensions.get("timeout", _DEFAULT_TIMEOUT)
+        return self.library.Request("GET", link, extensions={"timeout": timeout, HANDLED: True})
+
     def _body(self, held: Held, chunks: Any) -> Body:
         """The stream is replaced on the caller's request too, for a redirect or an auth flow."""
         request, content = self.request, held.content
@@ -93,11 +126,18 @@ class Wire:
             stream = self.library.ByteStream(b"")
         elif self._rewind:
             self._rewind()
+        content = b"".join(stream) if isinstance(stream, self.library.ByteStream) else None
+        if step.route.name == "upload" or self.target.path == DIRECT_UPLOAD:
+            self._upload = hashing_type(self.library)(stream)
+            if content is None:
+                stream = self._upload
+            else:  # which a mock may never iterate over
+                self._upload.sha256 = hashlib.sha256(content).hexdigest()
         copy = self.library.Request(
             method, url, headers=request.headers, stream=stream, extensions=extensions
         )
-        if isinstance(stream, self.library.ByteStream):
-            copy._content = b"".join(stream)  # a quick read(), for a transport that wants .content
+        if content is not None:
+            copy._content = content  # a quick read(), for a transport that wants .content
         if step.internal_read:
             for name in (*_BODY_HEADERS, KEY_HEADER):
                 copy.headers.pop(name, None)
@@ -126,7 +166,10 @@ class Wire:
             response.stream = rest_type(self.library)(raw, chunks, response.stream)
         body = parse_json(content) if content else None
         status = response.status_code
-        return Reply(step.route, status, headers, body, response=response, streaming=not whole)
+        reply = Reply(step.route, status, headers, body, response=response, streaming=not whole)
+        if self._upload:
+            reply.sent_sha256 = self._upload.sha256
+        return reply
 
     def _lost(self, step: Step, error: Exception) -> Lost:
         scrub(error)
@@ -135,6 +178,18 @@ class Wire:
             raise error
         unsent = (library.ConnectError, library.ConnectTimeout, library.PoolTimeout)
         return Lost(error, sent=not isinstance(error, unsent))
+
+
+class _LimitedHash:
+    def __init__(self, most_bytes: int) -> None:
+        self.sha256 = hashlib.sha256()
+        self._room = most_bytes
+
+    def add(self, chunk: bytes) -> bool:
+        """False once there has been too much."""
+        self.sha256.update(chunk)
+        self._room -= len(chunk)
+        return self._room >= 0
 
 
 def transient_errors(library: Any) -> tuple[type[Exception], ...]:

@@ -25,6 +25,7 @@ class Author:
     name: str  # stands for the caller where an entry has none
     waiting: bool
     longest_hold: float = 0.0  # of the records whose fate depends on its "waiting" note
+    numbers: Counter[str] = field(default_factory=Counter)  # below which all are taken
     revisions: "itertools.count[int]" = field(default_factory=itertools.count)
 
 
@@ -39,6 +40,7 @@ class Batch:
         self._given_jobs: dict[str, list[str]] = {}  # the changed records of each job
         self._questions: dict[tuple[str, float], list[Orphans]] = {}
         self._lines: dict[tuple[str, float], deque[Record]] = {}
+        self._numbers_tried: Counter[str] = Counter()
         self._owners = Owners("", (), ())
 
     def commit(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -46,6 +48,7 @@ class Batch:
         self._read(entries)
         relied_on = [self._apply(entry) for entry in entries]
         lost = self._write()
+        self._author.numbers += self._numbers_tried
         pairs = zip(entries, relied_on, strict=True)
         losers = [entry for entry, record_ids in pairs if not lost.isdisjoint(record_ids)]
         for entry in losers:
@@ -64,6 +67,7 @@ class Batch:
             match entry:
                 case Claim():
                     ids.add(entry.draft.id if entry.by_name else entry.continues)
+                    job_ids.update(entry.lost_polls)
                     if not entry.draft.operation:
                         wanted[_line_of(entry)] += 1
                 case Report():
@@ -72,7 +76,7 @@ class Batch:
                 case Lookup():
                     ids.update(entry.note_ids)
                 case Note():
-                    ids.add(entry.id)
+                    ids.update((entry.id, entry.copies))
                 case Waiting():
                     ids.add(_waiting_note(me))
         for (fingerprint, window), count in wanted.items():
@@ -131,7 +135,7 @@ class Batch:
             return ()
         named = self._current(draft.id) if claim.by_name else None
         facts = {name: getattr(draft, name) for name in _CLAIMED_FIELDS}
-        cause = Cause(Event.CLAIMED, claim.caller, facts, knows_name=named is not None)
+        cause = Cause(Event.CLAIMED, claim.caller, facts, None, named is not None, claim.lost_polls)
         for previous in [named] if named else self._candidates(claim):
             if taken := lifecycle.advance(previous, cause, self._owners, self._now):
                 claim.previous = previous
@@ -140,14 +144,28 @@ class Batch:
                 return [taken.id]
         if named:
             return ()
+        if claim.numbered:
+            draft = self._numbered(claim)
         claim.record = self._put(lifecycle.begin(draft, self._owners, self._now), claim.caller)
         return [draft.id]
+
+    def _numbered(self, claim: Claim) -> Record:
+        """If another process has this number, the write loses its race and the next is tried."""
+        request = claim.draft.fingerprint
+        number = self._author.numbers[request] + self._numbers_tried[request]
+        self._numbers_tried[request] += 1
+        claim.races_lost = 0
+        return replace(claim.draft, id=f"{request}-{number}", key=str(number))
 
     def _candidates(self, claim: Claim) -> Iterable[Record]:
         """The keys that a claim might take, best first."""
         own = self._current(claim.continues) if claim.continues else None
         if own and own.revision.startswith(claim.caller):
             yield own
+        for job_id in claim.lost_polls if claim.takes_over else ():
+            for record in self._of_job(job_id):
+                if record.fingerprint == claim.draft.fingerprint and not record.operation:
+                    yield record
         line = self._line(claim)
         claim.passed_over = bool(line) and not claim.takes_over
         while line and claim.takes_over:
@@ -185,13 +203,16 @@ class Batch:
         return [record.id for record in records]
 
     def _subjects(self, report: Report) -> list[Record]:
-        if report.job_id is None:
-            record = self._current(_record_id(report) or "")
-            return [record] if record else []
-        ids = [record.id for record in self._found.by_job.get(report.job_id, ())]
-        ids += self._given_jobs.get(report.job_id, ())
+        if report.job_id:
+            return self._of_job(report.job_id)
+        record = self._current(_record_id(report) or "")
+        return [record] if record else []
+
+    def _of_job(self, job_id: str) -> list[Record]:
+        ids = [record.id for record in self._found.by_job.get(job_id, ())]
+        ids += self._given_jobs.get(job_id, ())
         records = map(self._current, dict.fromkeys(ids))
-        return [record for record in records if record and record.job_id == report.job_id]
+        return [record for record in records if record and record.job_id == job_id]
 
     def _advance(self, record_id: str, cause: Cause) -> bool:
         record = self._current(record_id)
@@ -209,16 +230,13 @@ class Batch:
         return self._note(Note(_waiting_note(me), "", self._author.longest_hold))
 
     def _note(self, note: Note) -> Collection[str]:
-        """A note is a closed record, so that any store can hold it and no claim can take it."""
-        note.written = not (note.first_wins and self._fresh_note(note.id))
-        if isinstance(self._found.by_id.get(note.id), CorruptRecord):
-            note.written = False  # it has no revision to replace
-        if note.written:
-            now = self._now
-            blank = dict.fromkeys(("fingerprint", "origin", "route", "machine"), "")
-            times = {"created": now, "updated": now, "expires": now + note.lifetime}
-            record = Record(id=note.id, key=note.value, state="closed", **blank, **times)  # type: ignore[arg-type]
-            self._put(record, self._author.name)
+        earlier = self._fresh_note(note.id) if note.first_wins else None
+        source = self._fresh_note(note.copies) if note.copies else None
+        value = source.key if source else note.value
+        note.standing = earlier.key if earlier else value
+        corrupt = isinstance(self._found.by_id.get(note.id), CorruptRecord)
+        if not (earlier or corrupt or (note.copies and not source)):
+            self._put(_as_record(note.id, value, self._now, note.lifetime), self._author.name)
         return [note.id]
 
     def _fresh_note(self, note_id: str) -> Record | None:
@@ -253,6 +271,22 @@ def _line_of(claim: Claim) -> tuple[str, float]:
 def _record_id(report: Report) -> str | None:
     claimed = report.claim.record if report.claim else None
     return claimed.id if claimed else report.record_id
+
+
+def _as_record(note_id: str, value: str, now: float, lifetime: float) -> Record:
+    """A note is a closed record, so that any store can hold it and no claim can take it."""
+    return Record(
+        id=note_id,
+        key=value,
+        state="closed",
+        fingerprint="",
+        origin="",
+        route="",
+        machine="",
+        created=now,
+        updated=now,
+        expires=now + lifetime,
+    )
 
 
 def _waiting_note(owner: str) -> str:

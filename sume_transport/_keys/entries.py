@@ -36,6 +36,8 @@ class Claim(Question):
     by_name: bool = False  # the draft's id is a name, which every such call shares
     takes_over: bool = True  # an identical request's open key will do
     continues: str | None = None  # the id of a record that this caller wrote last
+    lost_polls: Collection[str] = ()  # jobs whose poll raised a network error for this caller
+    numbered: bool = False  # a new record gets this request's lowest unused number as its key
 
     record: Record | None = None
     previous: Record | None = None  # what the claim replaced
@@ -80,7 +82,9 @@ class Note(News):
     value: str
     lifetime: float
     first_wins: bool = False
-    written: bool = False  # False if an earlier note won
+    copies: str | None = None  # the id of a note whose value it takes, if there is one
+
+    standing: str | None = None  # the value that the journal holds afterwards
 
 
 @dataclass(slots=True, eq=False)

@@ -51,21 +51,19 @@ def digest(*parts: str | bytes) -> str:
     return hashed.hexdigest()[:32]
 
 
-def examine(body: Body) -> tuple[str, bool]:
-    """A digest in which JSON key order and multipart boundaries do not count, and whether the
-    body names a webhook.
-    """
-    content, fields = body.content, {}
-    if boundary := _BOUNDARY.search(body.content_type):
-        content = content.replace(b"--" + boundary[1].encode(), b"--")
-    elif (parsed := parse_json(content)) is not None:
-        fields = as_object(parsed)
-        try:
-            content = json.dumps(parsed, sort_keys=True).encode()
-        except RecursionError:
-            content = body.content
-    webhook = any(map(_names_webhook, (fields, as_object(fields.get("communication")))))
-    return digest(content), webhook
+def canonical(body: Body) -> tuple[bytes, bool]:
+    """The body less its JSON key order or multipart boundary, and whether it names a webhook."""
+    boundary = _BOUNDARY.search(body.content_type)
+    if boundary:
+        return body.content.replace(b"--" + boundary[1].encode(), b"--"), False
+    parsed = parse_json(body.content)
+    fields = as_object(parsed)
+    webhook = _names_webhook(fields) or _names_webhook(as_object(fields.get("communication")))
+    try:
+        content = body.content if parsed is None else json.dumps(parsed, sort_keys=True).encode()
+    except RecursionError:
+        content = body.content
+    return content, webhook
 
 
 def _names_webhook(fields: dict[str, Any]) -> bool:
@@ -75,7 +73,14 @@ def _names_webhook(fields: dict[str, Any]) -> bool:
 class Name(NamedTuple):
     parts: tuple[str, ...]
     any_body: bool
-    outer: "Name | None"
+    served: dict[str, str]  # for each route, the request that got its job in this entry of a block
+    from_replay: bool = False  # its parts are the replay's name, the request and the take
+
+    @property
+    def shown(self) -> str:
+        if self.from_replay:
+            return f"{self.parts[0]}/take {int(self.parts[2]) + 1}"
+        return "/".join(self.parts)
 
 
 class Submission(NamedTuple):
@@ -83,18 +88,21 @@ class Submission(NamedTuple):
 
     fingerprint: Fingerprint
     name: Name | None
-    callers_key: str | None
+    callers_key: str | None  # which is sent as it is
+    replaced_key: str | None  # the caller's, which is not
     whole: bool  # the fingerprint covers all of the body
     names_webhook: bool
-
-    @property
-    def any_body(self) -> bool:
-        return self.name is not None and self.name.any_body
+    uploads: tuple[str, ...]  # the links that stand for their content in the fingerprint
 
 
 def numbered_key(record_id: str, generation: int) -> str:
     """Sume remembers these keys, so this derivation can never change."""
     return f"{record_id}-{generation}"
+
+
+def replaced_key_note(callers_key: str, fingerprint: Fingerprint) -> str:
+    """The id of the note that says which record a caller's key stands for."""
+    return "replaced-" + digest(callers_key, str(fingerprint))
 
 
 def first_use_note(callers_key: str, fingerprint: Fingerprint) -> str:

@@ -100,6 +100,7 @@ class Cause:
     facts: Mapping[str, Any] = field(default_factory=dict)  # new values for the record's fields
     before_claim: Record | None = None
     knows_name: bool = False  # the caller asked for this very record
+    lost_polls: Collection[str] = ()  # jobs whose poll raised a network error for the caller
 
 
 def _anyone(record: Record, cause: Cause, owners: Owners) -> bool:
@@ -116,6 +117,10 @@ def _last_writer(record: Record, cause: Cause, owners: Owners) -> bool:
 
 def _its_owner(record: Record, cause: Cause, owners: Owners) -> bool:
     return record.owner == owners.me
+
+
+def _lost_its_poll(record: Record, cause: Cause, owners: Owners) -> bool:
+    return record.owner == owners.me and record.job_id in cause.lost_polls
 
 
 def _owner_is_dead(record: Record, cause: Cause, owners: Owners) -> bool:
@@ -140,6 +145,7 @@ TABLE = (
     Row(Event.CLAIMED,        OPEN,                       _anyone,         "sending"),
     Row(Event.CLAIMED,        IDLE,                       _by_name,        "sending"),
     Row(Event.CLAIMED,        IDLE,                       _last_writer,    "sending"),
+    Row(Event.CLAIMED,        IDLE,                       _lost_its_poll,  "sending"),
 
     Row(Event.RESENDING,      SENDING,                    _last_writer,    "sending"),
     Row(Event.ACCEPTED,       SENDING,                    _last_writer,    "accepted"),
@@ -149,11 +155,11 @@ TABLE = (
     Row(Event.COMPLETED,      SENDING,                    _last_writer,    "result_due"),
     Row(Event.ENDED,          SENDING,                    _last_writer,    "closed"),
     Row(Event.SPENT,          SENDING,                    _last_writer,    "unused"),
-    Row(Event.DEFERRED,       SENDING,                    _last_writer,    "unanswered", True),
     Row(Event.OUT_OF_FUNDS,   SENDING,                    _last_writer,    "refused",    True),
 
     # A call can be interrupted after its outcome is written, and before its caller hears of it.
     Row(Event.REFUSED,        ANY,                        _last_writer,    "unused",     True),
+    Row(Event.DEFERRED,       ANY,                        _last_writer,    "unanswered", True),
     Row(Event.NO_ANSWER,      ANY,                        _last_writer,    "unanswered"),
     Row(Event.WAIT_CUT_SHORT, ("closed",),                _last_writer,    "abandoned"),
     Row(Event.UNHEARD,        ("closed",),                _last_writer,    "accepted"),

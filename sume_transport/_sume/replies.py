@@ -25,8 +25,8 @@ _STATUS_SPELLINGS = {"in_queue": "queued", "in_progress": "processing", "cancell
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    """A job as Sume last showed it. `id` is None for a result that came with no job."""
+class JobView:
+    """A job as one reply shows it. `id` is None for a result that came with no job."""
 
     id: str | None
     status: str
@@ -43,7 +43,7 @@ class Job:
             return False
         return self.terminal or self.status in ("completed", "failed", "canceled")
 
-    def known_to_have_ended(self) -> "Job":
+    def known_to_have_ended(self) -> "JobView":
         """For a job's record, which has no `terminal` of its own."""
         return replace(self, terminal=True)
 
@@ -85,6 +85,14 @@ class Job:
         return self.usage.get("final") is True and kept and not self.refunded
 
     @property
+    def usd(self) -> Decimal | None:
+        """What Sume has kept, or while that is not final, what it has reserved."""
+        if self.refunded:
+            return Decimal("0.00")
+        cents = as_amount(self.usage.get(f"{'captured' if self.charged else 'reserved'}_usd_cents"))
+        return None if cents is None else Decimal(f"{cents:.12g}").scaleb(-2)
+
+    @property
     def _captured(self) -> float | None:
         """In credits if need be, for the cents are optional."""
         return as_amount(self.usage.get("captured_usd_cents"), self.usage.get("captured_credits"))
@@ -119,6 +127,7 @@ class Reply:
         self.response = response
         self.streaming = streaming  # handed on unread: a transfer, or too large to inspect
         self.not_sent = not_sent  # our own refusal, in Sume's shape
+        self.sent_sha256: str | None = None  # of an upload's bytes, if all of them were sent
         self.data = as_object(as_object(body).get("data"))
         self.error = {} if self.ok else as_object(as_object(body).get("error"))
         self.job = self._job_in_success(route) if self.ok else self._job_in_error(route)
@@ -187,11 +196,20 @@ class Reply:
         return as_text(self.data.get("upload_url") or as_object(self.data.get("upload")).get("url"))
 
     @property
+    def uploaded_link(self) -> str | None:
+        """The link that a submit is to name, from a step of an upload."""
+        return as_text(self.data.get("public_url") or as_object(self.data.get("asset")).get("url"))
+
+    @property
+    def asset_id(self) -> str | None:
+        return as_text(as_object(self.data.get("asset")).get("id") or self.data.get("asset_id"))
+
+    @property
     def events(self) -> list[dict[str, Any]]:
         return as_objects(self.data.get("events"))
 
     @property
-    def listed_jobs(self) -> list[Job]:
+    def listed_jobs(self) -> list[JobView]:
         return list(filter(None, map(_job, as_objects(self.data.get("jobs")))))
 
     @property
@@ -217,7 +235,7 @@ class Reply:
             self.details.get("retry_after_seconds"),
         )
 
-    def _job_in_success(self, route: Route) -> Job | None:
+    def _job_in_success(self, route: Route) -> JobView | None:
         data = self.data
         raw = as_object(data.get("job"))
         status = data.get("sume_status") or data.get("status")
@@ -233,7 +251,7 @@ class Reply:
             status = next((t.removeprefix("job.") for t in types if t.startswith("job.")), None)
         return _job(raw, route.job_id, status, terminal) if route.job_id else None
 
-    def _job_in_error(self, route: Route) -> Job | None:
+    def _job_in_error(self, route: Route) -> JobView | None:
         raw = as_object(self.details.get("job"))
         if route.paid:
             # A refusal for funds or capacity may carry a "failed" job that never ran.
@@ -241,7 +259,7 @@ class Reply:
             job = None if refusal or self.code in QUEUE_FULL else _job(raw)
             if job is None or not job.failed:
                 return None
-            return job if job.error else Job(job.id, job.status, {**raw, "error": self.error})
+            return job if job.error else JobView(job.id, job.status, {**raw, "error": self.error})
         if self.code in ("job_failed", "job_canceled"):
             return _job(raw, route.job_id, self.code.removeprefix("job_"))
         if self.code == "job_not_completed":
@@ -251,9 +269,9 @@ class Reply:
 
 def _job(
     raw: dict[str, Any], job_id: object = None, status: object = None, terminal: bool = False
-) -> Job | None:
+) -> JobView | None:
     known_id = as_id(raw.get("id")) or as_id(job_id)
     word = as_id(raw.get("status")) or as_id(status) or ("unknown" if terminal else None)
     if known_id is None or word is None:
         return None
-    return Job(known_id, _STATUS_SPELLINGS.get(word.lower(), word.lower()), raw, terminal)
+    return JobView(known_id, _STATUS_SPELLINGS.get(word.lower(), word.lower()), raw, terminal)

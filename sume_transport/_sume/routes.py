@@ -10,6 +10,8 @@ MEDIA_ORIGIN = "https://media.sume.com"
 MEDIA_PATHS = ("/artifacts/artf_", "/assets/asset_")
 CREDENTIAL_HEADERS = ("authorization", "x-api-key")
 KEY_HEADER = "idempotency-key"
+SDK_USER_AGENT = "sume-client-py/"
+DIRECT_UPLOAD = "/v1/files/upload"
 
 # Nothing that would change the meaning of a URL, a header or a log line.
 ID = re.compile(r"[\w-][\w.:-]{0,199}", re.ASCII)
@@ -74,6 +76,10 @@ def tidy(path: str) -> str:
 
 def transfer_route(method: str) -> Route:
     return Route("download", True) if is_read(method) else Route("upload", method == "PUT")
+
+
+def is_presigned(query: bytes) -> bool:
+    return b"x-amz-signature=" in query.lower()
 
 
 def is_read(method: str) -> bool:

@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from .replies import Job, Reply
+from .replies import JobView, Reply
 from .routes import Route
 
 _SUBMIT = Route("submit", repeatable=True)
@@ -53,7 +53,7 @@ def gave_up(code: str, message: str, retry_after: float = 0) -> Reply:
     return _refusal(409 if code == "idempotency_conflict" else 429, code, message, headers)
 
 
-def _next_action(job: Job) -> object:
+def _next_action(job: JobView) -> object:
     if job.status == "completed":
         return "fetch_result"
     return job.error.get("next_action") if job.ended else "poll_status"

@@ -10,14 +10,13 @@ from operator import attrgetter
 from ._batches import record_id, written_at
 from ._fork import ForkLock
 from ._protocol import Found, Orphans, Record, Swap
-from ._single_calls import SingleCalls
 
 SWEEP_PER_SWAP = 4  # records checked for expiry
 
 _age = attrgetter("created", "id")
 
 
-class MemoryJournal(SingleCalls):
+class MemoryJournal:
     def __init__(self) -> None:
         self._records: OrderedDict[str, Record] = OrderedDict()
         self._by_job: dict[str, dict[str, Record]] = {}

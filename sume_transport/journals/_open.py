@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from ._memory import MemoryJournal
-from ._protocol import BatchJournal, Journal
+from ._protocol import Store
 
 Place = TypeVar("Place", str, Path)
-Where = str | os.PathLike[str] | Journal | BatchJournal | None
+Where = str | os.PathLike[str] | Store | None
 
 VARIABLE = "SUME_TRANSPORT_JOURNAL"
 
@@ -40,19 +40,26 @@ _PLATFORMS_WITHOUT_LASTING_DISK = {
     "CLOUD_RUN_JOB": "Cloud Run",
 }
 
-_journals: dict[str | Path, Journal] = {}
+_journals: dict[str | Path, Store] = {}
 
 
-def open_journal(where: Where) -> Journal:
+def open_journal(where: Where) -> Store:
     """This process's one journal for that place. None or "" stands for `default_location()`."""
     where = _located(where)
     if isinstance(where, os.PathLike):
         return _open_file(where)
     if isinstance(where, str):
         return _shared(where, lambda _: MemoryJournal()) if where == "memory" else _open_url(where)
-    if isinstance(where, Journal | BatchJournal) and not isinstance(where, type):
-        return cast(Journal, where)
+    if isinstance(where, Store) and not isinstance(where, type):
+        return where
     raise TypeError(f"journal must be {_CHOICES}, not {type(where).__name__}.")
+
+
+def close_journal(path: Path) -> None:
+    """Let go of a file that this process will not use again."""
+    journal = _journals.pop(Path(os.path.realpath(path)), None)
+    if journal:
+        journal.close()  # type: ignore[union-attr]
 
 
 def missing_file(where: Where) -> Path | None:
@@ -98,7 +105,7 @@ def _parse(text: str) -> str | Path | None:
     return Path(os.path.expanduser(text)) if text else None  # noqa: PTH111 (Path's can raise)
 
 
-def _open_file(path: os.PathLike[str]) -> Journal:
+def _open_file(path: os.PathLike[str]) -> Store:
     from ._sqlite import SQLiteJournal
 
     name = os.fsdecode(path)
@@ -107,7 +114,7 @@ def _open_file(path: os.PathLike[str]) -> Journal:
     return _shared(Path(os.path.realpath(os.path.expanduser(name))), SQLiteJournal)  # noqa: PTH111
 
 
-def _open_url(url: str) -> Journal:
+def _open_url(url: str) -> Store:
     scheme, separator, rest = url.partition("://")
     if "cluster" in scheme:
         raise ValueError("journal must name one Redis server, or Sentinels: Cluster does not work.")
@@ -128,5 +135,5 @@ def _open_url(url: str) -> Journal:
     return _shared(f"{_REDIS_SCHEMES[scheme.lower()]}://{rest}", RedisJournal)
 
 
-def _shared(place: Place, make: Callable[[Place], Journal]) -> Journal:
+def _shared(place: Place, make: Callable[[Place], Store]) -> Store:
     return _journals.get(place) or _journals.setdefault(place, make(place))

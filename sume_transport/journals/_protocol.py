@@ -162,3 +162,6 @@ class BatchJournal(Protocol):
 
     def records(self) -> Iterable[Record]:
         """Every record that is not corrupt."""
+
+
+Store = Journal | BatchJournal

@@ -13,7 +13,6 @@ from .._log import logger
 from .._redaction.text import printable
 from ._batches import oldest_of_each_owner
 from ._protocol import CorruptRecord, Found, Orphans, Record
-from ._single_calls import SingleCalls
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
 PURGE_LIMIT = 1000  # expired records dropped with each batch, which adds 256 or so at most
@@ -30,7 +29,7 @@ class Rows(NamedTuple):
     orphans: Iterable[tuple[int, Row]]  # each with the position of its question
 
 
-class RowJournal(SingleCalls, ABC):
+class RowJournal(ABC):
     def __init__(self, place: str) -> None:
         self._place = place
         self._reported: set[str] = set()  # the ids of corrupt records

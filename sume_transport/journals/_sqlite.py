@@ -54,6 +54,11 @@ class SQLiteJournal(RowJournal):
         won = set(winners)
         return [position in won for position in range(len(swaps))]
 
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+            self._owners.start_afresh()
+
     def _fetch(self, ids: list[str], job_ids: list[str], orphans: list[Orphans]) -> Rows:
         labels = [question.label for question in orphans]
         with self._database() as db:

@@ -1,0 +1,68 @@
+"""Reading a submit: what it asks for, under which name, and whose key it goes with."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+from uuid import UUID
+
+from .._errors import explain
+from .._flow.steps import Flow, ReadBody, Work
+from .._keys import identity, links, names
+from .._keys.identity import Body, Fingerprint, Submission
+from .._sume.routes import SDK_USER_AGENT
+from . import uploads
+from .call import Call
+
+T = TypeVar("T")
+
+QUICK_BODY = 64 * 1024  # bytes; a larger body is worked on off the event loop
+
+
+def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
+    target, settings = call.target, call.settings
+    name = None if settings.fresh else names.current(settings.operation)
+    kept_key = replaced_key = None
+    if target.callers_key and _replaces(call, target.callers_key, replaying):
+        replaced_key = target.callers_key
+    else:
+        kept_key = target.callers_key
+    if kept_key and name:
+        call.process.warn_once(explain.KEY_IN_OPERATION)
+        name = None
+
+    body: Body = yield ReadBody()
+    content, names_webhook = yield from _work_on(body, partial(identity.canonical, body))
+    found = yield from _work_on(body, partial(links.find, content))
+    hashes = yield from uploads.hashes_of(call, found)
+    hashed = yield from _work_on(body, lambda: identity.digest(links.with_hashes(content, hashes)))
+    request = identity.digest(target.root, target.path, target.query, hashed)
+    return Submission(
+        Fingerprint(target.credential, request),
+        name,
+        callers_key=kept_key,
+        replaced_key=None if name or settings.fresh else replaced_key,
+        whole=body.whole,
+        names_webhook=names_webhook,
+        uploads=tuple(hashes),
+    )
+
+
+def _replaces(call: Call, key: str, replaying: bool) -> bool:
+    """Unless told, we replace a caller's key only where a rerun plainly could not repeat it."""
+    choice = call.settings.caller_keys
+    if choice:
+        return choice == "replace"
+    if call.target.user_agent.startswith(SDK_USER_AGENT):
+        return True
+    return (replaying or call.settings.unchanged_script) and _is_random_uuid(key)
+
+
+def _is_random_uuid(key: str) -> bool:
+    try:
+        return UUID(key).version == 4
+    except ValueError:
+        return False
+
+
+def _work_on(body: Body, task: Callable[[], T]) -> Flow[T]:
+    return task() if len(body.content) <= QUICK_BODY else (yield Work(task))

@@ -1,0 +1,104 @@
+"""Knowing an upload by its content.
+
+Sume gives each upload a new link, so a rerun's request never looks the same. We hash the bytes as
+they go by, and note the hash in the journal, where any process can find it by the link.
+"""
+
+from contextlib import suppress
+
+from .._errors import explain
+from .._flow.steps import Flow, HashLink
+from .._keys import links, names
+from .._keys.entries import Lookup, Note
+from .._keys.writer import Writer
+from .._sume.replies import Reply
+from ..journals import Record
+from . import origins, replay
+from .call import Call
+
+UPLOAD_URL_LIFETIME = 3600.0  # seconds; Sume's last 15 minutes
+RENEW_AFTER = 24 * 3600.0  # seconds, after which using a note renews it
+MOST_FETCHED = 256 * 1024 * 1024  # bytes of a link that `replay` fetches in order to hash it
+
+
+def take_note(call: Call, reply: Reply) -> Flow[None]:
+    """Learn from a step of any of Sume's three ways to upload."""
+    target, link = call.target, reply.uploaded_link
+    if target.route.name == "upload":
+        # The journal that holds the link's note is the one that must hear of its content.
+        writer = call.process.upload_urls.get(target.upload_url) or call.writer
+        if reply.sent_sha256:
+            yield from _write(
+                call, writer, {links.content_note(target.upload_url): reply.sent_sha256}
+            )
+    elif reply.upload_url:
+        yield from _note_ticket(call, reply, reply.upload_url)
+    elif link and reply.sent_sha256:
+        content = links.content_note(link)
+        yield from _write(
+            call, call.writer, {content: reply.sent_sha256, links.link_note(link): content}
+        )
+    elif link and reply.asset_id:
+        copy = Note(
+            links.link_note(link), "", names.LIFETIME, copies=links.asset_note(reply.asset_id)
+        )
+        yield from call.patience.tell(call.writer, copy)
+
+
+def _note_ticket(call: Call, reply: Reply, upload_url: str) -> Flow[None]:
+    with suppress(ValueError):
+        upload_url = "".join(origins.split(upload_url))
+    call.process.upload_urls.put(upload_url, call.writer, UPLOAD_URL_LIFETIME)
+    notes = {}
+    if reply.uploaded_link:
+        notes[links.link_note(reply.uploaded_link)] = links.content_note(upload_url)
+    if reply.asset_id:
+        notes[links.asset_note(reply.asset_id)] = links.content_note(upload_url)
+    yield from _write(call, call.writer, notes)
+
+
+def _write(call: Call, writer: Writer, notes: dict[str, str]) -> Flow[None]:
+    entries = [writer.enqueue(Note(name, value, names.LIFETIME)) for name, value in notes.items()]
+    yield from call.patience.see_through((writer, entry) for entry in entries)
+
+
+def hashes_of(call: Call, found: dict[str, str]) -> Flow[dict[str, str]]:
+    """The SHA-256 of each of these links whose bytes are known. `found` is from `links.find`."""
+    issued = yield from _look_up(call, list(found))
+    contents = yield from _look_up(call, [note.key for note in issued.values()])
+    hashes, run = {}, replay.current_run()
+    for note in issued.values():
+        link, content = found[note.id], contents.get(note.key)
+        if content:
+            hashes[link] = content.key
+            _renew(call, note, content)
+        elif run and note.created >= run.began:
+            hashes |= yield from _fetch(call, link, note.key)
+    return hashes
+
+
+def _look_up(call: Call, note_ids: list[str]) -> Flow[dict[str, Record]]:
+    if not note_ids:
+        return {}
+    lookup = yield from call.patience.ask(call.writer, Lookup(note_ids))
+    return lookup.notes
+
+
+def _renew(call: Call, *notes: Record) -> None:
+    for note in notes:
+        if note.updated < call.clock.now() - RENEW_AFTER:
+            call.writer.enqueue(Note(note.id, note.key, names.LIFETIME))
+
+
+def _fetch(call: Call, link: str, content_note: str) -> Flow[dict[str, str]]:
+    """For an upload that went through a client that we do not see. It is tried once."""
+    if call.process.unfetchable.get(link):
+        return {}
+    with call.trace.hiding_urls():
+        sha256: str | None = yield HashLink(link, MOST_FETCHED)
+    if sha256 is None:
+        call.process.unfetchable.put(link, True, names.LIFETIME)
+        call.process.warn_once(explain.UNSEEN_UPLOAD)
+        return {}
+    yield from _write(call, call.writer, {content_note: sha256})
+    return {link: sha256}
