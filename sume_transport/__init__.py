@@ -1,11 +1,13 @@
 """One line makes an httpx client safe for Sume: `client = sume_transport.enable(client)`."""
 
+from ._attach import enable, install, uninstall
 from ._calls.outcome import CallInfo
 from ._calls.replay import replay
 from ._errors.kinds import (
     APIError,
     IdempotencyConflict,
     InsufficientCredits,
+    InvalidWebhook,
     JobCanceled,
     JobFailed,
     JournalError,
@@ -15,14 +17,15 @@ from ._errors.kinds import (
     SumeError,
     WaitTimeout,
 )
-from ._httpx.attach import enable, install, uninstall
-from ._httpx.jobs import run, run_async, wait, wait_async
 from ._httpx.transports import AsyncSumeTransport, SumeTransport
 from ._job import Job
 from ._keys.names import operation
 from ._pending import OpenKey, pending
 from ._redaction.text import redact
 from ._sume.advice import next_step
+from ._transfers import download, download_async, upload, upload_async
+from ._wait import run, run_async, wait, wait_async
+from ._webhooks import read_webhook, read_webhook_async
 
 __all__ = [
     "APIError",
@@ -30,6 +33,7 @@ __all__ = [
     "CallInfo",
     "IdempotencyConflict",
     "InsufficientCredits",
+    "InvalidWebhook",
     "Job",
     "JobCanceled",
     "JobFailed",
@@ -41,16 +45,22 @@ __all__ = [
     "SumeError",
     "SumeTransport",
     "WaitTimeout",
+    "download",
+    "download_async",
     "enable",
     "install",
     "next_step",
     "operation",
     "pending",
+    "read_webhook",
+    "read_webhook_async",
     "redact",
     "replay",
     "run",
     "run_async",
     "uninstall",
+    "upload",
+    "upload_async",
     "wait",
     "wait_async",
 ]

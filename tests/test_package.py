@@ -17,10 +17,12 @@ LAYERS = """_recent _log _sume _redaction _errors _job _telemetry journals _sett
 def test_the_exported_names():
     assert sume_transport.__all__ == [
         *("APIError", "AsyncSumeTransport", "CallInfo", "IdempotencyConflict"),
-        *("InsufficientCredits", "Job", "JobCanceled", "JobFailed", "JournalError", "OpenKey"),
-        *("ProviderCapacityExceeded", "QueueFull", "RateLimited", "SumeError", "SumeTransport"),
-        *("WaitTimeout", "enable", "install", "next_step", "operation", "pending", "redact"),
-        *("replay", "run", "run_async", "uninstall", "wait", "wait_async"),
+        *("InsufficientCredits", "InvalidWebhook", "Job", "JobCanceled", "JobFailed"),
+        *("JournalError", "OpenKey", "ProviderCapacityExceeded", "QueueFull", "RateLimited"),
+        *("SumeError", "SumeTransport", "WaitTimeout", "download", "download_async", "enable"),
+        *("install", "next_step", "operation", "pending", "read_webhook", "read_webhook_async"),
+        *("redact", "replay", "run", "run_async", "uninstall", "upload", "upload_async"),
+        *("wait", "wait_async"),
     ]
     public = {name for name in vars(sume_transport) if not name.startswith("_")}
     assert public == {*sume_transport.__all__, "journals", "testing"}

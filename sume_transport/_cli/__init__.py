@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import SumeError
 from .._version import VERSION
-from . import demo, on_call, serve
+from . import audit, demo, on_call, run, serve
 from .console import Failure
 
 _EXIT_CODES = (
@@ -42,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--journal", help=f"a path or a Redis URL (default: {default})")
         return sub
 
+    run.add_arguments(command("run", run.run))
+    audit.add_arguments(command("audit", audit.audit, journal=True))
     command("demo", demo.demo)
 
     sandbox = command("sandbox", serve.serve)

@@ -116,3 +116,7 @@ def ticket(title: str, facts: Mapping[str, Any]) -> str:
         lines.append("timeline:")
         lines += [f"  {event['created_at']}  {event['type']}" for event in events]
     return "\n".join(lines)
+
+
+class InvalidWebhook(SumeError):
+    """A webhook delivery that cannot be trusted. Answer it with a 400, and do not act on it."""

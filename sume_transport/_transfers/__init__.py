@@ -1,0 +1,3 @@
+"""`upload` and `download`."""
+
+upload = upload_async = download = download_async = NotImplemented

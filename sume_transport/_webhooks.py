@@ -1,0 +1,3 @@
+"""`read_webhook`."""
+
+read_webhook = read_webhook_async = NotImplemented
