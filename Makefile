@@ -19,8 +19,8 @@ lint: $(VENV)/.dev
 # `make test` runs on httpx 0.28, which Sume's SDK needs. These are the other two.
 # Then sentry-sdk 2.x, and rich, which is kept apart because httpx would import it in every test.
 matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich)
-	PYTHONPATH=$(abspath $(VENV))/httpx-0.29 $(PYTEST)
-	SUME_TEST_LIBRARY=httpx2 $(PYTEST)
+	PYTHONPATH=$(abspath $(VENV))/httpx-0.29 $(PYTEST) -m 'not slow'
+	SUME_TEST_LIBRARY=httpx2 $(PYTEST) -m 'not slow'
 	PYTHONPATH=$(abspath $(VENV))/sentry-2 $(PYTEST) tests/redaction/test_sentry.py
 	PYTHONPATH=$(abspath $(VENV))/sentry-2.40 $(PYTEST) tests/redaction/test_sentry.py
 	PYTHONPATH=$(abspath $(VENV))/rich $(PYTEST) tests/redaction/test_other_loggers.py

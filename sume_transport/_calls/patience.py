@@ -48,11 +48,7 @@ class Patience:
     def wait_for_others(self, reason: str, seconds: float, wakeup: Wakeup) -> Flow[None]:
         """Such a wait is mostly short, so it is announced only once it has proved long."""
         began = self._clock.monotonic()
-        quiet = seconds if self._announced else min(seconds, max(0, LONG_WAIT - self._waited))
-        yield Pause(quiet, wakeup, on_others=True)
-        if quiet < seconds and not wakeup.is_set:
-            self._announce(f"Waiting up to {self.left:.0f} s more", reason)
-            yield Pause(seconds - quiet, wakeup, on_others=True)
+        yield from self._wait(reason, seconds, wakeup, quiet=max(0, LONG_WAIT - self._waited))
         self._waited += self._clock.monotonic() - began
 
     def ask(self, writer: Writer, question: Q) -> Flow[Q]:
@@ -82,7 +78,13 @@ class Patience:
                 yield from self._wait_for_journal(news)
 
     def _wait_for_journal(self, entry: Entry) -> Flow[None]:
-        return self.wait_for_others("journal", max(self.left, LAST_CHANCE), entry.done)
+        return self._wait("journal", max(self.left, LAST_CHANCE), entry.done, quiet=LONG_WAIT)
+
+    def _wait(self, reason: str, seconds: float, wakeup: Wakeup, *, quiet: float) -> Flow[None]:
+        yield Pause(min(seconds, quiet), wakeup, on_others=True)
+        if quiet < seconds and not wakeup.is_set:
+            self._announce(f"Waiting up to {self.left:.0f} s more", reason)
+            yield Pause(seconds - quiet, wakeup, on_others=True)
 
     def _announce(self, wait: str, reason: str) -> None:
         if not self._announced:

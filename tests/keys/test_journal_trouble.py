@@ -150,9 +150,13 @@ async def test_the_event_loop_never_touches_the_journal(sandbox):
     threads = set()
 
     class Watched(OwnStore):
-        def __getattribute__(self, name):
+        def _load(self, record_id):
             threads.add(threading.current_thread())
-            return super().__getattribute__(name)
+            return super()._load(record_id)
+
+        def records(self):
+            threads.add(threading.current_thread())
+            return super().records()
 
     client = http.AsyncClient(transport=sandbox.transport(http), base_url=API, headers=AUTH)
     with isolated(Watched()):

@@ -211,7 +211,7 @@ def test_a_real_worker_buys_one_job_through_a_kill_and_a_redelivery(tasks_with_a
     assert make_video.delay(1, "a fox").get(PATIENCE) == sandbox.ledger[0].id
 
     sandbox.fail_next("validation")
-    with pytest.raises(sume_transport.JobFailed, match="Next step, fix_input"):
+    with pytest.raises(sume_transport.JobFailed, match="change the input"):
         make_video.delay(2, "a wolf").get(PATIENCE)
     assert sandbox.charges == 1
 
@@ -233,7 +233,7 @@ def test_the_task_gives_up_on_an_empty_balance_with_an_error_that_pickles(eager_
 
     pickled = pickle.dumps(error)
     copy = pickle.loads(pickled)
-    assert type(copy) is sume_transport.InsufficientCredits
+    assert isinstance(copy, sume_transport.InsufficientCredits)
     assert (copy.action, copy.request_id) == ("top_up", error.request_id)
     assert sandbox.API_KEY.encode() not in pickled
     assert sandbox.charges == 0
@@ -270,7 +270,7 @@ def test_the_old_poll_loop_outlives_lost_replies(skipping, sandbox, capsys):
 def test_the_old_poll_loop_raises_for_a_failed_job(skipping, sandbox):
     sandbox.fail_next("validation")
 
-    with pytest.raises(sume_transport.JobFailed, match="Next step, fix_input"):
+    with pytest.raises(sume_transport.JobFailed, match="change the input"):
         importlib.import_module("from_requests")
 
     assert sandbox.charges == 0

@@ -16,6 +16,9 @@ from sume_transport.testing import faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id, now, skip, states, until
 
+# The skipping clock adds up sleeps that would overlap, so a crowd runs out of time and of luck.
+UNHURRIED = {"max_wait": math.inf, "max_attempts": 20}
+
 
 def connected(sandbox, kind=http.Client, **settings):
     client = kind(transport=sandbox.transport(http), base_url=API, headers=AUTH)
@@ -157,7 +160,7 @@ def test_at_most_eight_are_out_before_the_first_reply(sandbox):
 @pytest.mark.parametrize("limit_headers", [True, False])
 async def test_a_burst_is_spread_over_the_rate_limit(sandbox, skipping, limit_headers):
     sandbox.rate_limit, sandbox.limit_headers = 20, limit_headers
-    client = connected(sandbox, http.AsyncClient)
+    client = connected(sandbox, http.AsyncClient, **UNHURRIED)
     await all_at_once([partial(client.post, VIDEO, json=FOX)] * 100)
     assert sandbox.charges == 100
     assert refusals(sandbox) <= (0 if limit_headers else 100)
@@ -204,7 +207,7 @@ async def test_wrong_figures_stop_no_one(sandbox, skipping, monkeypatch, remaini
     lie = {"queue_capacity_remaining": queue}
     monkeypatch.setattr(sandbox._submits, "_queue", lambda: admit() | lie)
     sandbox.rate_limit, sandbox.rate_window = 10, 1
-    client = connected(sandbox, http.AsyncClient)
+    client = connected(sandbox, http.AsyncClient, **UNHURRIED)
     await all_at_once([partial(client.post, VIDEO, json=FOX)] * 100)
     assert sandbox.charges == 100
 

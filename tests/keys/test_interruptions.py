@@ -1,0 +1,163 @@
+"""Signals, and a journal that does not answer: neither may hang a call or change its error."""
+
+import asyncio
+import math
+import threading
+
+import pytest
+
+from sume_transport import JournalError, enable
+from sume_transport._calls import patience
+from sume_transport.testing import faults
+
+from ..own_store import OwnStore
+from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
+
+IN_PROCESS = """
+import random, signal
+from sume_transport.testing import Sandbox
+sandbox = Sandbox(job_seconds=1e9)
+client = sume_transport.enable(sandbox.client(), base_url="https://api.sume.com")
+client.post(VIDEO, json="the first, which imports and opens what the rest need")
+chance = random.Random(0)
+
+def interrupted(call):
+    began = time.perf_counter()
+    call()
+    signal.setitimer(signal.ITIMER_REAL, (time.perf_counter() - began) * chance.random() + 1e-5)
+    for _ in range(1000):
+        call()
+"""
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def anywhere(request, url, journal_path):
+    redis = request.param == "redis" and request.getfixturevalue("empty_redis")
+    return Scripts(url, redis.url if redis else journal_path)
+
+
+@pytest.mark.parametrize("base", ["Exception", "KeyboardInterrupt"])
+def test_a_signal_handlers_exception_arrives_as_itself(anywhere, base):
+    script = f"""
+class TimeLimit({base}):
+    pass
+
+def handler(*_):
+    raise TimeLimit
+
+# Python itself drops an exception that lands in a finalizer.
+sys.unraisablehook = lambda dropped: signal.setitimer(signal.ITIMER_REAL, 1e-4)
+signal.signal(signal.SIGALRM, handler)
+arrived = 0
+for n in range(400):
+    try:
+        interrupted(lambda: client.post(VIDEO, json=n))
+    except TimeLimit:
+        arrived += 1
+print(arrived, client.post(VIDEO, json="the last").status_code)
+"""
+    assert anywhere.run(IN_PROCESS + script).stdout.split() == ["400", "202"]
+
+
+def test_a_signal_handler_may_cancel_a_job_in_the_middle_of_a_submit(sandbox, anywhere):
+    script = """
+        import signal, threading
+        jobs = [client.post(VIDEO, json=n).json()["data"]["cancel_url"] for n in range(40)]
+        spare = sume_transport.enable(httpx.Client(**OPTIONS))  # httpx's pool is not re-entrant
+        done = threading.Semaphore(0)
+
+        def cancel(*_):
+            spare.post(jobs.pop()).raise_for_status()
+            done.release()
+
+        def terminate():
+            while jobs:
+                time.sleep(0.003)
+                os.kill(os.getpid(), signal.SIGTERM)
+                done.acquire()
+
+        signal.signal(signal.SIGTERM, cancel)
+        threading.Thread(target=terminate).start()
+        while jobs:
+            client.post(VIDEO, json=FOX)
+        """
+    sandbox.job_seconds = math.inf
+    anywhere.run(script)
+    assert sum(job.status == "canceled" for job in sandbox.ledger) == 40
+
+
+def test_a_call_commits_for_itself_where_no_thread_can_start(sandbox, scripts):
+    script = """
+        import threading
+        def refuse(self):
+            raise RuntimeError("can't start new thread")
+        threading.Thread.start = refuse
+        for _ in range(2):
+            try:
+                client.post(VIDEO, json=FOX, extensions={"sume": {"max_attempts": 1}})
+            except httpx.TransportError:
+                pass
+        """
+    sandbox.play(faults.drop_reply())
+    scripts.run(script)
+    assert (len(sandbox.submits), sandbox.charges) == (2, 1)
+
+
+def connected(sandbox, journal, kind=http.Client, **settings):
+    client = kind(transport=sandbox.transport(http), base_url=API, headers=AUTH)
+    return enable(client, journal=journal, **settings)
+
+
+def test_max_wait_bounds_the_wait_for_a_frozen_redis(sandbox, redis_server):
+    client = connected(sandbox, redis_server.url, max_wait=0.1)
+    client.post(VIDEO, json="before", extensions={"sume": {"max_wait": 60}})
+    with redis_server.frozen(), pytest.raises(JournalError, match="within max_wait"):
+        client.post(VIDEO, json=FOX)
+    assert sandbox.charges == 1
+
+
+class Stuck(OwnStore):
+    def __init__(self):
+        super().__init__()
+        self.entered, self.released = threading.Event(), threading.Event()
+
+    def swap(self, old, new):
+        self.entered.set()
+        self.released.wait()
+        return super().swap(old, new)
+
+
+def test_a_cancelled_task_leaves_a_stuck_journal_at_once_and_its_claim_is_undone(sandbox):
+    async def main():
+        client = connected(sandbox, store, http.AsyncClient)
+        submit = asyncio.create_task(client.post(VIDEO, json=FOX))
+        await asyncio.to_thread(store.entered.wait)
+        submit.cancel()
+        await asyncio.wait([submit])
+
+    store = Stuck()
+    asyncio.run(main())
+    store.released.set()
+    until(lambda: [record.state for record in store.records()] == ["unused"])
+    assert sandbox.requests == []
+
+
+def test_a_long_wait_for_the_journal_is_announced_once(sandbox, caplog, monkeypatch):
+    monkeypatch.setattr(patience, "LONG_WAIT", 0.01)
+    store = Stuck()
+    submit = threading.Thread(target=connected(sandbox, store).post, args=[VIDEO])
+    submit.start()
+    until(lambda: caplog.messages)
+    store.released.set()
+    submit.join()
+    assert [message.rpartition("Reason: ")[2] for message in caplog.messages] == ["journal."]
+
+
+@pytest.mark.parametrize(("hint", "lines"), [(2, 0), (30, 1)])
+@pytest.mark.parametrize("code", ["rate_limited", "queue_full", "overloaded"])
+def test_a_long_wait_for_sume_is_announced_once_with_its_reason(
+    sandbox, caller, caplog, code, hint, lines
+):
+    sandbox.play(*[faults.error(code, retry_after=hint)] * 2)
+    assert job_id(caller.submit())
+    assert [f"Reason: {code}." in message for message in caplog.messages] == [True] * lines

@@ -1,0 +1,73 @@
+"""What must be true of the table as a whole."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from sume_transport._keys.lifecycle import (
+    ANY,
+    OPEN,
+    TABLE,
+    Cause,
+    Event,
+    Owners,
+    advance,
+    labels,
+    state_of,
+)
+from sume_transport.journals import Record
+
+OWNERS = Owners("me", living={"me", "living", "living waiter"}, waiting={"living waiter", "waiter"})
+RECORD = Record(
+    id="id",
+    key="key",
+    state="sending",
+    fingerprint="credential.request",
+    origin="",
+    route="",
+    machine="",
+    created=0,
+    updated=0,
+    expires=100,
+    revision="first-0001",
+    job_id="job",
+)
+OWNED = list(product(("sending", "accepted", "waiting", "closed"), ("me", "living", "dead")))
+
+
+def claim(record):
+    cause = Cause(Event.CLAIMED, "second", {"fingerprint": record.fingerprint})
+    return advance(record, cause, OWNERS, 1)
+
+
+def test_every_event_has_a_row_and_every_state_is_reached():
+    assert {row.event for row in TABLE} == set(Event)
+    assert {row.to for row in TABLE} == set(ANY)
+
+
+@pytest.mark.parametrize(
+    ("state", "owner"), [*OWNED, ("accepted", "waiter"), ("accepted", "living waiter")]
+)
+def test_an_owned_key_is_taken_only_if_its_owner_died_sending_or_waiting(state, owner):
+    left_open = [("sending", "dead"), ("waiting", "dead"), ("accepted", "waiter")]
+    assert bool(claim(replace(RECORD, state=state, owner=owner))) == ((state, owner) in left_open)
+
+
+@pytest.mark.parametrize("state", ["handed_off", "closed", "refused", "unused", *OPEN])
+def test_a_key_with_no_owner_is_taken_only_if_it_is_open(state):
+    assert bool(claim(replace(RECORD, state=state))) == (state in OPEN)
+
+
+@pytest.mark.parametrize("event", [event for event in Event if event is not Event.FORGOTTEN])
+def test_no_one_else_moves_a_key_that_is_being_sent(event):
+    cause = Cause(event, "second", knows_name=True, lost_polls=["job"])
+    assert advance(replace(RECORD, owner="living"), cause, OWNERS, 1) is None
+
+
+def test_a_key_that_a_death_would_open_can_be_found_by_its_label():
+    for event, (state, owner) in product(Event, OWNED):
+        cause = Cause(event, "first", {"fingerprint": RECORD.fingerprint})
+        after = advance(replace(RECORD, state=state, owner=owner), cause, OWNERS, 1)
+        if after and state_of(after, Owners("other", (), {"me"})) in OPEN:
+            assert after.label in labels(RECORD.fingerprint)
