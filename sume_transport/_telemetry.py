@@ -155,7 +155,8 @@ class Trace:
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
 
     def count_cost(self, usd: Decimal) -> None:
-        self.describe(**{"cost.usd": float(usd)})
+        if self._span.is_recording():  # the journal's word may come after the call is over
+            self.describe(**{"cost.usd": float(usd)})
         self._telemetry.cost.add(float(usd))
 
     def fail(self, error: BaseException, action: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container, Iterable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -11,6 +12,9 @@ from .._sume import routes
 from .._sume.routes import Route
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+
+# The origin of the link that `upload` or `download` is using, which may be any store's or CDN's.
+transferring_to: ContextVar[str | None] = ContextVar("sume_transport.transfer", default=None)
 
 
 class Place(NamedTuple):
@@ -48,7 +52,7 @@ class Origins:
                 return place
             if inner.startswith(routes.MEDIA_PATHS):
                 return transfer(method, origin)
-        if origin == routes.MEDIA_ORIGIN:
+        if origin in (routes.MEDIA_ORIGIN, transferring_to.get()):
             return transfer(method, origin)
         if not routes.is_read(method) and origin + path in upload_urls:
             return transfer(method, origin)

@@ -54,6 +54,9 @@ class Batch:
         for entry in losers:
             if isinstance(entry, Claim):
                 entry.record = entry.previous = entry.previous_state = None
+        for note in (entry for entry in entries if isinstance(entry, Note)):
+            if note.on_written and note.written and note.id not in lost:
+                note.on_written(note.standing or "")
         return losers
 
     # Reading
@@ -235,7 +238,8 @@ class Batch:
         value = source.key if source else note.value
         note.standing = earlier.key if earlier else value
         corrupt = isinstance(self._found.by_id.get(note.id), CorruptRecord)
-        if not (earlier or corrupt or (note.copies and not source)):
+        note.written = not (earlier or corrupt or (note.copies and not source))
+        if note.written:
             self._put(_as_record(note.id, value, self._now, note.lifetime), self._author.name)
         return [note.id]
 

@@ -1,6 +1,6 @@
 """What a call can put in the writer's queue. The writer fills in the answer, and sets `done`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from .._flow.steps import Wakeup
@@ -83,7 +83,9 @@ class Note(News):
     lifetime: float
     first_wins: bool = False
     copies: str | None = None  # the id of a note whose value it takes, if there is one
+    on_written: Callable[[str], object] | None = None  # gets the value, on the writer's thread
 
+    written: bool = False
     standing: str | None = None  # the value that the journal holds afterwards
 
 

@@ -154,7 +154,7 @@ def test_an_end_that_we_do_not_know_is_an_error_and_not_a_timeout(sandbox, calle
     job = job_id(caller.submit())
     sandbox.play(faults.reply(200, {"data": {"status": "EXPIRED", "terminal": True}}), on="status")
     sandbox.play(faults.reply(200, {"data": {"job": {"id": job, "status": "expired"}}}), on="job")
-    with pytest.raises(sume_transport.SumeError, match="has ended.* 'expired'") as raised:
+    with pytest.raises(sume_transport.SumeError, match=r"has ended.* 'expired'") as raised:
         caller.wait(job)
     assert raised.value.job_id == job
 

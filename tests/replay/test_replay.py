@@ -30,9 +30,7 @@ def test_a_new_name_is_new_takes(sandbox, caller):
     assert takes(caller, 1, "monday") != takes(caller, 1, "tuesday")
 
 
-def test_a_machine_with_another_journal_gets_the_same_takes(
-    sandbox, connect_in_real_time, tmp_path
-):
+def test_another_journal_gets_the_same_takes(sandbox, connect_in_real_time, tmp_path):
     here, there = (connect_in_real_time(journal=tmp_path / name) for name in "ab")
     assert takes(here, 2) == takes(there, 2)
 
