@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import comparison, journal, overhead, pacing, redaction, report
+from . import comparison, crowds, journal, overhead, pacing, redaction, report
 
 PARTS = {
     "overhead": overhead,
     "redaction": redaction,
     "pacing": pacing,
+    "crowds": crowds,
     "journal": journal,
     "comparison": comparison,
 }
