@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
 _SCOPE = "sume_transport"
+_NOTHING = Decimal(0)
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
 _DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
@@ -70,7 +71,7 @@ class Telemetry:
 class Trace:
     """The INTERNAL span of one call, and all that is reported under it."""
 
-    __slots__ = ("_for_caller", "_now", "_span", "_telemetry", "_tracer", "recording")
+    __slots__ = ("_cost", "_for_caller", "_now", "_span", "_telemetry", "_tracer", "recording")
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class Trace:
         now: Callable[[], float],
         for_caller: bool,
     ) -> None:
+        self._cost = _NOTHING
         self._now = now
         self._for_caller = for_caller
         self._telemetry = telemetry
@@ -155,8 +157,9 @@ class Trace:
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
 
     def count_cost(self, usd: Decimal) -> None:
+        self._cost += usd  # a page of the list may show many jobs
         if self._span.is_recording():  # the journal's word may come after the call is over
-            self.describe(**{"cost.usd": float(usd)})
+            self.describe(**{"cost.usd": float(self._cost)})
         self._telemetry.cost.add(float(usd))
 
     def fail(self, error: BaseException, action: str | None = None) -> None:
