@@ -8,8 +8,9 @@ when it sees the key. So a key is sent only when nothing better can be done:
    in the account's list.
 3. Otherwise it is sent, and Sume's answer may in turn name a job to read.
 
-A key is *spent* if it has cost nothing and can only ever bring back the same failure or 402. The
-submit then goes on with another.
+A key is *spent* if it has cost nothing and can only ever bring back the same failure or 402, or if
+it can only ever bring back a 409 that names a job which is gone. The submit then goes on with
+another.
 """
 
 from typing import Any, NamedTuple
@@ -31,6 +32,11 @@ SURE_KEY_LIFETIME = 600.0  # seconds, as are the next two; for which Sume is tru
 CLOCK_MARGIN = 300.0  # by which its clock and ours may differ
 SECOND_LOOK = 2.0  # between two reads of a job that has timed out
 MOST_LISTED = 5000  # jobs that are searched for a key
+
+_NOTHING_TO_READ = (
+    "An earlier submit paid for this request, but Sume has no job to read for it, so it is bought"
+    ' again. If this route answers with its result, add mode: "async" to the request.'
+)
 
 
 class Spent(NamedTuple):
@@ -228,6 +234,9 @@ class Recovery:
             return conflict
         self._learn_of(job_id, self._earlier.without(what.fingerprint).request)
         read = yield from self._confirmed((yield from self._read(job_id)))
+        if _is_gone(read) and self._may_buy_again:
+            logger.warning("%s", _NOTHING_TO_READ)
+            return Spent(conflict)
         stands = _is_gone(read) or self._conflicts
         if stands and not job_in(read):
             return conflict
@@ -252,6 +261,12 @@ class Recovery:
             return self._inherited and not self._what.callers_key
         # With no record of it here, a name's key may still have been used on another machine.
         return not self._renewed and (self._inherited or not self._call.unsure)
+
+    @property
+    def _may_buy_again(self) -> bool:
+        """Of a result that nobody can have. An operation never does: one name, one job."""
+        name = self._what.name
+        return self._may_be_spent and not self._conflicts and (name is None or name.from_replay)
 
     def _is_worth_replacing(self, job: JobView) -> bool:
         if not (job.refunded and self._may_be_spent):
