@@ -1,10 +1,12 @@
 """Seeded schedules of faults, played on the library and judged by the sandbox's ledger.
 
 schedule   what a seed decides: what is wanted, how Sume behaves, what goes wrong
-callers    the application, which tries until it has what it wants
+callers    programs that try until they have what they want: a service, and a replayed pipeline
 client     the library's flows, run step by step
-processes  processes that can die, and a journal that can be away
+wire       a request's trip to the sandbox
+processes  processes that can die, their writers, and a journal that can be away
 loop       virtual time
 oracle     the promises
-excuses    the cases in which they are not kept
+repeats    the excuses for a key that Sume runs twice
+custody    the excuses for a journal that cannot show who wants a job
 """

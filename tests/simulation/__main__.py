@@ -9,28 +9,34 @@ import traceback
 from collections import Counter, defaultdict
 from functools import partial
 from typing import NamedTuple
+from unittest.mock import patch
 
-from sume_transport._calls import process
+from sume_transport._calls import process, replay
 
 from ..support import positive
-from .callers import Application
+from .callers import Pipeline, Service
 from .oracle import Oracle, Violation
+from .processes import current_run
 from .schedule import Schedule
 
 
 class Verdict(NamedTuple):
     seed: int
+    replays: bool
     broken: str | None  # the rule
     excuses: Counter
     story: str
 
 
-def play(seed, likeliest=False):
-    schedule, broken, excuses, outer = Schedule(seed, likeliest), None, Counter(), process.current()
+def play(seed, likeliest=False, **fixed):
+    schedule, outer = Schedule(seed, likeliest, fixed), process.current()
+    broken, excuses = None, Counter()
     oracle = Oracle(schedule)
     logging.disable(logging.WARNING)  # every takeover is one
     try:
-        Application(schedule, oracle).run()
+        with patch.object(replay, "current_run", current_run):
+            (Pipeline if schedule.replays else Service)(schedule, oracle).start()
+            schedule.loop.run()
         excuses = oracle.audit()
     except Violation as violation:
         broken, detail = violation.args
@@ -41,7 +47,7 @@ def play(seed, likeliest=False):
     finally:
         logging.disable(logging.NOTSET)
         process.replace_current(outer)
-    return Verdict(seed, broken, excuses, "\n".join(schedule.story))
+    return Verdict(seed, schedule.replays, broken, excuses, "\n".join(schedule.story))
 
 
 def main():
@@ -49,6 +55,7 @@ def main():
     parser.add_argument("count", type=positive, nargs="?", default=1000)
     parser.add_argument("--seed", type=int, help="replay one schedule")
     parser.add_argument("--likeliest", action="store_true", help="take Sume's likeliest readings")
+    parser.add_argument("--processes", type=positive, help="one for each core, unless given")
     arguments = parser.parse_args()
     play_one = partial(play, likeliest=arguments.likeliest)
     if arguments.seed is not None:
@@ -58,11 +65,14 @@ def main():
         return bool(verdict.broken)
 
     began, excuses, failures = time.monotonic(), Counter(), defaultdict(list)
-    excused = 0
-    with multiprocessing.Pool() as pool:
+    excused, replays, in_replays = 0, 0, Counter()
+    with multiprocessing.Pool(arguments.processes) as pool:
         for verdict in pool.imap(play_one, range(arguments.count), chunksize=200):
             excuses += verdict.excuses
             excused += bool(verdict.excuses)
+            if verdict.replays:
+                replays += 1
+                in_replays += verdict.excuses
             if verdict.broken:
                 failures[verdict.broken].append(verdict)
     for rule, verdicts in failures.items():
@@ -70,10 +80,11 @@ def main():
         seeds = [verdict.seed for verdict in verdicts[:10]]
         print(f"{verdicts[0].story}\n{len(verdicts)} broke {rule!r}; the shortest: {seeds}\n")
     for excuse, count in excuses.most_common():
-        print(f"{count:7} excused: {excuse}")
+        print(f"{count:7} excused, {in_replays[excuse]:5} of them in a replay: {excuse}")
     broken = sum(map(len, failures.values()))
     seconds = time.monotonic() - began
-    print(f"{arguments.count} schedules, {excused} excused, {broken} broken, {seconds:.0f} s")
+    played = f"{arguments.count} schedules ({replays} replays)"
+    print(f"{played}, {excused} excused, {broken} broken, {seconds:.0f} s")
     return bool(broken)
 
 

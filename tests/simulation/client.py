@@ -1,30 +1,43 @@
 """The library's flows, run step by step, with a chance of death or cancellation at each."""
 
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-import httpx
 from opentelemetry.metrics import NoOpMeterProvider
-from sume_transport._httpx.guard import WATCH, Guard
+from opentelemetry.trace import NoOpTracerProvider
 
 from sume_transport import JournalError
-from sume_transport._calls import process
-from sume_transport._calls.call import Outcome
+from sume_transport._calls import origins
+from sume_transport._calls.call import Target
 from sume_transport._calls.follow import Follower
-from sume_transport._flow.steps import Ask, Lost, Pause, ReadBody, Send, Work
+from sume_transport._calls.guard import Guard
+from sume_transport._flow.steps import Ask, HashLink, Lost, Pause, ReadBody
+from sume_transport._keys.identity import Body
 from sume_transport._settings import Settings
 
+from . import wire
 from .loop import sleep
 from .oracle import require
+from .wire import Request
 
 MOST_STEPS = 200_000
 LONGEST_TRIP = 0.05  # seconds, each way
 
-_OPTIONS = {"journal": "memory", "redact_logs": False, "meter_provider": NoOpMeterProvider()}
-_GUARD = Guard(Settings(), _OPTIONS, "transport")
-_TIMEOUT = {"timeout": httpx.Timeout(5).as_dict()}
-_url = cache(httpx.URL("https://api.sume.com").join)
+_GUARD = Guard(
+    Settings(),
+    {
+        "journal": "memory",
+        "redact_logs": False,
+        "meter_provider": NoOpMeterProvider(),
+        "tracer_provider": NoOpTracerProvider(),
+    },
+    "transport",
+)
+_split = cache(origins.split)
+
+
+class NotJSON(Exception):
+    """A gateway has answered with a page of its own."""
 
 
 class Cancelled(BaseException):
@@ -37,142 +50,141 @@ class Call:
 
     client: "Client"
     is_submit: bool
-    began: float
-    max_wait: float
-    tried: set = field(default_factory=set)  # the kinds of request that would now be resent
+    deadline: float
+    unanswered: set = field(default_factory=set)  # the paths that would now be resent
     last_submit: object = None
     refused: list = field(default_factory=list)  # the keys that got a 402
     shown: dict = field(default_factory=dict)  # the status that Sume last gave each job
-    ended: bool = False
+    listed: tuple | None = None  # when it last asked for the list, and whether it got it
 
 
 class Client:
-    """One try at a take, in one process. It stands in for httpx's client and for our drivers."""
+    """One try at a take, in one process. It stands in for a client library and for our drivers."""
 
     def __init__(self, take, host, credential, schedule, oracle):
         self.take, self.process, self.label = take, host, f"{take.label}@{host.name}"
+        self.credential = credential
         self.body, self.any_body = None, False
         self.job = None  # set once the caller has its id
-        self.collects = self.on_way_out = False
+        self.collects = self.cancelled = False
         self.hints = {}
-        self._schedule, self._oracle, self._excuses = schedule, oracle, oracle.excuses
-        self._headers = {"x-api-key": credential}
-        self._cancelled = False
+        self._schedule, self._oracle, self._custody = schedule, oracle, oracle.custody
         self._steps = 0
 
-    def request(self, path, content=None):
-        options = {"headers": self._headers, "content": content, "extensions": _TIMEOUT}
-        return httpx.Request("POST" if content else "GET", _url(path), **options)
+    def request(self, path, body=None):
+        return Request.to_api(path, self.credential, body)
 
     async def send(self, request, **settings):
-        response = await self._for_caller(self._call(request, **settings))
-        response.read()
-        return response.raise_for_status().json()
+        """Gives the body of a success, and raises anything else."""
+        outcome = await self._for_caller(self._call(request, settings))
+        if isinstance(outcome.result, Lost):
+            raise outcome.result.error
+        if outcome.raises or outcome.error:
+            raise outcome.raises or outcome.error
+        if outcome.result.body is None and request.method != "PUT":
+            raise NotJSON
+        return outcome.result.body
 
     async def follow(self, timeout, submit=None):
         """`run` the submit, or else `wait` for the job."""
         library = self.process.library
         trace = _GUARD.telemetry.start("wait", library.clock.monotonic)
-        follower = Follower(library, library.keys(self.process), trace, timeout, resume=True)
-        flow = follower.run(resubmits=2) if submit else follower.wait(self.job.id)
-        self._excuses.may_be_waiting(self.process)
-        try:
-            return await self._for_caller(self._drive(flow, partial(self._ask, follower, submit)))
-        finally:
-            self._excuses.is_waiting(self.process)
-            self._excuses.let_go(self)
+        writer = library.writer(_GUARD.journal)
+        follower = Follower(library, writer, trace, timeout, lambda error, _: error, resume=True)
+        flow = follower.run(resubmits=2) if submit else follower.wait(self.job.id, None)
+        self._custody.begins_to_wait(self)
+        return await self._for_caller(self._drive(flow, partial(self._ask, follower, submit)))
 
-    async def pause(self, seconds=0, bell=None, *, troubles=("death", "cancel")):
+    async def pause(self, seconds=0, wakeup=None, *, troubles=("death", "cancel")):
         """Let time pass, unless trouble cuts it short."""
         schedule = self._schedule
         trouble = next(filter(schedule.strikes, troubles), None)
-        if trouble == "cancel" and self._cancelled:  # a task is cancelled only once
+        if trouble == "cancel" and self.cancelled:  # a task is cancelled only once
             trouble = None
-        if seconds or bell:
-            await sleep(seconds * schedule.random.random() if trouble else seconds, bell)
+        if seconds or wakeup:
+            early = schedule.random.random() * schedule.pick(seconds, min(seconds, LONGEST_TRIP))
+            await sleep(early if trouble else seconds, wakeup)
         if trouble == "death" or self.process.dead:
             self.process.die()
+        if trouble == "crash":
+            self.process.exit(by_exception=True)
         if trouble == "cancel":
-            self._cancelled, self.on_way_out = True, troubles == ("cancel",)
+            self.cancelled = True
             schedule.tell(self.label, "is cancelled")
             raise Cancelled
 
     async def _for_caller(self, call):
         self.hints = {}
-        try:
-            return await call
-        finally:
-            if not self.process.dead and self._schedule.strikes("death"):
-                self.on_way_out = True
-                self.process.die()
-            self.on_way_out &= self.process.dead
+        result = await call
+        await self.pause(troubles=("death",))
+        return result
 
-    async def _call(self, request, **settings):
-        process.replace_current(self.process.library)
-        request.extensions["sume"] = settings
-        wire = _GUARD.admit(self._schedule.sandbox.transport(), request)
-        call = Call(self, request.method == "POST", self._schedule.loop.time, settings["max_wait"])
+    async def _call(self, request, settings, watch=None):
+        origin, path = _split(request.url)
+        place = _GUARD.origins.locate(
+            request.method, origin, path, self.process.library.upload_urls
+        )
+        target = Target(
+            request.method,
+            *place,
+            credential=self.credential,
+            senders=lambda: [self.process],
+            upload_url=origin + path,
+        )
+        call = Call(self, place.route.paid, self._schedule.loop.time + settings["max_wait"])
         if call.is_submit:
             self.hints = {}
         try:
-            return await self._drive(_GUARD.serve(wire), partial(self._exchange, call, wire), call)
+            flow = _GUARD.serve(target, settings, watch)
+            return await self._drive(flow, partial(self._exchange, call, request), call)
         finally:
-            call.ended = True
-            self._excuses.call_ended(call)
+            self._oracle.call_ended(call)
 
     async def _drive(self, flow, perform, call=None):
-        with closing(flow):
-            resume, result = flow.send, None
+        resume, result = flow.send, None
+        try:
             while True:
+                self.process.activate(self)
                 try:
                     step = resume(result)
                 except StopIteration as end:
                     return end.value
                 self._steps += 1
                 require(self._steps < MOST_STEPS, "endless call", self.label)
-                if call and isinstance(step, Pause | Send):
+                if call:
                     self._oracle.starts(call, step)
                 try:
-                    resume, result = flow.send, await self._take(step, perform, call)
+                    if isinstance(step, Pause):
+                        result = await self.pause(step.seconds, step.wakeup)
+                    else:
+                        result = await perform(step)
+                    resume = flow.send
                 except (Cancelled, JournalError) as error:
                     resume, result = flow.throw, error
-
-    async def _take(self, step, perform, call):
-        if call is None and isinstance(step, Pause | Ask):
-            self._excuses.is_waiting(self.process)
-        if isinstance(step, Pause):
-            return await self.pause(step.seconds, step.bell)
-        if not isinstance(step, Work):
-            return await perform(step)
-        await self.pause(troubles=("death",))  # a driver sees this work through a cancellation
-        if call and call.is_submit:
-            self._excuses.may_claim(self)
-        result = self.process.work(step.task)
-        await self.pause(troubles=("cancel",))  # death gets its chance at whatever comes next
-        return result
+        finally:
+            self.process.activate(self)
+            flow.close()
 
     async def _ask(self, follower, submit, step):
         if not isinstance(step, Ask):
             return await self.pause()
         request = self.request(step.path) if step.path else submit
-        request.extensions[WATCH] = follower.watch
-        try:
-            await self._call(request, raise_on="never", max_wait=step.max_wait)
-        except httpx.TransportError as error:
-            return Outcome(Lost(error, sent=True))
+        settings = {"raise_on": "never", "max_wait": step.max_wait}
+        outcome = await self._call(request, settings, follower.watch)
         await self.pause(troubles=("cancel",))  # as in a response hook
-        return follower.watch.outcome
+        return outcome
 
-    async def _exchange(self, call, wire, step):
+    async def _exchange(self, call, request, step):
+        schedule, left_at = self._schedule, self._schedule.loop.time
         if isinstance(step, ReadBody):
-            return wire.perform(step)
-        schedule, loop, left_at = self._schedule, self._schedule.loop, self._schedule.loop.time
+            return Body(request.content, "application/json")
         await self.pause(schedule.random.uniform(0, LONGEST_TRIP))
-        fault, loop.reply_delay = schedule.prepare_sume(call.is_submit and not step.aside), 0.0
-        result = wire.perform(step)
-        request = schedule.sandbox.requests[-1]
-        self._oracle.arrived(call, request, left_at, fault)
-        await self.pause(loop.reply_delay + schedule.random.uniform(0, LONGEST_TRIP))
+        if isinstance(step, HashLink):
+            return wire.hash_link(schedule.sandbox, step.link)
+        fault = schedule.prepare_sume(step.route.paid)
+        seen, result, delay = wire.carry_out(schedule.sandbox, request, step)
+        self._oracle.arrived(call, seen, left_at, fault)
+        await self.pause(delay + schedule.random.uniform(0, LONGEST_TRIP))
         if not isinstance(result, Lost):
-            self._oracle.answered(call, request, left_at, result.body)
+            self._oracle.answered(call, seen, left_at, result.body)
         return result

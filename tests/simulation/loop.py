@@ -7,19 +7,29 @@ from contextvars import Context
 from functools import partial
 
 from sume_transport._flow.clock import Clock
+from sume_transport._flow.steps import Wakeup
 
 EPOCH = 1_800_000_000
+FOR_EVER = 1e9  # seconds
 
 
 @types.coroutine
-def sleep(seconds, bell=None):
-    yield seconds, bell
+def sleep(seconds, wakeup=None):
+    yield seconds, wakeup
+
+
+class Task:
+    def __init__(self, coroutine):
+        self.coroutine, self.context, self.done = coroutine, Context(), Wakeup()
+
+    async def join(self):
+        await sleep(FOR_EVER, self.done)
 
 
 class Loop(Clock):
     def __init__(self):
         self.time = 0.0
-        self.reply_delay = 0.0
+        self.current_task = None
         self._alarms = []
         self._order = itertools.count()
         self._tasks = []
@@ -30,36 +40,34 @@ class Loop(Clock):
     def monotonic(self):
         return self.time
 
-    def real_wait(self, seconds):
-        """The sandbox does not block for a slow reply: whoever sent the request sleeps instead."""
-        self.reply_delay = seconds
-        return 0.0
-
     def spawn(self, coroutine):
-        self._tasks.append(task := (Context(), coroutine))
+        task = Task(coroutine)
+        self._tasks.append(task)
         self._set([task], 0)
+        return task
 
     def run(self):
         try:
             while self._alarms:
                 at, _, sleeper = heapq.heappop(self._alarms)
-                if sleeper:  # else its bell has woken it
+                if sleeper:  # else it has been woken already
                     self.time = at
                     self._resume(sleeper.pop())
         finally:
-            for context, coroutine in self._tasks:
-                context.run(coroutine.close)
+            for task in self._tasks:
+                task.context.run(task.coroutine.close)
 
     def _resume(self, task):
-        context, coroutine = task
+        self.current_task = task
         try:
-            seconds, bell = context.run(coroutine.send, None)
+            seconds, wakeup = task.context.run(task.coroutine.send, None)
         except StopIteration:
+            task.done.set()
             return
         sleeper = [task]
-        self._set(sleeper, 0 if bell and bell.rung else seconds)
-        if bell:
-            bell.wake = partial(self._set, sleeper, 0)
+        self._set(sleeper, 0 if wakeup and wakeup.is_set else seconds)
+        if wakeup:
+            wakeup.callback = partial(self._set, sleeper, 0)
 
     def _set(self, sleeper, seconds):
         heapq.heappush(self._alarms, (self.time + seconds, next(self._order), sleeper))

@@ -1,22 +1,20 @@
-"""The promises, judged by what callers wanted and heard, and by what the ledger shows.
-
-It never looks at a journal's records or at the library's state.
-"""
+"""The promises, judged by what callers wanted and heard, by the wire, and by the ledger."""
 
 import re
 from collections import Counter, defaultdict
 
-from sume_transport._flow.steps import Pause
+from sume_transport._flow.steps import Pause, Send
 
-from .excuses import Excuses, Purchase
+from .custody import Custody
+from .repeats import Purchase, Repeats
 from .schedule import FULL_QUEUE, PASSING_FAILURES
 
 INSTANT = 1e-6  # seconds
 _ID = re.compile(r"job_[-0-9a-f]{36}|artf_\w{32}")
 
 
-class Violation(Exception):
-    """Its arguments are the rule that was broken, and how."""
+class Violation(BaseException):
+    """Its arguments are the rule that was broken, and how. The library cannot swallow it."""
 
 
 def require(holds, rule, detail):
@@ -26,18 +24,25 @@ def require(holds, rule, detail):
 
 def status_in(body):
     data = body.get("data", {}) if isinstance(body, dict) else {}
-    inline = "completed" if "artifacts" in data else None
-    return data.get("job", {}).get("status") or data.get("sume_status") or inline
+    finished = "completed" if "artifacts" in data or "result" in data else None
+    return data.get("job", {}).get("status") or data.get("sume_status") or finished
 
 
 class Oracle:
     def __init__(self, schedule):
         self._schedule, self._loop, self._tell = schedule, schedule.loop, schedule.tell
+        self._takes = []
         self._purchases = {}
         self._jobs = {}  # by job id and by artifact id
-        self._holders = defaultdict(set)  # has each job of which a caller has had the last word
+        self._last_word = {}  # the job that each take heard of last
+        self._holders = defaultdict(set)  # the takes that count each job as theirs
+        self._other_bodies = 0  # how often a name gave the job of a body that was not asked for
         self._saw_an_end = defaultdict(lambda: -1)  # when each process last did
-        self.excuses = Excuses(schedule.sandbox, self._purchases)
+        self.custody = Custody(schedule)
+        self._repeats = Repeats(schedule.sandbox, self._purchases, self.custody)
+
+    def wants(self, take):
+        self._takes.append(take)
 
     def job_in(self, body):
         found = _ID.search(str(body))
@@ -46,17 +51,22 @@ class Oracle:
     # On the wire
 
     def starts(self, call, step):
-        """However late it is, a request may have its first attempt."""
-        what = "a sleep" if isinstance(step, Pause) else "a look" if step.aside else "a resend"
-        late = self._loop.time - call.began - call.max_wait
-        first = what != "a sleep" and what not in call.tried
-        require(first or late < INSTANT, "after max_wait", f"{what}, by {late:.2f} s")
-        call.tried.add(what)
+        """However late it is, a request may have its first attempt, and the journal its write."""
+        late = self._loop.time - call.deadline
+        if isinstance(step, Pause) and not step.on_others:
+            require(late + step.seconds < INSTANT, "after max_wait", f"a sleep, by {late:.2f} s")
+        elif isinstance(step, Send):
+            resent = step.route.name in call.unanswered
+            require(late < INSTANT or not resent, "after max_wait", f"a resend, by {late:.2f} s")
+            call.unanswered.add(step.route.name)
+            if step.route.name == "result":
+                self.custody.asked_for_result(call.client)
 
     def arrived(self, call, request, left_at, fault):
         client, ledger = call.client, self._schedule.sandbox.ledger
         job = ledger[-1] if len(ledger) > len(self._purchases) else None
-        subject = request.key[-6:] if request.key else request.path[9:17] + request.path[49:]
+        path = re.sub(r"(job_....|asset_....)[^/]*", r"\1", request.path)
+        subject = f"{request.key[-6:]} as {request.credential}" if request.key else path
         news = filter(None, (request.status, fault, job and f"MAKES {job.id[:8]}"))
         self._tell(client.label, f"{request.method} {subject}: {', '.join(map(str, news))}")
 
@@ -64,14 +74,16 @@ class Oracle:
         has_room = full_since is not None and self._saw_an_end[client.process] >= full_since
         early = not_before - left_at
         require(early < INSTANT or has_room, "hint cut short", f"by {early:.2f} s")
+        if request.kind == "list":
+            call.listed = request.at, False
         if request.kind == "submit":
             last, call.last_submit = call.last_submit or request, request
-            spent = last.key in call.refused or "failed" in call.shown.values()
+            unreadable = any(self._jobs[job_id].inline for job_id in call.shown)
+            spent = last.key in call.refused or "failed" in call.shown.values() or unreadable
             require(request.key == last.key or spent, "resend differs", "another key")
-            require(request.body == last.body, "resend differs", "other bytes")
             require(request.key not in call.refused, "402 resent", request.key)
         if job or request.status == 402:
-            self.excuses.taken_as_new(call, request)
+            self._repeats.taken_as_new(call, request)
         if job:
             self._jobs[job.id] = self._jobs[job.artifact_id] = job
             self._purchases[job.id] = Purchase(job, call, request)
@@ -83,53 +95,106 @@ class Oracle:
             client.hints[request.path] = (now + request.retry_after, full_since)
         if request.status == 402:
             call.refused.append(request.key)
-        if job := self.job_in(body):
+        if body and request.status in (200, 202, 402):
+            call.unanswered.discard(request.kind)
+        if request.kind == "list":
+            call.listed = request.at, request.status == 200 and body is not None
+            return
+        job = self.job_in(body)
+        if job:
             call.shown[job.id] = status
-            call.tried.discard("a look")
+        if job and request.status == 409:
+            self._repeats.named_by_a_conflict(call, job)
+        if job and status:
+            self.custody.shown(client, job, status)
         if status in ("completed", "failed"):
             self._saw_an_end[client.process] = now
+
+    def call_ended(self, call):
+        if call.is_submit:
+            self.custody.submit_ended(call.client, map(self._jobs.get, call.shown))
 
     # What callers hear
 
     def served(self, client, job):
+        take = client.take
         self._tell(client.label, f"has {job.id[:8]}")
-        asked_for = client.collects or client.any_body or job.body == client.body
-        same_order = self._purchases[job.id].order == client.take.order
-        require(asked_for and same_order, "merged", f"{job.id[:8]} is another request's")
-        self._holders[job.id].add(client.take.label)
-        self.excuses.served(client, job)
+        same_order = self._purchases[job.id].order == take.order
+        require(same_order, "merged", f"{job.id[:8]} is another order's")
+        if not (client.collects or client.any_body or self._same(job.body, client.body)):
+            require(self._was_misled(client, job), "merged", f"{job.id[:8]} is another body's")
+            self._other_bodies += 1
+        self._last_word[take] = job
+        self._holders[job.id, take.run].add(take.label)
+        self.custody.given(client, job)
 
     def heard_failure(self, client, failure):
         job = self._jobs[failure.job_id]
         self._tell(client.label, f"hears that {job.id[:8]} failed: {failure.category}")
         if failure.category in (*PASSING_FAILURES, None):
-            self._holders[job.id].clear()  # whoever submits next is taken to be trying again
+            self._last_word[client.take] = job
+            # Whoever submits next is taken to be trying again.
+            self._holders[job.id, client.take.run].clear()
+            self.custody.heard_passing_failure(client, job)
         else:
             self.served(client, job)
 
-    def left_without(self, client, error):
-        self._tell(client.label, f"gets {type(error).__name__}")
-        self.excuses.left_without(client)
+    def _same(self, body, other):
+        """Whether two bodies differ at most in their links to the same bytes."""
+        hashes = {upload.url: upload.sha256 for upload in self._schedule.sandbox.uploads}
+        values = ((value, other[name]) for name, value in body.items())
+        return all(hashes.get(one, one) == hashes.get(two, two) for one, two in values)
+
+    def _was_misled(self, client, job):
+        """Its journal had the name's key with this body, and the job was made on another."""
+        store = client.process.store
+        earlier = (each for each in self.custody.claimers[job.key] if each is not client)
+        recorded = any(
+            e.process.store is store and self._same(e.body, client.body) for e in earlier
+        )
+        return recorded and self._purchases[job.id].call.client.process.store is not store
 
     # The ledger
 
     def audit(self):
-        """Every take has been served by now. Gives the excuses that the schedule needs."""
+        """Every take has been served by now. Counts the excuse of each job that needs one."""
         self._schedule.sandbox.finish()
-        needed = Counter()
-        for order, takes in Counter(take.order for take in self._schedule.takes).items():
+        needed = Counter(self._merges())
+        for order in dict.fromkeys(take.order for take in self._takes):
+            takes = [take for take in self._takes if take.order == order]
             jobs = [bought.job for bought in self._purchases.values() if bought.order == order]
-            charged = [job.id for job in jobs if not job.refunded]
-            unheard = [job_id for job_id in charged if job_id not in self._holders]
-            surplus = len(charged) - 1 if order.name else max(len(charged) - takes, len(unheard))
-            for job in () if order.name else jobs:
-                if len(holders := self._holders.get(job.id, ())) > 1:
-                    excuse = self.excuses.for_merging.get(job.id)
-                    require(excuse, "merged", f"{sorted(holders)} share {job.id[:8]}")
-                    needed[excuse] += 1
-                    surplus -= 1  # one of them may have left its own job behind
-            excuses = self.excuses.for_charges(order)
-            detail = f"{[job_id[:8] for job_id in charged]} for {order}"
-            require(surplus <= len(excuses), "second charge", detail)
-            needed.update(excuses[: max(surplus, 0)])
+            charged = [job for job in jobs if not job.refunded]
+            judge = self._inferred_charges if takes[0].inferred else self._named_charges
+            needed.update(judge(takes, charged))
         return needed
+
+    def _merges(self):
+        yield from ["merge: one name, two bodies, two journals"] * self._other_bodies
+        for (job_id, run), holders in self._holders.items():
+            job, order, extra = self._jobs[job_id], self._purchases[job_id].order, len(holders) - 1
+            if extra > 0 and not order.name:
+                excuses = [] if run else self.custody.for_merging[job.key]
+                require(len(excuses) >= extra, "merged", f"{sorted(holders)} share {job_id[:8]}")
+                for _ in range(extra):
+                    yield f"merge: {excuses.pop(0)}"
+
+    def _inferred_charges(self, takes, charged):
+        """Each take accounts for the one job that it ended with."""
+        wanted = {self._last_word[take].id for take in takes}
+        excuses = {
+            job.key: [*self._repeats.for_key(job.key), *self.custody.for_key(job.key)]
+            for job in charged
+        }
+        for job in charged:
+            if job.id not in wanted:
+                require(excuses[job.key], "second charge", f"no take ended with {job.id[:8]}")
+                yield f"charge: {excuses[job.key].pop(0)}"
+
+    def _named_charges(self, takes, charged):
+        """A name wants one job, and a replay as many as one of its runs asks for."""
+        wanted = 1 if takes[0].order.name else max(Counter(take.run for take in takes).values())
+        excuses = [self._repeats.excuses.get(job.id) for job in charged]
+        ids = [job.id[:8] for job in charged]
+        require(excuses.count(None) <= wanted, "second charge", f"{ids}, for {wanted} wanted")
+        surplus = max(0, len(charged) - wanted)
+        return [f"charge: {excuse}" for excuse in excuses if excuse][:surplus]

@@ -1,6 +1,7 @@
 """What a seed decides: what is wanted, how Sume behaves, and what goes wrong."""
 
 import math
+from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ READINGS = {
     "status_has_job": (False, True),
     "replay_status": (200, 202),
     "refunds": (True, True, False),
+    "usage_has_cents": (False, True),
+    "list_has_usage": (False, True),
+    "list_lag": (0, 0, 2, 60),
 }
 SANDBOXES = {
     "job_seconds": (0, 3, 10, 45, 200),
@@ -42,6 +46,7 @@ FAULTS = {
     "gateway error": faults.reply(502, "<html>"),
     "gateway finds nothing": faults.reply(404, "<html>"),
     "gateway error, though carried out": faults.reply(504, "<html>", after_accepting=True),
+    "gateway timeout, though carried out": faults.reply(408, "<html>", after_accepting=True),
     "gateway page, though carried out": faults.reply(200, "<html>", after_accepting=True),
     **{code: faults.error(code) for code in ("internal_error", "provider_submission_failed")},
     **{code: faults.error(code) for code in ("unauthorized", "invalid_request")},
@@ -55,13 +60,16 @@ FULL_QUEUE = {
 }
 PASSING_FAILURES = ("queue", "runtime_unavailable", "generation_timeout", "worker_timeout")
 FINAL_FAILURES = ("validation", "generation_rejected", "quota", "internal")
+PHOTOS = (b"first photo", b"other photo")  # of one size
 LEGEND = "  seconds  take@process, and what happened. Keys and job ids are cut short."
 CHANCES = {
     "fault": (0, 0.15, 0.5),  # at each send
     "failure": (0, 0, 0.4),  # at each submit
     "death": (0, 0.01, 0.06),  # at each step, as is the next
     "cancel": (0, 0.01, 0.06),
-    "outage": (0, 0, 0.04),  # at each use of the journal
+    "crash": (0, 0, 0.2),  # at each pause in a program's own code
+    "outage": (0, 0, 0.04),  # at each use of the journal, as is the next
+    "stall": (0, 0, 0, 0.04),
 }
 
 
@@ -71,34 +79,47 @@ class Order(NamedTuple):
     path: str
     prompt: str
     mode: str
-    name: str | None
+    photo: bytes | None = None  # uploaded at each try, for a new link
+    name: str | None = None
+
+    def __str__(self):
+        return " ".join(map(str, filter(None, self)))
 
 
-class Take(NamedTuple):
+@dataclass(eq=False)
+class Take:
     label: str
     order: Order
     style: str
+    run: object = None  # of the replay that it is in
+
+    @property
+    def inferred(self):
+        """Whether the library has to work out for itself that a submit is this take's retry."""
+        return not (self.order.name or self.run)
 
 
 class Schedule:
-    def __init__(self, seed, likeliest):
-        self.random = Random(seed)
+    def __init__(self, seed, likeliest, fixed):
+        """`fixed` overrides entries of the tables above, and its "faults" names the only ones."""
+        self.random, self._fixed = Random(seed), fixed
         self.loop = Loop()
         readings, sume = {} if likeliest else self._draw(READINGS), self._draw(SANDBOXES)
         self.sandbox = Sandbox(readings=Readings(**readings), clock=self.loop, **sume)
         self.sandbox.poll_after = max(2, sume["job_seconds"] // 3)
+        self.replays = self.random.random() < 0.2
         self.hosts = self.pick(1, 2, 3)
-        self.shared_journal = self.random.random() < 0.85
-        orders = [self._order(number) for number in range(self.pick(1, 1, 2))]
-        labels = self.pick("A", "AB", "ABC", "ABCD")
-        self.takes = [self._take(label, self.pick(*orders)) for label in labels]
+        self.shared_journal = self.replays or self.random.random() < 0.85
         self._chances = self._draw(CHANCES)
         self._troubles_left = self.pick(2, 4, 12)  # so that every take can be served in the end
-        setting = (f"Seed {seed}, shared journal: {self.shared_journal}", readings, sume)
-        self.story = [*map(str, setting), *map(str, self.takes), LEGEND]
+        setting = f"Seed {seed}, replay: {self.replays}, shared journal: {self.shared_journal}"
+        self.story = [setting, str(readings), str(sume), LEGEND]
 
     def pick(self, *choices):
         return self.random.choice(choices)
+
+    def pick_path(self):
+        return self.pick(VIDEO, VIDEO, VIDEO, VIDEO, MUSIC, MUSIC, IMAGES)
 
     def strikes(self, trouble):
         struck = self._troubles_left > 0 and self.random.random() < self._chances[trouble]
@@ -114,23 +135,13 @@ class Schedule:
             self.sandbox.fail_next(category, at_once=at_once, recovers_after=recovery)
         if not self.strikes("fault"):
             return None
-        name, fault = self.pick(*FAULTS.items(), *(FULL_QUEUE.items() if is_submit else ()))
-        self.sandbox.play(fault, on="any")
+        possible = FAULTS | FULL_QUEUE if is_submit else FAULTS
+        name = self.pick(*self._fixed.get("faults", possible))
+        self.sandbox.play(possible[name], on="any")
         return name
 
     def tell(self, who, what):
-        self.story.append(f"{self.loop.time:9.2f}  {who:6}{what}")
+        self.story.append(f"{self.loop.time:9.2f}  {who:8}{what}")
 
     def _draw(self, table):
-        return {name: self.random.choice(choices) for name, choices in table.items()}
-
-    def _order(self, number):
-        named = not self.shared_journal or self.random.random() < 0.3
-        path = self.pick(VIDEO, VIDEO, VIDEO, VIDEO, MUSIC, MUSIC, IMAGES)
-        mode = self.pick("async", "async", "async", "async", "sync", "webhook")
-        prompt = "fox" if named else ("fox", "owl")[number]
-        return Order(path, prompt, mode, f"order-{number}" if named else None)
-
-    def _take(self, label, order):
-        style = self.pick("poll", "wait", "run", "hand_off")
-        return Take(label, order, "hand_off" if order.mode == "webhook" else style)
+        return {name: self._fixed.get(name, self.pick(*choices)) for name, choices in table.items()}

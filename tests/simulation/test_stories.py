@@ -1,0 +1,88 @@
+"""What the simulation has found, and rules that it cannot see, each as one direct story."""
+
+import math
+from random import Random
+
+import pytest
+
+from sume_transport import IdempotencyConflict, enable, replay, run
+from sume_transport._calls import process
+from sume_transport.testing import faults
+
+from ..keys.test_uploads import directly
+from ..support import API, AUTH, FOX, VIDEO, http, job_id
+from .schedule import IMAGES
+
+
+def edit_a_photo(caller, **overrides):
+    body = {"prompt": "a fox", "image_url": directly(caller, b"photo")}
+    return caller.submit(IMAGES, body, **overrides).raise_for_status()
+
+
+def test_a_replay_gets_past_a_result_that_cannot_be_read_back(sandbox, caller, caplog):
+    for _ in range(3):
+        with replay("catalogue"):
+            assert edit_a_photo(caller).json()["data"]["artifacts"]
+
+    assert sandbox.charges == 3
+    assert caplog.text.count("so it is bought again") == 2
+
+
+def test_so_does_the_retry_of_one_whose_reply_was_lost(sandbox, caller):
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        edit_a_photo(caller)
+
+    assert edit_a_photo(caller).json()["data"]["artifacts"]
+    assert sandbox.charges == 2
+
+
+def test_but_an_operation_never_buys_it_again(sandbox, caller):
+    edit_a_photo(caller, operation="order-42")
+
+    with pytest.raises(IdempotencyConflict):
+        edit_a_photo(caller, operation="order-42")
+    assert sandbox.charges == 1
+
+
+def test_a_key_that_got_a_401_is_not_lent_to_the_clients_next_request(sandbox, skipping):
+    client = enable(http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH))
+    sandbox.play(faults.drop_reply(), faults.error("unauthorized"))
+    assert client.post(VIDEO, json=FOX).status_code == 401
+
+    owl = run(client, VIDEO, json={"prompt": "an owl"})
+    fox = run(client, VIDEO, json=FOX)
+
+    assert [job.id for job in sandbox.ledger] == [fox.id, owl.id]
+
+
+def test_a_job_is_adopted_by_whoever_was_reading_it_before_its_owner_died(
+    sandbox, scripts, connect_in_real_time
+):
+    sandbox.job_seconds = math.inf
+    reader = connect_in_real_time()
+    waiter = """
+        job = client.post(VIDEO, json=FOX).json()["data"]["job"]["id"]
+        client.get(f"/v1/jobs/{job}"); client.get(f"/v1/jobs/{job}")
+        print(job, flush=True); input()
+    """
+    with scripts.started(waiter) as owner:
+        job = owner.stdout.readline().strip()
+        reader.get(f"/v1/jobs/{job}")
+        reader.get(f"/v1/jobs/{job}")
+    reader.get(f"/v1/jobs/{job}")
+
+    assert job_id(reader.submit()) != job
+    assert sandbox.charges == 2
+
+
+def test_calls_that_fail_alike_do_not_come_back_together(sandbox, caller):
+    process.current().random = Random(0)
+    last_pauses = []
+    for _ in range(6):
+        sandbox.play(*[faults.error("internal_error")] * 5)
+        caller.submit()
+        last_pauses.append(sandbox.submits[-1].at - sandbox.submits[-2].at)
+
+    assert max(last_pauses) - min(last_pauses) > 1
+    assert sandbox.charges == 6
