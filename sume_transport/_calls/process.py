@@ -111,9 +111,10 @@ class Process:
     def exit(self, *, by_exception: bool) -> None:
         """A program that crashes had most likely meant to wait for its latest jobs."""
         for job_id, writers in self._latest_jobs.items() if by_exception else ():
-            for writer in set(writers) & set(self._writers.values()):  # a run's may have ended
-                cause = Cause(Event.WAIT_CUT_SHORT, self.new_caller())
-                writer.enqueue(Report(cause, job_id=job_id, only_if_ours=True))
+            for writer in writers:
+                if writer in self._writers.values():  # a run's may have ended
+                    cause = Cause(Event.WAIT_CUT_SHORT, self.new_caller())
+                    writer.enqueue(Report(cause, job_id=job_id, only_if_ours=True))
         self.catch_up()
 
     def catch_up(self) -> None:
