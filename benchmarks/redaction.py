@@ -1,7 +1,9 @@
 """What redaction costs a log that has no secret in it, and text that is made to slow it down."""
 
 import logging
+import logging.handlers
 import os
+import queue
 import time
 from functools import partial
 
@@ -29,6 +31,7 @@ def measure(_folder):
         ("A clean log line, against no redaction", 1.2, {}),
         ("A record that no handler prints", 1.05, {"handler_level": logging.ERROR}),
         ("A line with an unprinted `extra` of 10,000 rows", 1.3, {"rows": 10_000}),
+        ("The same, through a `QueueHandler`", 1.5, {"rows": 10_000, "queued": True}),
         ("A clean line, to a handler of the application's own", None, {"own": True}),
         ("The same, with the `extra` of 10,000 rows", None, {"own": True, "rows": 10_000}),
     ]:
@@ -36,9 +39,13 @@ def measure(_folder):
     yield from hostile_text.measure()
 
 
-def log_line(handler_level=logging.INFO, rows=0, own=False):
+def log_line(handler_level=logging.INFO, rows=0, own=False, queued=False):
     handler = RecordReader() if own else logging.FileHandler(os.devnull)
     handler.setLevel(handler_level)
+    records = queue.Queue()
+    if queued:
+        logging.handlers.QueueListener(records, handler).start()
+        handler = logging.handlers.QueueHandler(records)
     logging.basicConfig(handlers=[handler], level=logging.INFO, format=LAYOUT)
     orders = [{"id": n, "customer": f"customer {n}", "total": n / 4} for n in range(rows)]
     log = partial(
@@ -47,9 +54,12 @@ def log_line(handler_level=logging.INFO, rows=0, own=False):
     times = 1 if own and rows else 1000
 
     def plain():
+        log()
+        records.join()
         began = time.process_time()
         for _ in range(times):
             log()
+        records.join()
         return (time.process_time() - began) / times
 
     def redacted():

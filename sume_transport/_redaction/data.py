@@ -28,6 +28,8 @@ class Masker:
 
     def mask(self, value: Any) -> Any:
         """A masked copy, or the value itself if it holds no secret."""
+        if type(value) is str:  # one search will do
+            return self._redact_text(value)
         return self._copy(value, MAX_NESTING) if self._holds_secret(value) else value
 
     def fields(self, value: Any) -> Fields | None:

@@ -27,11 +27,14 @@ import sys
 from collections.abc import Callable
 from functools import lru_cache, partial, wraps
 from logging import Formatter, Handler, LogRecord
+from logging.handlers import MemoryHandler, QueueHandler, QueueListener
+from queue import Queue, SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 from .logs import wanted
 from .objects import redact_stored
-from .records import redact_record
+from .records import redact_message, redact_record
 from .sentry import redact_payload
 from .stderr import masked_stderr
 from .text import MASK, redact_text
@@ -60,11 +63,16 @@ _HARMLESS_FIELDS = frozenset(
 # HTTP/2 header blocks: compressed, so no rule can see inside, yet anyone can decode them.
 _HEADER_BLOCKS = ("Encoded header block to %s", "Decoding %s")
 
+# Queues that stay in this process, and that a listener has been seen to empty into its handlers.
+_relayed_queues: WeakSet[object] = WeakSet()
+
 
 def _mask_message(get_message: Function) -> Function:
+    """For a function that gives the text of a log record or a warning."""
+
     @wraps(get_message)
-    def hook(self: LogRecord) -> Any:
-        return redact_text(get_message(self)) if wanted else get_message(self)
+    def hook(record: object) -> Any:
+        return redact_text(get_message(record)) if wanted else get_message(record)
 
     return hook
 
@@ -102,14 +110,34 @@ def _mask_record(filter: Function) -> Function:
         if kind.emit in _TEXT_ONLY and kind.format is Handler.format:
             return filter(self, record)
         verdict = filter(self, record)
-        if verdict and wanted:
-            # Since Python 3.12, a filter may swap the record.
-            record = verdict if isinstance(verdict, LogRecord) else record
+        if not (verdict and wanted) or _only_relays(self):
+            return verdict
+        if isinstance(verdict, LogRecord):  # since Python 3.12, a filter may swap the record
+            record = verdict
+        if kind.__module__.startswith("sentry_sdk."):
+            # The rest is masked if it is ever sent, and Sentry knows a repeated exception by its
+            # identity. But it sends the arguments apart from the message that tells what they are.
+            redact_message(record)
+        else:
             redact_record(record)
-            # Sentry knows a repeated exception by its identity, and its events are masked later.
-            if record.exc_info and not kind.__module__.startswith("sentry_sdk."):
-                record.exc_info = redact_stored(record.exc_info)
         return verdict
+
+    return hook
+
+
+def _only_relays(handler: Handler) -> bool:
+    """Whether its records go nowhere but to other handlers, where we meet them again."""
+    if type(handler) is QueueHandler:
+        return type(handler.queue) in (Queue, SimpleQueue) and handler.queue in _relayed_queues
+    return type(handler) is MemoryHandler
+
+
+def _note_relayed_queue(prepare: Function) -> Function:
+    @wraps(prepare)
+    def hook(self: QueueListener, record: LogRecord) -> Any:
+        if type(self) is QueueListener and type(self.queue) in (Queue, SimpleQueue):
+            _relayed_queues.add(self.queue)
+        return prepare(self, record)
 
     return hook
 
@@ -140,12 +168,13 @@ def _mask_header_blocks(filter: Function) -> Function:
 
 
 def _mask_argument(write: Function) -> Function:
-    """For a function that is given a finished line."""
+    """For a function that is given finished text."""
 
     @wraps(write)
     def hook(self: object, *args: Any, **kwargs: Any) -> Any:
         if wanted:
-            args = tuple(redact_text(a) if type(a) is str else redact_stored(a) for a in args)
+            args = tuple(map(redact_stored, args))
+            kwargs = {name: redact_stored(value) for name, value in kwargs.items()}
         return write(self, *args, **kwargs)
 
     return hook
@@ -193,8 +222,13 @@ HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "Handler.filter": _mask_record,
         "Handler.handleError": _mask_report,
     },
-    "sys": {"excepthook": _mask_report, "unraisablehook": _mask_report},
-    "threading": {"excepthook": _mask_report},
+    "logging.handlers": {"QueueListener.prepare": _note_relayed_queue},
+    # A hook that the application sets later often ends by calling the original.
+    "sys": dict.fromkeys(
+        ("excepthook", "__excepthook__", "unraisablehook", "__unraisablehook__"), _mask_report
+    ),
+    "threading": dict.fromkeys(("excepthook", "__excepthook__"), _mask_report),
+    "warnings": {"_formatwarnmsg": _mask_message},  # `catch_warnings` swaps the public places
     "traceback": {"print_exception": _mask_report},  # how multiprocessing reports a child's crash
     "hpack": {"hpack.log.filter": _mask_header_blocks},
     "structlog": {
@@ -207,6 +241,7 @@ HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "_handler.Message.record": _mask_on_reading,
         "_error_interceptor.ErrorInterceptor.print": _mask_report,
     },
+    "django.utils.log": {"AdminEmailHandler.send_mail": _mask_argument},  # it shows variables
     "rich.traceback": {"Traceback.extract": _mask_frames},
     "sentry_sdk": {
         "envelope.PayloadRef.__init__": partial(_mask_payload, "json"),

@@ -58,7 +58,7 @@ def _attach(name: str, module: ModuleType) -> None:
         missing = []
         for path, hook in HOOKS[name].items():
             try:
-                patches.append(_patch(module, path, hook))
+                patches.append(_patch(module, path, hook, patches))
             except (AttributeError, TypeError):
                 missing.append(path)
     if missing and name not in _reported:
@@ -71,14 +71,20 @@ def _attach(name: str, module: ModuleType) -> None:
         )
 
 
-def _patch(module: ModuleType, path: str, hook: Any) -> _Patch:
+def _patch(module: ModuleType, path: str, hook: Any, earlier: list[_Patch]) -> _Patch:
     *parents, name = path.split(".")
     owner: Any = module
     for parent in parents:
         owner = getattr(owner, parent)
     original = vars(owner).get(name, _INHERITED)
-    setattr(owner, name, hook(getattr(owner, name) if original is _INHERITED else original))
-    return _Patch(owner, name, original, vars(owner)[name])
+    if original is _INHERITED:
+        ours = hook(getattr(owner, name))
+    else:
+        # Two names for one function stay so: libraries ask `sys.excepthook is sys.__excepthook__`.
+        aliases = [patch.ours for patch in earlier if patch.original is original]
+        ours = aliases[0] if aliases else hook(original)
+    setattr(owner, name, ours)
+    return _Patch(owner, name, original, ours)
 
 
 def _undo(patch: _Patch) -> None:

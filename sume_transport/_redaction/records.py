@@ -10,14 +10,15 @@ _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 # What `logging` fills in by itself. It is asked, since they differ between versions of Python.
 _ABOUT_THE_CALL = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) - {
+    "exc_info",
     "exc_text",
     "stack_info",
 }
 
 
 def redact_record(record: logging.LogRecord) -> None:
-    """Mask its message, arguments and `extra`. A record with no secret is left exactly as it is."""
-    _redact_message(record)
+    """Mask its message, arguments, exception and `extra`. One with no secret is left as it is."""
+    redact_message(record)
     fields = vars(record)
     for name in fields.keys() - _ABOUT_THE_CALL:
         if fields[name] is not None:
@@ -25,8 +26,8 @@ def redact_record(record: logging.LogRecord) -> None:
             (fields[name],) = redact_stored({name: fields[name]}).values()
 
 
-def _redact_message(record: logging.LogRecord) -> None:
-    """`args` keeps its shape, since some formatters unpack it."""
+def redact_message(record: logging.LogRecord) -> None:
+    """Mask `msg` and `args`. The latter keeps its shape, since some formatters unpack it."""
     message = _message_if_plain(record)
     if message is None:
         template = redact_stored(record.msg)

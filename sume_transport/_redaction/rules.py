@@ -31,10 +31,11 @@ _IN_QUERY = r"""[^\x00-\x20"'<>\\?]"""
 _IN_TOKEN = r"""[^\x00-\x20"'<>\\,;&()\[\]{}]"""
 _WORD_START = r"(?:(?<![a-z])|(?<=%..)|(?<=%25..))"  # an escape may end in a letter
 _SPACE = r"[ \t+]"  # a form writes a space as a plus
+_COLOURS = r"(?:\x1b\[[\d;]{0,12}m){0,3}+"  # structlog paints a name and its value apart
 
 # Values that are no secret, wherever they stand.
-_WORD = r"[A-Z]?[a-z.]{1,15}|[A-Z]{1,15}"  # denied
-_NUMBER = r"-?\d{1,7}(?:\.\d{1,20})?"  # 125.00
+_WORD = r"[A-Z]?[a-z.]{1,15}(?:\+[A-Z]?[a-z.]{1,15}){0,5}|[A-Z]{1,15}"  # denied, John+Smith
+_NUMBER = r"-?\d{1,7}(?:\.\d{1,20})?|\d{4}-\d\d-\d\d(?:T[\d:.+Z-]{5,24})?"  # 125.00, or a date
 _PART = r"_{0,2}(?:[A-Z]{1,20}|[A-Za-z][a-z]{0,20}(?:[A-Z][a-z]{2,20}){0,5})\d{0,3}"
 _CODE = rf"{_PART}(?:[._]{_PART}){{1,8}}|{_PART}(?=[(\[])"  # settings.DB_PASSWORD, getToken()
 _PHRASE = r"[A-Za-z][a-z]{0,15}(?:[ _-][A-Za-z][a-z]{0,15}){0,12}"  # content-type, not given
@@ -56,7 +57,7 @@ _KEY_CUES = ("api-key", "api_key", "signature")
 _AUTHORIZATION = (  # and not "payment_authorization"
     r"authorization(?:(?<![\w-].{13})|(?<=proxy[-_].{13})|(?<=http_.{13}))"
 )
-_COLON = rf" ?[:=]{_SPACE}{{0,8}}+"
+_COLON = rf"{_COLOURS} ?[:=]{_SPACE}{{0,8}}+{_COLOURS}"
 _OPENING_QUOTE = r"""\[?b?["']"""
 _THEN_QUOTED = rf"""["']?{_COLON}{_OPENING_QUOTE}"""  # as in a dict or JSON
 _THEN_PAIRED = rf"""["'],{_SPACE}?{_OPENING_QUOTE}"""  # as in a list of pairs
@@ -74,6 +75,7 @@ _SIGNING = {
     "-credential=": "",
     "token=": r"(?:(?<![\w-]token=)|(?<=access_token=)|(?<=refresh_token=))",
     "security-token=": "",
+    "api_key=": r"(?<![\w-]api_key=)",
     "password=": r"(?<![\w-]password=)",
 }
 _SIGNED_BY_NAME = (

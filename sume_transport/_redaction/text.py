@@ -9,11 +9,12 @@ as itself.
 """
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, TypeVar, overload
 
 from .data import Fields, Masker
@@ -31,8 +32,8 @@ STEPS_FOR_A_CHARACTER = 0.5
 
 # Undone one kind at a time: the "%2F" in a URL's password must outlast the JSON around the URL.
 _ESCAPES = {
-    "%": r"(%[0-9A-Fa-f]{2})",
-    "\\": r"""(\\(?:u00[0-9A-Fa-f]{2}|x[0-9a-f]{2}|[\\/"'nrt]))""",
+    "%": r"%[0-9A-Fa-f]{2}",
+    "\\": r"""\\(?:u00[0-9A-Fa-f]{2}|x[0-9a-f]{2}|[\\/"'nrt])""",
 }
 
 
@@ -140,16 +141,12 @@ class _Search:
         return self._found[text, layers]
 
     def _escaped_secrets(self, text: str, escape: str, layers: int) -> list[Span]:
-        pieces = compiled(escape).split(text)  # plain, an escape, plain, and so on
-        if len(pieces) == 1:
-            return []
-        lengths = list(map(len, pieces))
-        pieces[1::2] = map(_character, pieces[1::2])
-        spans = self._secrets("".join(pieces), layers - 1)
+        unescaped, count = compiled(escape).subn(lambda found: _character(found[0]), text)
+        spans = self._secrets(unescaped, layers - 1) if count else []
         if not spans:
             return []
-        self._spend(len(pieces) // 2 + 3 * len(spans))
-        return _as_written(spans, lengths)
+        self._spend(count + 3 * len(spans))
+        return _as_written(spans, compiled(escape).finditer(text))
 
 
 @cache
@@ -159,11 +156,13 @@ def _character(escape: str) -> str:
     return {"n": "\n", "r": "\r", "t": "\t"}.get(escape[1], escape[1])
 
 
-def _as_written(spans: list[Span], lengths: list[int]) -> list[Span]:
-    """Turn places in unescaped text into places in the text whose pieces had these lengths."""
-    # For each escape: where its character is, and how much longer the written text is before it.
-    places = list(accumulate((plain + 1 for plain in lengths[::2]), initial=-1))[1:]
-    extra = list(accumulate((escape - 1 for escape in lengths[1::2]), initial=0))
+def _as_written(spans: list[Span], escapes: Iterator[re.Match[str]]) -> list[Span]:
+    """Turn places in unescaped text into places in the text that had these escapes."""
+    places = []  # of each escape's character in the unescaped text
+    extra = [0]  # how much longer the written text is, up to each escape
+    for escape in escapes:
+        places.append(escape.start() - extra[-1])
+        extra.append(extra[-1] + len(escape[0]) - 1)
     return [
         (start + extra[bisect_left(places, start)], end + extra[bisect_left(places, end)])
         for start, end in spans

@@ -1,5 +1,6 @@
 """Runs its arguments as set-up, uploads and fails, and prints all that Sentry would have sent."""
 
+import inspect
 import json
 import logging
 import sys
@@ -31,10 +32,16 @@ def init(**options):
             for item in envelope.items:
                 sent.append({"type": item.type, "payload": json.loads(item.get_bytes())})
 
+    # Each version has its own switch for sending log records as Sentry's logs.
+    has_own_switch = "capture_sentry_logs" in inspect.signature(LoggingIntegration).parameters
+    logs = {"capture_sentry_logs": True} if has_own_switch else {}
+    if sentry_sdk.VERSION.startswith("2.") and not has_own_switch:
+        options["enable_logs"] = True
+
     sentry_sdk.init(
         dsn="http://public@127.0.0.1/1",
         transport=InMemory,
-        integrations=[LoggingIntegration(event_level=logging.ERROR), HttpxIntegration()],
+        integrations=[LoggingIntegration(event_level=logging.ERROR, **logs), HttpxIntegration()],
         auto_enabling_integrations=False,
         spotlight=False,
         traces_sample_rate=1.0,
@@ -61,7 +68,8 @@ def main():
         for url in (SIGNED_URL, UNKNOWN_STORE, MEDIA_URL, "https://shop.example/?q=cats"):
             client.get(url)
 
-    logging.getLogger("app").error("refused %s", KEY)
+    extra = {"link": httpx.URL(MEDIA_URL), "x-api-key": OPAQUE}
+    logging.getLogger("app").error("refused %s", KEY, extra=extra)
     sentry_sdk.add_breadcrumb(message=f"sending {KEY}", data={"url": SIGNED_URL})
     add_global_event_processor(lambda event, _: {**event, "request": REQUEST})
     try:

@@ -78,6 +78,27 @@ class TestEveryRoute:
         listener.stop()
         assert capture.text == f"{MASKED_KEY}\n"
 
+    def test_a_queue_whose_reader_is_unknown(self):
+        records = queue.SimpleQueue()
+        logging.handlers.QueueHandler(records).handle(logging.makeLogRecord({"key": KEY}))
+        assert records.get().key == MASKED_KEY
+
+    def test_handlers_that_only_relay_leave_the_extra_to_the_last_one(self):
+        written, records, rows = io.StringIO(), queue.Queue(), [{"key": KEY}]
+        last = logging.StreamHandler(written)
+        last.setFormatter(logging.Formatter("%(rows)s"))
+        buffer = logging.handlers.MemoryHandler(10, target=last)
+        listener = logging.handlers.QueueListener(records, buffer)
+        listener.start()
+        for _ in range(2):  # the first record shows us who reads the queue
+            record = logging.makeLogRecord({"levelno": logging.INFO, "rows": rows})
+            logging.handlers.QueueHandler(records).handle(record)
+            records.join()
+        listener.stop()
+        assert buffer.buffer[-1].rows is rows
+        buffer.close()
+        assert written.getvalue() == f"[{{'key': '{MASKED_KEY}'}}]\n" * 2
+
     def test_a_field_added_by_a_handlers_filter(self, log, capture):
         capture.addFilter(lambda record: setattr(record, "key", KEY) or True)
         log.info("hello")

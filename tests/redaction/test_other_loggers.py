@@ -133,16 +133,72 @@ CRASHES = {
         sys.excepthook = lambda *info: traceback.print_exception(*info, file=sys.stderr)
         download()
         """,
+    "a later hook that calls the original": """
+        sys.excepthook = lambda *info: sys.__excepthook__(*info)
+        download()
+        """,
+    "the same in a thread": """
+        import threading
+        threading.excepthook = lambda crash: threading.__excepthook__(crash)
+        threading.Thread(target=download).start()
+        """,
 }
 
 
 @pytest.mark.parametrize("crash", CRASHES)
 def test_an_uncaught_exception(run, crash):
-    is_fatal = crash in ("main thread", "a link in the source", "a later hook")
+    is_fatal = crash.startswith(("main thread", "a link in the source", "a later hook"))
     done = run("enable(); print(MEDIA_URL)", CRASHES[crash], exit_code=int(is_fatal))
     assert MASKED_ERROR in done.stderr
     assert SECRET not in done.stderr
     assert SECRET in done.stdout  # scripts print links as their result
+
+
+def test_an_embedded_console_still_shows_its_own_errors(run):
+    done = run("""
+        import code
+        enable()
+        console = code.InteractiveInterpreter()
+        console.write = print  # which it uses only while `sys.excepthook` is the original
+        console.runsource("1 / 0")
+        """)
+    assert "ZeroDivisionError" in done.stdout
+    assert done.stderr == ""
+
+
+def test_a_warning_is_masked_where_it_is_shown_and_whole_where_it_is_caught(run):
+    done = run("""
+        import warnings
+        with warnings.catch_warnings(record=True) as caught:
+            enable()
+            warnings.warn(MEDIA_URL)
+        assert str(caught[0].message) == MEDIA_URL
+        warnings.warn(f"{MEDIA_URL} is slow")
+        """)
+    assert f"UserWarning: {MASKED_LINK} is slow" in done.stderr
+    assert SECRET not in done.stderr
+
+
+def test_the_variables_in_djangos_mail_to_the_admins(run):
+    done = run("""
+        import logging, django.conf, django.core.mail, django.utils.log
+        django.conf.settings.configure(
+            SECRET_KEY="pretend",
+            ADMINS=[("Ann", "ann@example.com")],
+            EMAIL_BACKEND="django.core.mail.backends.locmem.EmailBackend",
+        )
+        django.setup()
+        enable()
+        logging.root.addHandler(django.utils.log.AdminEmailHandler(include_html=True))
+        try:
+            download(MEDIA_URL)
+        except httpx.HTTPError:
+            logging.exception("failed")
+        (mail,) = django.core.mail.outbox
+        print(mail.subject, mail.body, mail.alternatives[0][0])
+        """)
+    assert f"<pre>&#x27;{MASKED_LINK}&#x27;</pre>" in done.stdout
+    assert SECRET not in done.stdout
 
 
 def test_an_earlier_hook_gets_the_real_exception(run):
@@ -179,10 +235,10 @@ def test_many_threads_that_crash_at_once_while_another_prints(run):
 
 def test_uninstall_puts_everything_back(run):
     done = run("""
-        import logging, threading, traceback, hpack, loguru, sentry_sdk, structlog
+        import logging, threading, traceback, warnings, hpack, loguru, sentry_sdk, structlog
 
         def state():
-            owners = [logging.Handler, logging.LogRecord, sys, threading, traceback]
+            owners = [logging.Handler, logging.LogRecord, sys, threading, traceback, warnings]
             owners += [hpack.hpack.log, structlog.PrintLogger, loguru._handler.Message]
             owners += [sentry_sdk.envelope.PayloadRef]
             return [dict(vars(owner)) for owner in owners]

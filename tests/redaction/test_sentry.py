@@ -36,6 +36,7 @@ def test_events_and_traces_are_masked_with_no_hook(sent, order):
     assert_events_are_masked(items)
     traces = json.dumps(payloads(items, "transaction", "span"))
     assert all(part in traces for part in ("r2.example/in.png", "media.sume.com", "q=cats"))
+    assert "x-api-key" in json.dumps(payloads(items, "log"))
     assert SECRET not in json.dumps(items)
 
 

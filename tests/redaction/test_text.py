@@ -38,6 +38,9 @@ HEX = "0123456789abcdef"
         (r'"https://h/?a=1\u0026sig=abc123\njob_42"', r'"https://h/?#\njob_42"'),
         # Undoing both kinds of escape at once would end this password at its slash.
         (r"https:\/\/app:a%2Fb@db", r"https:\/\/app:#@db"),
+        (f"https://maps.example/?q=a&api_key={SECRET}", "https://maps.example/?#"),
+        (f"\x1b[36mx-api-key\x1b[0m=\x1b[35m{OPAQUE}", "\x1b[36mx-api-key\x1b[0m=\x1b[35m#"),
+        ("authorization\x1b[0m=\x1b[35m'Basic abc'", "authorization\x1b[0m=\x1b[35m'Basic #'"),
         # One secret's lead inside another secret.
         (f"x-api-key: x-api-key: {SECRET}", "x-api-key: # #"),
         (f"asset_{HEX}asset_{HEX}", "asset_#sset_#"),
@@ -74,6 +77,8 @@ def test_only_the_secret_is_masked(written, logged):
         "Authorization: token expired. Authorization: FAILED",
         "https://host:8443?email=a@b.c http://[::1]:80?to=a@b.c ['http://host:80','a@b.c']",
         "asset_2024010112000000",
+        "/form?signature=John+Smith Authorization: 2024-01-01 /sync?token=2024-01-01T09:30:00Z",
+        "Client(api_key=settings.API_KEY, api_key=api_key)",
         "connect(password=settings.DB_PASSWORD, token=get_token(), sig=self._sig2)",
         "call(authorization=auth_header, x_api_key=os.environ['KEY'], token=getTokenFor(user))",
         'f"postgres://{user}:{password}@db" "redis://%s:%s@cache" postgres://app:***@db',
