@@ -1,5 +1,112 @@
 """`enable` and `install`, for whichever client library."""
 
-from ._httpx.attach import enable, install, uninstall
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar, Unpack
 
-__all__ = ["enable", "install", "uninstall"]
+import wrapt
+
+from ._adapter import installed
+from ._adapter.hooks import Hooks
+from ._calls.guard import Guard
+from ._httpx import attach as httpx_adapter
+from ._redaction.logs import start_redacting, stop_redacting
+from ._settings import Options, Settings
+
+C = TypeVar("C")
+
+_hooked: set[Hooks] = set()
+_for_unchanged_script: Guard | None = None  # what the script's own `uninstall` goes back to
+
+
+def enable(client: C, **settings: Unpack[Options]) -> C:
+    """Make a client's Sume calls safe, in place, and return it.
+
+    The client is an httpx or httpx2 `Client` or `AsyncClient`, or a `requests.Session`. It keeps
+    its proxies, mounts, TLS and limits. Enabling it again changes only the settings that are given.
+
+    Raises `TypeError` for any other client, and `TypeError` or `ValueError` for a wrong setting.
+    """
+    if httpx_adapter.is_client(client):
+        httpx_adapter.enable(client, settings)
+    elif is_session(client):
+        from ._requests import attach as requests_adapter
+
+        requests_adapter.enable(client, settings)
+    else:
+        kind = f"{type(client).__module__}.{type(client).__qualname__}"
+        raise TypeError(
+            f"enable() takes an httpx Client or AsyncClient, or a requests Session, not {kind}."
+            " For urllib, and for functions such as requests.post(), use install()."
+        )
+    return client
+
+
+def install(**settings: Unpack[Options]) -> None:
+    """Enable every client in the process, made before or after, until `uninstall`.
+
+    That covers httpx, httpx2, requests and urllib. A client with settings of its own keeps them.
+    Installing again replaces the settings.
+
+    Raises `TypeError` or `ValueError` for a wrong setting.
+    """
+    _install(Settings(), settings)
+
+
+def install_for_unchanged_script() -> None:
+    """`install`, for a script that knows nothing of us, and so can handle none of our errors."""
+    global _for_unchanged_script
+    _for_unchanged_script = _install(Settings(unchanged_script=True, raise_on="never"), {})
+
+
+def uninstall() -> None:
+    """Undo `install`. Clients that were enabled one by one stay enabled."""
+    global _for_unchanged_script
+    with installed.lock:
+        if _for_unchanged_script and installed.guard is not _for_unchanged_script:
+            installed.guard = _for_unchanged_script
+            start_redacting("install")
+            return
+        installed.guard = _for_unchanged_script = None
+        httpx_adapter.uninstall()
+        while _hooked:
+            _hooked.pop().uninstall()
+        stop_redacting("install")
+
+
+def is_session(client: object) -> bool:
+    session = getattr(sys.modules.get("requests"), "Session", None)
+    return isinstance(session, type) and isinstance(client, session)
+
+
+def _install(settings: Settings, options: Mapping[str, Any]) -> Guard:
+    with installed.lock:
+        guard = installed.guard = Guard(settings, options, "install")
+        if not guard.settings.redact_logs:
+            stop_redacting("install")
+    # Each runs at once if its library has been imported, and otherwise when it is.
+    wrapt.register_post_import_hook(httpx_adapter.install, "httpx")
+    wrapt.register_post_import_hook(httpx_adapter.install, "httpx2")
+    wrapt.register_post_import_hook(_install_in_requests, "requests")
+    wrapt.register_post_import_hook(_install_in_urllib, "urllib.request")
+    return guard
+
+
+def _install_in_requests(module: Any) -> None:
+    if hasattr(module, "Session"):  # and not an application's module of the same name
+        from ._requests.attach import HOOKS
+
+        _hook(HOOKS)
+
+
+def _install_in_urllib(_module: Any) -> None:
+    from ._urllib.attach import HOOKS
+
+    _hook(HOOKS)
+
+
+def _hook(hooks: Hooks) -> None:
+    with installed.lock:
+        if installed.guard:
+            hooks.install()
+            _hooked.add(hooks)

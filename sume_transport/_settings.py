@@ -57,6 +57,9 @@ class Settings:
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         return replace(self, **_checked(options, Options.__annotations__, "setting"))
 
+    def as_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Options.__annotations__}
+
     def for_request(self, overrides: object) -> "Settings":
         if overrides is None:
             return self

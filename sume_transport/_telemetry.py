@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -21,13 +21,29 @@ if TYPE_CHECKING:
 
 _SCOPE = "sume_transport"
 _NOTHING = Decimal(0)
+_SILENCE = context._SUPPRESS_HTTP_INSTRUMENTATION_KEY  # which every HTTP instrumentor obeys
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
 _DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
 
+def telemetry_for(
+    tracers: trace.TracerProvider | None, meters: "MeterProvider | None"
+) -> "Telemetry":
+    """Clients share instruments, since OpenTelemetry keeps every one that it has given out."""
+    from opentelemetry import metrics  # slow to import
+
+    in_force = (trace.get_tracer_provider(), metrics.get_meter_provider())
+    return _shared_telemetry(tracers, meters, in_force)
+
+
+@lru_cache(8)
+def _shared_telemetry(tracers: Any, meters: Any, _global_providers: object) -> "Telemetry":
+    return Telemetry(tracers, meters)
+
+
 class Telemetry:
-    """The instruments of one configured transport."""
+    """The instruments of one pair of providers. None stands for the global one."""
 
     def __init__(
         self, tracers: trace.TracerProvider | None, meters: "MeterProvider | None"
@@ -61,11 +77,18 @@ class Telemetry:
 
         `parent` is another call's `reference`, whose trace this one is to join.
         """
-        if isinstance(self._tracers or trace.get_tracer_provider(), _NO_SDK):
+        if not self._is_tracing():
             return Trace(self, None, trace.INVALID_SPAN, now, for_caller)
         joined = trace.set_span_in_context(trace.NonRecordingSpan(_ids(parent))) if parent else None
         span = self._tracer.start_span(f"sume.{name}", joined)
         return Trace(self, self._tracer, span, now, for_caller)
+
+    def alone(self, *, private: bool) -> AbstractContextManager[None]:
+        """Silence tracers that stand above us, if our spans say it all or the URL is a secret."""
+        return _others_silenced() if private or self._is_tracing() else nullcontext()
+
+    def _is_tracing(self) -> bool:
+        return not isinstance(self._tracers or trace.get_tracer_provider(), _NO_SDK)
 
 
 class Trace:
@@ -116,14 +139,9 @@ class Trace:
         finally:
             context.detach(token)
 
-    @contextmanager
-    def hiding_urls(self) -> Iterator[None]:
+    def hiding_urls(self) -> AbstractContextManager[None]:
         """Keep other tracers from exporting a request of our own, whose URL is a secret."""
-        token = context.attach(context.set_value(context._SUPPRESS_HTTP_INSTRUMENTATION_KEY, True))
-        try:
-            yield
-        finally:
-            context.detach(token)
+        return _others_silenced()
 
     def describe(self, **facts: Any) -> None:
         if self.recording:
@@ -198,9 +216,12 @@ class Trace:
                 facts["http.request.resend_count"] = resends
             parent = trace.set_span_in_context(self._span)
             name = method if method in _METHODS else "HTTP"
-            attempt.enter(self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, facts))
+            span = self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, facts)
+            attempt.enter(span)
+            if not private:  # a storage host has no part in the trace
+                attempt.headers = _traceparent(span)
         elif private:
-            attempt.enter(trace.get_current_span(), own=False)
+            attempt.enter(None)
         return attempt
 
 
@@ -214,30 +235,28 @@ class Attempt:
         self._labels = labels
         self._span: trace.Span | None = None
         self._token: Any = None
-        self.headers: dict[str, str] = {}
+        self.headers: dict[str, str] | None = None
 
-    def enter(self, span: trace.Span, *, own: bool = True) -> None:
-        from opentelemetry import propagate  # slow to import
+    def enter(self, span: trace.Span | None) -> None:
+        """An instrumentor under us would add a second span, with the whole URL."""
+        current = trace.set_span_in_context(span) if span else None
+        self._token = context.attach(context.set_value(_SILENCE, True, current))
+        self._span = span
 
-        # The httpx instrumentor would add a second span, with the whole URL. Silencing it also
-        # stops it from sending traceparent, so we send that.
-        current = trace.set_span_in_context(span)
-        current = context.set_value(context._SUPPRESS_HTTP_INSTRUMENTATION_KEY, True, current)
-        self._token = context.attach(current)
-        propagate.inject(self.headers, current)
-        if own:
-            self._span = span
-
-    def end(self, seconds: float, result: Reply | BaseException) -> None:
+    def end(
+        self, seconds: float, result: Reply | BaseException, protocol: str | None = None
+    ) -> None:
         if self._token is not None:
             context.detach(self._token)
         labels, span = self._labels, self._span
-        if isinstance(result, BaseException):
-            labels["error.type"] = type(result).__name__
-        else:
+        if protocol:
+            labels["network.protocol.version"] = protocol
+        if isinstance(result, Reply):
             labels["http.response.status_code"] = result.status
             if result.status >= 400:
                 labels["error.type"] = str(result.status)
+        elif isinstance(result, Exception):  # a cancellation or Ctrl-C is no fault of the request
+            labels["error.type"] = type(result).__name__
         self._telemetry.duration.record(seconds, labels)
         if span is None:
             return
@@ -249,6 +268,23 @@ class Attempt:
             if "error.type" in labels:
                 span.set_status(trace.StatusCode.ERROR)
         span.end()
+
+
+@contextmanager
+def _others_silenced() -> Iterator[None]:
+    token = context.attach(context.set_value(_SILENCE, True))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+def _traceparent(span: trace.Span) -> dict[str, str] | None:
+    """Not the application's propagators, which would also send its baggage."""
+    ids = span.get_span_context()
+    if not ids.is_valid:
+        return None
+    return {"traceparent": f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}"}
 
 
 def _ids(reference: str) -> trace.SpanContext:

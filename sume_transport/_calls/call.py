@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._flow.steps import Flow, Lost, Result, Send, Wakeup
+from .._flow.steps import Flow, Lost, Received, Result, Send, Wakeup
 from .._keys.entries import Claim
+from .._keys.identity import Body
 from .._keys.writer import Writer
 from .._retries.pacing import Hold, Turn
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
@@ -61,6 +62,7 @@ class Watch:
     job_id: str | None = None
     record_id: str | None = None  # that a resubmit carries on from
     claims: Sequence[Claim] = ()  # of its last submit that was accepted
+    body: Body | None = None  # of its submit
     outcome: Outcome | None = None
     quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
@@ -182,7 +184,8 @@ class Call:
             attempt.end(self.clock.monotonic() - began, error)
             raise
         ending = result.error if isinstance(result, Lost) else result
-        attempt.end(self.clock.monotonic() - began, ending)
+        protocol = result.protocol if isinstance(result, Received) else None
+        attempt.end(self.clock.monotonic() - began, ending, protocol)
         verdict = judge(result, paid=send.route.paid, key_used=key_used or was_unsure)
         if not send.internal_read:
             self.verdict = verdict

@@ -3,6 +3,7 @@
 from .._errors import explain
 from .._errors.kinds import APIError, JobFailed, SumeError
 from .._flow.steps import Lost, Result
+from .._log import logger
 from .._settings import RaiseOn
 from .._sume.replies import JobView, Reply
 from .call import Call
@@ -62,11 +63,16 @@ def _failure(call: Call, job: JobView, reply: Reply) -> JobFailed | None:
         return None
     if call.watch and not job.error:
         return None  # wait reads the job next, and that call reports it
+    ids = {"request_id": reply.request_id, **call.process.ids_of(job.id)}
+    failure = explain.job_failed(job, ids)
     known = call.process.jobs.get(job.id or "")
     if known and not known.counted:
         known.counted = True
         call.trace.count_failure(job)
-    return explain.job_failed(job, {"request_id": reply.request_id, **call.process.ids_of(job.id)})
+        settings = call.settings
+        if settings.unchanged_script and settings.raise_on == "never" and not call.watch:
+            logger.error("%s", failure)  # for nothing else will tell of it
+    return failure
 
 
 def _to_raise(

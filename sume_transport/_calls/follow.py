@@ -30,6 +30,11 @@ SECOND_LOOKS = (2.0, 4.0, 8.0, 16.0)  # at a job that has timed out, before we b
 FIRST_RESUBMIT = 2.0  # doubles each time
 FIRST_SLOW_RESUBMIT = 30.0
 
+_CUT_SHORT = (
+    "This ended the wait for Sume job {}, which may still run and bill. Call wait() with that id."
+)
+_AFTER_FAILURE = "This came after Sume job {} had failed."
+
 
 class Follower:
     def __init__(
@@ -54,6 +59,7 @@ class Follower:
         self._submitted: CallInfo | None = None
         self._status: str | None = None
         self._ended: JobView | None = None  # the job, once it is believed to have ended
+        self._failed_id: str | None = None  # of the last job that failed
         self._confirmed = False  # a timeout has stood for all of SECOND_LOOKS
 
     def wait(self, job_id: str, submitted: CallInfo | None) -> Flow[Job]:
@@ -77,6 +83,7 @@ class Follower:
                 job = yield from flow
             except Exception as error:
                 failure = error
+                self._name_the_job(error)
             else:
                 yield from self._tell(Event.ENDED)
                 return as_job(job, self._submitted)
@@ -85,6 +92,14 @@ class Follower:
             self._report(Event.WAIT_CUT_SHORT)
             raise
         raise failure
+
+    def _name_the_job(self, error: Exception) -> None:
+        """Whatever ends the wait, its caller must be able to find the job again."""
+        job_id = self.watch.job_id
+        said = " ".join([str(error), *getattr(error, "__notes__", ())])
+        if job_id and job_id not in said:
+            note = _AFTER_FAILURE if job_id == self._failed_id else _CUT_SHORT
+            error.add_note(note.format(job_id))
 
     def _event_for(self, error: Exception) -> Event:
         job_id = self.watch.job_id
@@ -138,7 +153,9 @@ class Follower:
         return (yield from self._submit_and_follow())
 
     def _worth_a_retry(self) -> bool:
-        job = self._ended
+        job, body = self._ended, self.watch.body
+        if body and not body.whole:  # a stream too long to hold, and now used up
+            return False
         return bool(job and job.action in WORTH_A_RETRY and self._confirmed and not job.charged)
 
     def _submit_and_follow(self) -> Flow[JobView]:
@@ -168,6 +185,7 @@ class Follower:
         self._trace.describe(job_status=job.status)
         self._ended = job
         if job.failed:
+            self._failed_id = job_id
             raise (yield from self._failure(job_id, job, reply))
         if job.status != "completed":
             raise explain.bad_end(job, self._ids(job_id, reply))
@@ -195,7 +213,8 @@ class Follower:
             if left:
                 yield Pause(min(pause, left))
             if left <= floor:
-                raise explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
+                timeout = explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
+                raise timeout from (reply.error if isinstance(reply, Lost) else outcome.error)
             outcome = yield from self._read(status)
 
     def _look_again(self, job_id: str, job: JobView, reply: Reply) -> Flow[tuple[JobView, Reply]]:
@@ -224,7 +243,9 @@ class Follower:
         outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
-        return self._with_response(failure, reply.response) if reply.response else failure
+        if reply.response is None:
+            return failure
+        return self._with_response(failure, reply.response)  # type: ignore[no-any-return]
 
     def _read(self, path: str) -> Flow[Outcome]:
         """Read the job. Trouble that may pass is given back; a final refusal is raised."""

@@ -1,8 +1,7 @@
 """Where an adapter meets the rules.
 
 An adapter asks `origins` whether a request is Sume's, describes it as a `Target`, and drives
-`serve`, carrying out each `ReadBody` and `Send` with its own client library. It then turns the
-`Outcome` into that library's response or exception.
+`serve`, carrying out each step with its own client library. `_adapter` has what they share.
 """
 
 import re
@@ -16,7 +15,7 @@ from .._keys.identity import digest
 from .._redaction.logs import start_redacting
 from .._redaction.text import learn_credential, printable
 from .._settings import Settings
-from .._telemetry import Telemetry
+from .._telemetry import telemetry_for
 from ..journals._open import disk_will_not_last, open_journal
 from . import process
 from .call import Call, Target, Watch
@@ -25,13 +24,7 @@ from .outcome import Outcome
 from .read import read
 from .submit import submit
 
-SUME_KEY_PREFIXES = (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_")
-
 _HEADER_VALUE = re.compile(rb"[!-~]([ -~]*[!-~])?")
-
-
-class UnsendableCredential(ValueError):
-    """An adapter raises its own library's error with this text, which does not show the value."""
 
 
 class Guard:
@@ -41,7 +34,7 @@ class Guard:
         self.settings = settings = settings.updated(options)
         self.origins = Origins(settings.base_url, settings.submit_paths)
         self.journal = open_journal(settings.journal)
-        self.telemetry = Telemetry(settings.tracer_provider, settings.meter_provider)
+        self.telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
         self._fleeting_disk = None if settings.journal else disk_will_not_last()
         if settings.redact_logs:
             start_redacting(owner)
@@ -68,17 +61,14 @@ class Guard:
             process.current().warn_once(explain.unprotected(origin))
 
 
-def credential_digest(header: bytes, value: bytes) -> str:
-    """What identifies the caller, the same in either header. Logs hide it from now on."""
+def credential_digest(value: bytes) -> str | None:
+    """What identifies the caller, the same in either header. Logs hide it from now on.
+
+    None if no header can carry it.
+    """
     secret, hashed, sendable = _read_credential(value)
     learn_credential(secret)
-    if not sendable:
-        raise UnsendableCredential(
-            f"The {header.decode()} header was not sent: its key is empty, or has a line break, a"
-            " stray space or a character that is not ASCII. If you read the key from a file,"
-            " strip() it."
-        )
-    return hashed
+    return hashed if sendable else None
 
 
 @lru_cache(64)

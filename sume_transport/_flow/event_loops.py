@@ -40,6 +40,13 @@ async def in_thread(task: Callable[[], Any]) -> Any:
     return await anyio.to_thread.run_sync(task)
 
 
+def cancelled_after(seconds: float) -> Any:
+    """A block that ends quietly when its time is up."""
+    import anyio
+
+    return anyio.move_on_after(seconds)
+
+
 class _Mailbox:
     """Wakes many of one loop's tasks from another thread, for the price of one system call."""
 

@@ -22,6 +22,13 @@ class Lost(NamedTuple):
     sent: bool  # False if it cannot have reached the server
 
 
+class Received(Reply):
+    """A reply that came over the wire."""
+
+    protocol: str | None = None  # such as "1.1"
+    too_large = False  # or for another reason not inspected, so it is not safe to read whole
+
+
 Result = Reply | Lost
 
 

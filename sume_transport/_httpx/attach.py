@@ -5,26 +5,23 @@ instance's own version of that method covers them all. Tracers and mocking libra
 classes underneath, and come and go without disturbing it.
 """
 
-import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar, Unpack
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
 
-import httpx
 import wrapt
 
+from .._adapter import installed
 from .._calls.guard import Guard
-from .._redaction.logs import stop_redacting
-from .._settings import Options, Settings
+from .._settings import Settings
 from .errors import library_of
+from .streams import SOURCE
 from .transports import Guarded
 
-C = TypeVar("C")
+# With SOURCE, these are all the private names of httpx that we use.
+_ROUTES, _SENDS, _TRANSPORT = "_transport_for_url", "_send_single_request", "_transport"
 
-_ROUTES, _SENDS = "_transport_for_url", "_send_single_request"
-
-_lock = threading.RLock()
-_installed: Guard | None = None
 _patches: dict[type, Any] = {}
 _attached_by_install: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -36,55 +33,42 @@ class _Router:
 
     def __call__(self, url: Any) -> Any:
         inner = getattr(self._client.__class__, _ROUTES)(self._client, url)
-        guard = self.guard or (None if isinstance(inner, Guarded) else _installed)
-        return Guarded(inner, guard) if guard else inner
+        guard = self.guard or (None if isinstance(inner, Guarded) else installed.guard)
+        return Guarded(inner, guard, self._client) if guard else inner
 
 
-def enable(client: C, **settings: Unpack[Options]) -> C:
-    """Make a client's Sume calls safe, in place, and return it.
-
-    The client may be sync or async, from httpx or httpx2, and keeps its proxies, mounts, TLS and
-    limits. Enabling it again changes only the settings that are given.
-    """
+def is_client(client: object) -> bool:
     library = library_of(client)
-    if library is None or not isinstance(client, library.Client | library.AsyncClient):
-        kind = f"{type(client).__module__}.{type(client).__qualname__}"
-        raise TypeError(f"enable() takes an httpx Client or AsyncClient, not {kind}.")
-    _check_private_names(client.__class__)
-    earlier = [getattr(client, name, None) for name in (_ROUTES, "_transport")]
+    return library is not None and isinstance(client, library.Client | library.AsyncClient)
+
+
+def enable(client: Any, options: Mapping[str, Any]) -> None:
+    _require(client.__class__, _ROUTES, _SENDS)
+    _require(client, _TRANSPORT)
+    _check_streams(library_of(client))
+    earlier = [getattr(client, name) for name in (_ROUTES, _TRANSPORT)]
     guards = [each.guard for each in earlier if isinstance(each, _Router | Guarded) and each.guard]
-    guard = Guard(guards[0].settings if guards else Settings(), settings, "transport")
+    guard = Guard(guards[0].settings if guards else Settings(), options, "transport")
     setattr(client, _ROUTES, _Router(client, guard))
-    return client
 
 
-def install(**settings: Unpack[Options]) -> None:
-    """Enable every client in the process, made before or after, until `uninstall`.
-
-    A client with settings of its own keeps them. Installing again replaces the settings.
-    """
-    global _installed
-    with _lock:
-        _installed = Guard(Settings(), settings, "install")
-        if not _installed.settings.redact_logs:
-            stop_redacting("install")
-        _patch(httpx)
-    wrapt.register_post_import_hook(_patch, "httpx2")
+def install(library: Any) -> None:
+    with installed.lock:
+        for kind in (library.Client, library.AsyncClient):
+            if installed.guard and kind not in _patches:
+                _require(kind, _ROUTES, _SENDS)
+                _check_streams(library)
+                _patches[kind] = wrapt.wrap_function_wrapper(kind, _SENDS, _attach_and_send)
 
 
 def uninstall() -> None:
-    """Undo `install`. Clients that were enabled one by one stay enabled."""
-    global _installed
-    with _lock:
-        _installed = None
-        for client in list(_attached_by_install):
-            if vars(client)[_ROUTES].guard is None:
-                delattr(client, _ROUTES)
-        _attached_by_install.clear()
-        for kind, patch in list(_patches.items()):
-            if vars(kind)[_SENDS] is patch:  # if another has wrapped it since, it stays and is idle
-                setattr(kind, _SENDS, _patches.pop(kind).__wrapped__)
-        stop_redacting("install")
+    for client in list(_attached_by_install):
+        if vars(client)[_ROUTES].guard is None:
+            delattr(client, _ROUTES)
+    _attached_by_install.clear()
+    for kind, patch in list(_patches.items()):
+        if vars(kind)[_SENDS] is patch:  # if another has wrapped it since, it stays and is idle
+            setattr(kind, _SENDS, _patches.pop(kind).__wrapped__)
 
 
 def guard_of(client: Any, url: Any) -> Guard | None:
@@ -93,29 +77,31 @@ def guard_of(client: Any, url: Any) -> Guard | None:
     return transport.guard if isinstance(transport, Guarded) else None
 
 
-def _patch(library: Any) -> None:
-    with _lock:
-        for kind in (library.Client, library.AsyncClient):
-            if _installed and kind not in _patches:
-                _check_private_names(kind)
-                _patches[kind] = wrapt.wrap_function_wrapper(kind, _SENDS, _attach_and_send)
-
-
 def _attach_and_send(send: Callable[..., Any], client: Any, args: Any, kwargs: Any) -> Any:
     _attach_if_installed(client)
     return send(*args, **kwargs)
 
 
 def _attach_if_installed(client: Any) -> None:
-    if _installed and _ROUTES not in vars(client):
-        with _lock:
+    if installed.guard and _ROUTES not in vars(client):
+        with installed.lock:
             vars(client).setdefault(_ROUTES, _Router(client, None))
             _attached_by_install.add(client)
 
 
-def _check_private_names(kind: type) -> None:
-    if not (hasattr(kind, _ROUTES) and hasattr(kind, _SENDS)):
-        raise RuntimeError(
-            f"This version of httpx has no {_ROUTES} or {_SENDS}, so its clients cannot be"
-            " enabled. Upgrade sume_transport, or pass transport=SumeTransport() to the client."
-        )
+@cache
+def _check_streams(library: Any) -> None:
+    url = "https://api.sume.com"
+    _require(library.Request("PUT", url, content=[b""]).stream, SOURCE)
+    multipart = library.Request("POST", url, files={"file": b""}).stream
+    _require(multipart, "fields")
+    _require(multipart.fields[0], "file")
+
+
+def _require(owner: object, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise RuntimeError(
+                f"This version of httpx has no {name}, so its clients cannot be enabled. Upgrade"
+                " sume_transport, or pass transport=SumeTransport(inner) to the client."
+            )

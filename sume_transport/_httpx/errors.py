@@ -1,15 +1,13 @@
-"""Our errors as httpx's, and httpx's errors without their secrets."""
+"""httpx's errors."""
 
 import importlib
-from functools import cache, partial
-from typing import Any, TypeVar
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
-from .._errors.kinds import APIError
+from .._adapter.errors import Errors, harmless_headers
+from .._adapter.faults import is_connection_fault
 from .._redaction.text import redact
-
-E = TypeVar("E", bound=BaseException)
-
-_PICKLED_HEADERS = ("content-type", "retry-after", "x-sume-request-id")
 
 
 def library_of(message: object) -> Any:
@@ -18,26 +16,25 @@ def library_of(message: object) -> Any:
     return _library_of_class(kind)
 
 
-def with_response(error: E, response: Any) -> E:
-    """A copy of the error that holds the response, and is of that library's kind."""
-    kind: type = type(error)
-    copy: E = _kind_for(kind, library_of(response).__name__)(
-        *error.args, **{**vars(error), "response": response}
+@cache
+def errors_of(library: Any) -> Errors:
+    return Errors(
+        status=library.HTTPStatusError,
+        timeout=library.ReadTimeout,
+        damaged=library.DecodingError,
+        unreachable=library.ConnectError,
+        bad_header=library.LocalProtocolError,
+        harmless=_harmless,
     )
-    if isinstance(copy, APIError):
-        copy.request = response.request
-    return _pickling_safely(copy)
 
 
-def scrub(error: BaseException) -> None:
-    """Take secrets out of an httpx error's text, its causes and its pickle, keeping its type."""
-    _pickling_safely(error)
-    seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        link.args = redact(link.args)
-        link = link.__cause__ or link.__context__
+def is_passing(library: Any, error: Exception) -> bool:
+    if isinstance(error, library.LocalProtocolError):
+        # A bad request, unless an HTTP/2 connection closed under it.
+        return "ConnectionState.CLOSED" in str(error)
+    if isinstance(error, library.RequestError):
+        return not isinstance(error, library.UnsupportedProtocol | library.TooManyRedirects)
+    return is_connection_fault(error)
 
 
 @cache
@@ -47,51 +44,15 @@ def _library_of_class(kind: type) -> Any:
     return name and importlib.import_module(name)
 
 
-@cache
-def _kind_for(kind: type, library: str) -> Any:
-    status_error = importlib.import_module(library).HTTPStatusError
-    if not issubclass(kind, APIError) or issubclass(kind, status_error):
-        return kind
-    return type(kind.__name__, (kind, status_error), {"__module__": kind.__module__, "_base": kind})
-
-
-def _pickling_safely(error: E) -> E:
-    # pickle asks the instance first. httpx attaches the request, headers and all, after we raise.
-    vars(error)["__reduce_ex__"] = partial(_reduce_without_secrets, error)
-    return error
-
-
-def _reduce_without_secrets(error: BaseException, _protocol: int = 0) -> tuple[Any, ...]:
-    state = dict(vars(error))
-    state.pop("__reduce_ex__", None)
-    place = "_request" if "_request" in state else "request"
-    request, response = state.pop(place, None), state.pop("response", None)
-    state = {name: redact(value) for name, value in state.items()}
-    if request is not None:
-        state[place] = _harmless_request(request)
-    if response is not None:
-        state["response"] = _harmless_response(response)
-    library = "httpx" if response is None else library_of(response).__name__
-    kind = getattr(error, "_base", type(error))
-    return _revive, (kind, library, redact(error.args)), state
-
-
-def _revive(kind: type, library: str, args: tuple[Any, ...]) -> Any:
-    return _pickling_safely(Exception.__new__(_kind_for(kind, library), *args))
-
-
-def _harmless_request(request: Any) -> Any:
-    url = request.url.copy_with(userinfo=b"", query=None, path=redact(request.url.path))
-    return library_of(request).Request(request.method, url)
-
-
-def _harmless_response(response: Any) -> Any:
-    headers = {
-        name: response.headers[name] for name in _PICKLED_HEADERS if name in response.headers
-    }
-    return library_of(response).Response(
-        response.status_code,
-        headers=redact(headers),
-        content=redact(getattr(response, "_content", b"")),
-        request=_harmless_request(response.request),
-    )
+def _harmless(fact: Any) -> Any:
+    library = library_of(fact)
+    if library and isinstance(fact, library.Request):
+        url = fact.url.copy_with(userinfo=b"", query=None, path=redact(fact.url.path))
+        return library.Request(fact.method, url)
+    if library and isinstance(fact, library.Response):
+        content = b""
+        with suppress(library.ResponseNotRead):
+            content = redact(fact.content)
+        headers, request = harmless_headers(fact.headers), _harmless(fact.request)
+        return library.Response(fact.status_code, headers=headers, content=content, request=request)
+    return redact(fact)

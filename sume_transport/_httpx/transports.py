@@ -5,33 +5,30 @@ from typing import Any, Self, Unpack
 
 import httpx
 
+from .._adapter.jobs import SUBMITTED, Submitted
 from .._calls import process
 from .._calls.guard import Guard
-from .._flow.drivers import drive, drive_async
+from .._flow.drivers import drive_async
 from .._settings import Options, Settings
 from .errors import library_of
-from .exchange import admit, deliver, serve
+from .exchange import admit, deliver
 from .wire import Wire
 
 
 class Guarded:
     """Any transport behind a guard. Cheap to make, and owns nothing."""
 
-    def __init__(self, inner: Any, guard: Guard) -> None:
+    def __init__(self, inner: Any, guard: Guard, client: Any = None) -> None:
         self.inner = inner
         self.guard = guard
+        self._for_client = client
 
     def handle_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "Client")
         admitted = admit(self.guard, inner, request)
         if not isinstance(admitted, Wire):
             return inner.handle_request(admitted)
-        try:
-            outcome = drive(serve(self.guard, admitted), process.current().clock, admitted.perform)
-            return deliver(outcome, admitted.request)
-        except BaseException:
-            admitted.close()
-            raise
+        return self._noted(admitted, admitted.call(self.guard, deliver))
 
     async def handle_async_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "AsyncClient")
@@ -39,12 +36,17 @@ class Guarded:
         if not isinstance(admitted, Wire):
             return await inner.handle_async_request(admitted)
         try:
-            flow = serve(self.guard, admitted)
+            flow = admitted.serve(self.guard)
             outcome = await drive_async(flow, process.current().clock, admitted.perform_async)
-            return deliver(outcome, admitted.request)
+            return self._noted(admitted, deliver(outcome, request))
         except BaseException:
             await admitted.close_async()
             raise
+
+    def _noted(self, wire: Wire, response: Any) -> Any:
+        if wire.target.route.paid and self._for_client:
+            response.extensions[SUBMITTED] = Submitted.by(self._for_client, wire.request, {})
+        return response
 
     def _inner_for(self, request: Any, client_class: str) -> Any:
         return self.inner

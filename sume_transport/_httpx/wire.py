@@ -1,209 +1,197 @@
-"""The steps that touch a request or a response, carried out on the wrapped transport."""
+"""A `Wire` over an httpx transport, sync or async."""
 
-import hashlib
-from collections.abc import Callable
-from contextlib import aclosing, closing, suppress
+from collections.abc import Iterator
 from typing import Any
 
+from .._adapter import wire
+from .._adapter.admission import Changes
+from .._adapter.bodies import Hashing, Held, LimitedHash, Overdue, is_inspected
+from .._adapter.wire import Incoming, shorter
 from .._calls.call import Target
-from .._flow.steps import HashLink, Lost, Send, Step
-from .._keys.identity import Body
-from .._sume.replies import Reply
-from .._sume.routes import DIRECT_UPLOAD, KEY_HEADER
-from .._sume.values import parse_json
-from .errors import library_of, scrub
-from .streams import MOST_HELD, Held, decoded, hashing_type, rest_type
+from .._flow import event_loops
+from .._flow.steps import HashLink, Result, Send, Step
+from .errors import errors_of, is_passing
+from .streams import hashing_type, rest_type, rewinder
 
 HANDLED = "sume.handled"  # a request extension: a transport further in must leave it alone
 
 SUBMIT_READ_TIMEOUT = 60.0  # seconds; a sync submit holds its reply for up to 30
 _DEFAULT_TIMEOUT = {"connect": 5.0, "read": 5.0, "write": 5.0, "pool": 5.0}
-_BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-encoding")
+_PROTOCOLS = {b"HTTP/1.0": "1.0", b"HTTP/1.1": "1.1", b"HTTP/2": "2"}
+# Their transports raise ConnectError only before they have sent anything.
+_KNOWN_PACKAGES = ("httpx", "httpx2", "sume_transport")
 
 
-class Wire:
+class Wire(wire.Wire):
     def __init__(
-        self, inner: Any, request: Any, target: Target, rewind: Callable[[], object] | None
+        self, library: Any, inner: Any, request: Any, target: Target, changes: Changes
     ) -> None:
-        self.library = library_of(request)
-        self.request = request
-        self.target = target
-        self.unread: Any = None  # a response that is still open
+        rewind = rewinder(library, request.stream)
+        super().__init__(request, target, changes, rewind, request.extensions)
+        self.library = library
+        self.errors = errors_of(library)
+        self.on_network = isinstance(inner, library.HTTPTransport)
         self._inner = inner
-        self._rewind = rewind
-        self._upload: Any = None  # the stream of the last attempt, if it is one
-
-    def perform(self, step: Step) -> object:
-        if isinstance(step, HashLink):
-            return self._hash(step)
-        try:
-            if not isinstance(step, Send):
-                chunks = iter(self.request.stream)
-                return self._body(Held().fill(chunks), chunks)
-            self.unread = response = self._inner.handle_request(self._outgoing(step))
-            chunks = iter(response.stream)
-            held = Held().fill(chunks) if self._inspects(step, response) else None
-            if step.internal_read or (held and held.whole):
-                self.close()
-            return self._reply(step, response, held, chunks)
-        except self.library.HTTPError as error:
-            self.close()
-            return self._lost(step, error)
 
     async def perform_async(self, step: Step) -> object:
         if isinstance(step, HashLink):
             return await self._hash_async(step)
+        if not isinstance(step, Send):
+            chunks = aiter(self.request.stream)
+            return self._body(await Held().fill_async(chunks), chunks)
         try:
-            if not isinstance(step, Send):
-                chunks = aiter(self.request.stream)
-                return self._body(await Held().fill_async(chunks), chunks)
-            self.unread = response = await self._inner.handle_async_request(self._outgoing(step))
-            chunks = aiter(response.stream)
-            held = await Held().fill_async(chunks) if self._inspects(step, response) else None
-            if step.internal_read or (held and held.whole):
-                await self.close_async()
-            return self._reply(step, response, held, chunks)
-        except self.library.HTTPError as error:
-            await self.close_async()
-            return self._lost(step, error)
-
-    def close(self) -> None:
-        if self.unread:
-            response, self.unread = self.unread, None
-            response.stream.close()
+            if step.time_limit is None:
+                return await self._attempt_async(step)
+            with event_loops.cancelled_after(step.time_limit):
+                return await self._attempt_async(step)
+            raise Overdue
+        except Exception as error:
+            return self._lost(error)
 
     async def close_async(self) -> None:
         if self.unread:
-            response, self.unread = self.unread, None
-            await response.stream.aclose()
+            incoming, self.unread = self.unread, None
+            await incoming.close()
 
-    def _hash(self, step: HashLink) -> str | None:
-        hashed = _LimitedHash(step.most_bytes)
-        with suppress(self.library.HTTPError, self.library.InvalidURL):
-            response = self._inner.handle_request(self._bare_get(step.link))
-            with closing(response.stream):
-                if response.status_code == 200 and all(map(hashed.add, response.stream)):
-                    return hashed.sha256.hexdigest()
-        return None
+    async def _attempt_async(self, step: Send) -> Result:
+        incoming, held = await self._send_async(self._outgoing(step)), None
+        try:
+            if is_inspected(step.route, incoming.status, incoming.headers):
+                held = await Held().fill_async(incoming.chunks)
+        except BaseException:
+            await incoming.close()
+            raise
+        if self._is_finished_with(step, held):
+            await incoming.close()
+        return self._reply(step, incoming, held)
 
     async def _hash_async(self, step: HashLink) -> str | None:
-        hashed = _LimitedHash(step.most_bytes)
-        with suppress(self.library.HTTPError, self.library.InvalidURL):
-            response = await self._inner.handle_async_request(self._bare_get(step.link))
-            async with aclosing(response.stream):
-                if response.status_code != 200:
+        hashed = LimitedHash(step.most_bytes)
+        try:
+            incoming = await self._send_async(self._bare_get(step.link))
+            try:
+                if incoming.status != 200:
                     return None
-                async for chunk in response.stream:
+                async for chunk in incoming.chunks:
                     if not hashed.add(chunk):
                         return None
                 return hashed.sha256.hexdigest()
+            finally:
+                await incoming.close()
+        except Exception as error:
+            self._forgive_link(error)
         return None
 
-    def _bare_get(self, link: str) -> Any:
-        timeout = self.request.extensions.get("timeout", _DEFAULT_TIMEOUT)
-        return self.library.Request("GET", link, extensions={"timeout": timeout, HANDLED: True})
+    def _send(self, request: Any) -> Incoming:
+        response = self._inner.handle_request(request)
+        stream = self._stream_of(response)
+        return _incoming(response, iter(stream), stream.close)
 
-    def _body(self, held: Held, chunks: Any) -> Body:
-        """The stream is replaced on the caller's request too, for a redirect or an auth flow."""
-        request, content = self.request, held.content
-        content_type = request.headers.get("content-type", "")
-        if held.whole or isinstance(request.stream, self.library.ByteStream):
-            request.stream = self.library.ByteStream(content)
-            return Body(content, content_type)
-        request.stream = rest_type(self.library)(content, chunks, request.stream)
-        length = request.headers.get("content-length", "").encode()
-        return Body(length + content[:MOST_HELD], content_type, whole=False)
+    async def _send_async(self, request: Any) -> Incoming:
+        response = await self._inner.handle_async_request(request)
+        stream = self._stream_of(response)
+        return _incoming(response, aiter(stream), stream.aclose)
 
-    def _outgoing(self, step: Send) -> Any:
-        """A copy, so that our key never stays on a request that may be sent again or redirected."""
-        request = self.request
+    def _stream_of(self, response: Any) -> Any:
+        if response.is_stream_consumed:
+            return self.library.ByteStream(response.content)
+        return response.stream
+
+    def _request_chunks(self) -> Iterator[bytes]:
+        chunks: Iterator[bytes] = iter(self.request.stream)
+        return chunks
+
+    def _replace_body(self, content: bytes, rest: Any) -> bool:
+        # On the caller's own request, for a redirect or an auth flow may send it again.
+        request, library = self.request, self.library
+        if rest is None or isinstance(request.stream, library.ByteStream):
+            request.stream = library.ByteStream(content)
+            return True
+        request.stream = rest_type(library)(content, rest, request.stream)
+        return False
+
+    def _copy(self, step: Send, url: str | None, changes: Changes) -> Any:
+        request, library = self.request, self.library
         extensions = {**request.extensions, HANDLED: True}
         if timeout := _timeout(request.extensions.get("timeout"), step):
             extensions["timeout"] = timeout
-        method, url, stream = request.method, request.url, request.stream
-        if step.internal_read:
-            method, url = "GET", self.target.root + step.internal_read
-            stream = self.library.ByteStream(b"")
-        elif self._rewind:
-            self._rewind()
-        content = b"".join(stream) if isinstance(stream, self.library.ByteStream) else None
-        if step.route.name == "upload" or self.target.path == DIRECT_UPLOAD:
-            self._upload = hashing_type(self.library)(stream)
-            if content is None:
-                stream = self._upload
-            else:  # which a mock may never iterate over
-                self._upload.sha256 = hashlib.sha256(content).hexdigest()
-        copy = self.library.Request(
-            method, url, headers=request.headers, stream=stream, extensions=extensions
+        stream = library.ByteStream(b"") if url else request.stream
+        in_memory = isinstance(stream, library.ByteStream)
+        if self._is_upload and in_memory:
+            self._upload = Hashing(b"".join(stream))
+        elif self._is_upload:
+            self._upload = stream = hashing_type(library)(stream)
+        method = "GET" if url else request.method
+        copy = library.Request(
+            method,
+            url or request.url,
+            headers=request.headers,
+            stream=stream,
+            extensions=extensions,
         )
-        if content is not None:
-            copy._content = content  # a quick read(), for a transport that wants .content
-        if step.internal_read:
-            for name in (*_BODY_HEADERS, KEY_HEADER):
-                copy.headers.pop(name, None)
-        if step.key:
-            copy.headers[KEY_HEADER] = step.key
-        if step.headers:
-            copy.headers.update(step.headers)
+        if in_memory:
+            copy.read()  # for a transport that wants .content
+        change(copy.headers, changes)
         return copy
 
-    def _inspects(self, step: Send, response: Any) -> bool:
-        if response.status_code >= 400:
-            return True
-        if step.route.name == "read":  # some of Sume's many routes may serve files
-            return "json" in response.headers.get("content-type", "")
-        return not step.route.transfer
+    def _bare_get(self, link: str) -> Any:
+        timeout = self.request.extensions.get("timeout", _DEFAULT_TIMEOUT)
+        try:
+            return self.library.Request("GET", link, extensions={"timeout": timeout, HANDLED: True})
+        except self.library.InvalidURL as error:
+            raise ValueError from error
 
-    def _reply(self, step: Send, response: Any, held: Held | None, chunks: Any) -> Reply:
-        raw, headers = held.content if held else b"", _as_dict(response.headers)
-        content, whole = b"", bool(held and held.whole)
-        if whole:
-            response.stream = self.library.ByteStream(raw)
-            content = getattr(response, "_content", None) or decoded(  # a mock's comes decoded
-                self.library, raw, headers.get("content-encoding")
-            )
+    def _hand_on(self, incoming: Incoming, content: bytes, rest: Any) -> Any:
+        response = incoming.response
+        if incoming.decoded:
+            return response
+        if rest is None:
+            response.stream = self.library.ByteStream(content)
         else:
-            response.stream = rest_type(self.library)(raw, chunks, response.stream)
-        body = parse_json(content) if content else None
-        status = response.status_code
-        reply = Reply(step.route, status, headers, body, response=response, streaming=not whole)
-        if self._upload:
-            reply.sent_sha256 = self._upload.sha256
-        return reply
+            response.stream = rest_type(self.library)(content, rest, response.stream)
+        return response
 
-    def _lost(self, step: Step, error: Exception) -> Lost:
-        scrub(error)
+    def _passing(self, error: Exception) -> Exception | None:
+        if isinstance(error, self.library.HTTPError):
+            self.errors.scrub(error)
+        return error if is_passing(self.library, error) else None
+
+    def _never_left(self, error: Exception) -> bool:
+        transport = self._inner
+        while _package(transport) == "sume_transport" and getattr(transport, "inner", None):
+            transport = transport.inner
         library = self.library
-        if not (isinstance(step, Send) and isinstance(error, transient_errors(library))):
-            raise error
         unsent = (library.ConnectError, library.ConnectTimeout, library.PoolTimeout)
-        return Lost(error, sent=not isinstance(error, unsent))
+        known = _package(transport) in _KNOWN_PACKAGES
+        return known and isinstance(error, (*unsent, library.ProxyError))
 
 
-class _LimitedHash:
-    def __init__(self, most_bytes: int) -> None:
-        self.sha256 = hashlib.sha256()
-        self._room = most_bytes
-
-    def add(self, chunk: bytes) -> bool:
-        """False once there has been too much."""
-        self.sha256.update(chunk)
-        self._room -= len(chunk)
-        return self._room >= 0
+def change(headers: Any, changes: Changes) -> None:
+    for name, value in changes.items():
+        if value is None:
+            headers.pop(name, None)
+        else:
+            headers[name] = value
 
 
-def transient_errors(library: Any) -> tuple[type[Exception], ...]:
-    return library.TimeoutException, library.NetworkError, library.RemoteProtocolError
+def _incoming(response: Any, chunks: Any, close: Any) -> Incoming:
+    # httpx searches all its headers at each lookup, and a reply is asked for many.
+    headers = {
+        name.decode("latin-1").lower(): value.decode("latin-1")
+        for name, value in response.headers.raw
+    }
+    protocol = _PROTOCOLS.get(response.extensions.get("http_version"))
+    decoded = response.is_stream_consumed
+    return Incoming(response, response.status_code, headers, protocol, chunks, close, decoded)
 
 
-def _as_dict(headers: Any) -> dict[str, str]:
-    """httpx searches all its headers at each lookup, and a reply is asked for many."""
-    return {name.decode("latin-1"): value.decode("latin-1") for _, name, value in headers._list}
+def _package(transport: object) -> str:
+    return type(transport).__module__.partition(".")[0]
 
 
 def _timeout(timeout: dict[str, Any] | None, step: Send) -> dict[str, Any] | None:
     if step.route.paid and timeout == _DEFAULT_TIMEOUT:
         timeout = {**_DEFAULT_TIMEOUT, "read": SUBMIT_READ_TIMEOUT}
-    if timeout and (limit := step.time_limit):
-        return {name: limit if own is None else min(own, limit) for name, own in timeout.items()}
+    if timeout and step.time_limit:
+        return {phase: shorter(own, step.time_limit) for phase, own in timeout.items()}
     return timeout

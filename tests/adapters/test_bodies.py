@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 import sume_transport
-from sume_transport._httpx import streams, wire
+from sume_transport._adapter import bodies
 from sume_transport.testing import faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id, states
@@ -25,8 +25,7 @@ PNG = {"content-type": "image/png"}
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in (streams, wire):
-        monkeypatch.setattr(module, "MOST_HELD", 5000)
+    monkeypatch.setattr(bodies, "MOST_HELD", 5000)
 
 
 def upload_url(caller, size=4):

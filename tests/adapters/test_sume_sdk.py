@@ -15,7 +15,7 @@ from sume_transport.testing import faults
 from ..support import FOX, states, until
 
 MODEL = "seedance-2.5"
-FOR_THE_SDK = {"caller_keys": "replace", "raise_on": "never"}
+FOR_THE_SDK = {"raise_on": "never"}
 
 
 @pytest.fixture(params=["SyncClient", "AsyncClient"])
@@ -94,7 +94,7 @@ def test_killed_before_its_second_poll_it_looks_like_a_hand_off_and_pays_again(s
 
 
 def test_with_its_own_keys_kept_it_pays_again_and_one_warning_names_the_setting(scripts, sandbox):
-    keeping = {"raise_on": "never"}
+    keeping = {"caller_keys": "keep", "raise_on": "never"}
     kill_in_mid_submit(subscriber(settings=keeping), scripts, sandbox)
 
     rerun = scripts.run(subscriber(settings=keeping, times=2))
@@ -102,6 +102,41 @@ def test_with_its_own_keys_kept_it_pays_again_and_one_warning_names_the_setting(
     [warning] = rerun.stderr.splitlines()
     assert 'caller_keys="replace"' in warning
     assert sandbox.charges == 3
+
+
+def test_under_a_plain_install_a_rerun_with_a_new_upload_pays_once(scripts, sandbox):
+    program = f"""
+        import sume_client
+        sume_transport.install()
+        sume = sume_client.SyncClient(base_url=os.environ["SUME_API_BASE_URL"])
+        video = {{**FOX, "image_url": sume.upload(b"a fox", "image/png")}}
+        show = lambda status: print(type(status).__name__, flush=True)
+        print(sume.subscribe({MODEL!r}, video, on_queue_update=show)["job_id"])
+    """
+    kill_after_polls(2, program, scripts, sandbox)
+
+    rerun = scripts.run(program)
+
+    assert len({upload.url for upload in sandbox.uploads}) == 2
+    assert rerun.stdout.split()[-1] == sandbox.ledger[0].id
+    assert len(sandbox.ledger) == sandbox.charges == 1
+
+
+def test_a_key_that_we_replace_still_means_one_job_when_it_is_sent_twice(scripts, sandbox):
+    program = """
+        sume_transport.enable(client, caller_keys="replace")
+        response = client.post(VIDEO, json=FOX, headers={"idempotency-key": sys.argv[1]})
+        print(sume_transport.wait(client, response).id)
+    """
+    sandbox.poll_after = 0.05
+
+    first, again = (scripts.run(program, "order-42").stdout.strip() for _ in range(2))
+
+    assert first == again == sandbox.ledger[0].id
+    assert sandbox.ledger[0].key != "order-42"
+    assert sandbox.charges == 1
+    scripts.run(program, "order-43")
+    assert sandbox.charges == 2
 
 
 def test_two_wanted_takes_are_two_jobs(sdk, sandbox):

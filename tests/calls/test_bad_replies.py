@@ -117,10 +117,11 @@ def test_an_unreadable_reply_is_handed_on(sandbox, caller, status, body, headers
     assert sandbox.charges == 1
 
 
-def test_a_reply_that_is_not_the_gzip_it_claims_fails_as_it_does_in_httpx(sandbox, caller):
-    sandbox.play(faults.reply(202, b"plain", {"content-encoding": "gzip"}, after_accepting=True))
+def test_a_reply_that_is_never_the_gzip_it_claims_fails_as_it_does_in_httpx(sandbox, caller):
+    damaged = faults.reply(202, b"plain", {"content-encoding": "gzip"}, after_accepting=True)
+    sandbox.play(damaged, damaged)
     with pytest.raises(http.DecodingError):
-        caller.submit()
+        caller.submit(max_attempts=2)
     caller.submit()
     assert sandbox.charges == 1
 

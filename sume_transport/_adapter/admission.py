@@ -1,0 +1,116 @@
+"""Whether a request is ours to handle, and which of its headers must not leave as they are."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from .._calls import origins, process
+from .._calls.call import Target
+from .._calls.guard import Guard, credential_digest
+from .._calls.origins import Place
+from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, is_presigned, is_read
+from .bodies import readable_codings
+from .errors import Errors
+
+Headers = list[tuple[bytes, bytes]]
+Changes = dict[str, str | None]  # by a header's name: its new value, or None to leave it out
+
+SUME_KEY_PREFIXES = (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_")
+
+_CREDENTIAL_NAMES = tuple(name.encode() for name in CREDENTIAL_HEADERS)
+_ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
+
+
+class Seen(NamedTuple):
+    """A request of any library."""
+
+    method: str
+    origin: str
+    path: str  # with its escapes decoded
+    query: bytes
+    headers: Headers
+    redirected: bool  # it follows a redirect that Sume began
+
+
+def see(
+    method: str, url: str, headers: Iterable[tuple[str | bytes, object]], *, redirected: bool
+) -> Seen:
+    """For a library that keeps these as text. It will refuse a bad URL in its own words."""
+    try:
+        origin, path = origins.split(url)
+    except ValueError:
+        origin, path = "", ""
+    query = url.partition("#")[0].partition("?")[2]
+    raw = [(_as_bytes(name), _as_bytes(value)) for name, value in headers]
+    return Seen(method, origin, path, _as_bytes(query), raw, redirected)
+
+
+def locate(guard: Guard, seen: Seen) -> Place | None:
+    """None for traffic that is not ours to touch."""
+    method, origin, path, query, headers, redirected = seen
+    place = guard.origins.locate(method, origin, path, process.current().upload_urls)
+    if place or not origin:
+        return place
+    if redirected and guard.origins.root_of(origin) is None:
+        return origins.transfer(method, origin) if is_read(method) else None
+    for _name, value in headers:
+        if value.startswith(SUME_KEY_PREFIXES):
+            if is_presigned(query):  # issued to another process, or long ago
+                return origins.transfer(method, origin)
+            guard.warn_of_unprotected(origin, path)
+    return None
+
+
+def changes_elsewhere(guard: Guard, seen: Seen) -> Changes:
+    """For a request that is not ours. Libraries let some credentials follow a redirect."""
+    return _ANONYMOUS if seen.redirected and guard.origins.root_of(seen.origin) is None else {}
+
+
+def describe(
+    guard: Guard,
+    seen: Seen,
+    place: Place,
+    errors: Errors,
+    senders: Callable[[], Collection[object]],
+) -> tuple[Target, Changes]:
+    """A request that is ours, as the rules need it, and the changes that each attempt makes."""
+    if place.route.transfer and guard.origins.root_of(seen.origin) is None:
+        # A client sends its own headers to every host.
+        return Target(seen.method, *place, "", upload_url=seen.origin + seen.path), _ANONYMOUS
+
+    credential, named = "", {}
+    for name, value in seen.headers:
+        name = name.lower()
+        named[name] = value
+        if name in _CREDENTIAL_NAMES:
+            digest = credential_digest(value)
+            if digest is None:
+                raise errors.bad_credential(name.decode())
+            credential += digest
+    target = Target(seen.method, *place, credential)
+    if place.route.transfer:
+        return target._replace(upload_url=seen.origin + seen.path), {}
+    if place.route.paid:
+        target = target._replace(
+            query=seen.query,
+            callers_key=named.get(KEY_HEADER.encode(), b"").decode(errors="replace") or None,
+            senders=senders,
+            user_agent=named.get(b"user-agent", b"").decode(errors="replace"),
+        )
+    codings = readable_codings(named.get(b"accept-encoding", b""))
+    return target, {"accept-encoding": codings} if codings else {}
+
+
+def senders(
+    client: object, own: Mapping[str, Any], sent: Mapping[str, Any], *requests: object
+) -> list[object]:
+    """For `Target.senders`: the requests, and the client if the credential is in its `own` headers.
+
+    A client that is given a credential with each request may be serving several accounts.
+    """
+    its_own = all(sent.get(name) == own.get(name) for name in CREDENTIAL_HEADERS)
+    return list(map(weakref.ref, (*requests, client) if its_own else requests))
+
+
+def _as_bytes(value: object) -> bytes:
+    return value if isinstance(value, bytes) else str(value).encode(errors="replace")

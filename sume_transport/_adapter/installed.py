@@ -1,0 +1,8 @@
+"""The guard of every client that has none of its own, while `install` is in force."""
+
+import threading
+
+from .._calls.guard import Guard
+
+guard: Guard | None = None
+lock = threading.RLock()  # held while a client library is patched or restored
