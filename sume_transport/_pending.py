@@ -30,8 +30,6 @@ def pending(journal: Where = None) -> list[OpenKey]:
 
     `journal` is as for `enable`. Raises `JournalError` if it cannot be read.
     """
-    if process.current().journal is None and missing_file(journal):
-        return []
     return [_open_key(record, state) for record, state in _pending_records(journal)]
 
 
@@ -46,11 +44,22 @@ def forget(key: str, journal: Where = None) -> list[OpenKey]:
     return closed
 
 
+def record_of(job_id: str, journal: Where = None) -> Record | None:
+    """The record of a job's key, open or closed."""
+    return next((record for record, _ in _records(journal) if record.job_id == job_id), None)
+
+
 def _pending_records(journal: Where) -> list[tuple[Record, Stage]]:
+    records = [pair for pair in _records(journal) if lifecycle.is_pending(pair[1])]
+    return sorted(records, key=lambda pair: pair[0].created)
+
+
+def _records(journal: Where) -> list[tuple[Record, Stage]]:
+    if process.current().journal is None and missing_file(journal):
+        return []
     listing = Listing()
     _commit(journal, listing)
-    records = [(record, state) for record, state in listing.records if lifecycle.is_pending(state)]
-    return sorted(records, key=lambda pair: pair[0].created)
+    return listing.records
 
 
 def _commit(journal: Where, entry: Entry) -> None:

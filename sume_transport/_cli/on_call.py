@@ -1,40 +1,30 @@
 """`sume-transport pending`, `forget` and `report`."""
 
 import json
-import os
 from dataclasses import asdict
 from typing import Any
 
-import httpx
-
-from .. import APIError, OpenKey, _pending, enable
-from .._calls.origins import Origins, split
+from .. import OpenKey, _pending
+from .._calls import process
+from .._calls.recover import CLOCK_MARGIN
 from .._errors import explain
 from .._errors.kinds import ticket
 from .._redaction.text import printable
-from .._sume.replies import JobView, Reply
-from .._sume.routes import api_route
-from .._sume.values import as_id, as_text, parse_json
+from .._sume.replies import JobView
+from .._sume.values import as_id, as_text
 from ..journals._open import missing_file, open_journal
+from .account import Account
 from .console import Failure, print_table
 
-LISTED = 100  # the latest jobs, searched for a key whose job id we never learned
+MAX_WAIT = 3.0  # seconds for each read, since somebody is watching
 
 
 def pending(journal: str | None, as_json: bool, check: bool) -> None:
     """List the journal's open keys. It changes nothing."""
-    _require(journal)
+    require_journal(journal)
     keys = _pending.pending(journal)
     rows = [{**asdict(key), "age": round(key.age)} for key in keys]
-    problems = []
-    if check:
-        with _Sume() as sume:
-            for key, row in zip(keys, rows, strict=True):
-                try:
-                    row |= sume.fate_of(key)
-                except Failure as problem:
-                    row["sume_says"] = "unknown"
-                    problems.append(problem)
+    problems = _check(keys, rows) if check else []
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
@@ -52,7 +42,7 @@ def forget(journal: str | None, key: str) -> None:
 
     The job that the key may have is not canceled.
     """
-    _require(journal)
+    require_journal(journal)
     closed = _pending.forget(key.strip(), journal)
     if not closed:
         raise Failure(f"No open key is {key!r}. `sume-transport pending` lists them.")
@@ -69,14 +59,14 @@ def report(journal: str | None, job_id: str) -> None:
     if not (job_id := as_id(job_id.strip()) or ""):
         raise Failure("JOB_ID must be an id such as job_1a2b, with no URL around it.", 2)
     if journal:
-        _require(journal)
-    known = next((key for key in _pending.pending(journal) if key.job_id == job_id), None)
-    with _Sume() as sume:
-        root = known.origin if known else sume.origins.default_root
-        reply = sume.get(root, f"/v1/jobs/{job_id}")
+        require_journal(journal)
+    known = _pending.record_of(job_id, journal)
+    with Account(MAX_WAIT) as account:
+        root = known.origin if known else account.default_root
+        reply = account.get(root, f"/v1/jobs/{job_id}")
         if reply.job is None:
             raise Failure(f"Sume has no job {job_id} for this API key.")
-        events = sume.get(root, f"/v1/jobs/{job_id}/events")
+        events = account.get(root, f"/v1/jobs/{job_id}/events")
     job = reply.job
     facts: dict[str, Any] = vars(explain.job_failed(job, {})) if job.failed else {}
     facts |= {
@@ -90,55 +80,60 @@ def report(journal: str | None, job_id: str) -> None:
     print(ticket(f"job {job.status}", facts))
 
 
-class _Sume:
-    """Reads from Sume on a journal of its own, since a read would otherwise settle keys."""
+def _check(keys: list[OpenKey], rows: list[dict[str, Any]]) -> list[Failure]:
+    """Add Sume's word to each key's row. Gives a problem for each that could not be checked."""
+    problems = []
+    with Account(MAX_WAIT) as account:
+        search = _Search(account, keys)
+        for key, row in zip(keys, rows, strict=True):
+            try:
+                job = account.job(key.origin, key.job_id) if key.job_id else search.job_of(key)
+            except Failure as problem:
+                row["sume_says"] = "unknown"
+                problems.append(problem)
+                continue
+            if job:
+                row |= {"job_id": job.id, "sume_says": _fate(job)}
+            else:
+                row["sume_says"] = "no such job" if key.job_id else "no job"
+    return problems
 
-    def __init__(self) -> None:
-        api_key = os.environ.get("SUME_API_KEY", "").strip()
-        if not api_key:
-            raise Failure("Set SUME_API_KEY to ask Sume.", 2)
-        if not api_key.isascii():
-            raise Failure(
-                "SUME_API_KEY has a character that is not ASCII, such as a curly quote.", 2
-            )
-        self.origins = Origins((), ())
-        client = httpx.Client(headers={"x-api-key": api_key})
-        self._client = enable(client, journal="memory", raise_on="never", max_wait=3)
-        self._listed: dict[str, list[JobView]] = {}
 
-    def __enter__(self) -> "_Sume":
-        return self
+class _Search:
+    """Finds the jobs of keys that have no job id, in one pass through each origin's list."""
 
-    def __exit__(self, *_: object) -> None:
-        self._client.close()
+    def __init__(self, account: Account, keys: list[OpenKey]) -> None:
+        self._account = account
+        self._keys = [key for key in keys if not key.job_id]
+        self._now = process.current().clock.now()
+        self._found: dict[str, dict[str, JobView]] = {}  # by origin, then by key
+        self._problems: dict[str, Failure] = {}  # that cut an origin's pass short
 
-    def get(self, root: str, path: str, **params: str) -> Reply:
-        # Others may write to a journal, so its word alone does not decide where the key goes.
-        if self.origins.root_of(split(root)[0]) != root:
-            raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
-        try:
-            response = self._client.get(root + path, params=params)
-            if response.status_code != 404:
-                response.raise_for_status()
-        except APIError as error:
-            raise Failure(str(error)) from None
-        except httpx.HTTPError as error:
-            raise Failure(f"Cannot ask {root}: {error or type(error).__name__}") from None
-        route = api_route("GET", path)
-        assert route
-        return Reply(route, response.status_code, response.headers, parse_json(response.content))
+    def job_of(self, key: OpenKey) -> JobView | None:
+        if key.origin not in self._found:
+            try:
+                self._search(key.origin)
+            except Failure as problem:
+                self._problems[key.origin] = problem
+        job = self._found[key.origin].get(key.key)
+        if job is None and key.origin in self._problems:
+            raise self._problems[key.origin]
+        if job and job.failed and not job.usage:  # the list may not show a refund
+            return self._account.job(key.origin, job.id) or job
+        return job
 
-    def fate_of(self, key: OpenKey) -> dict[str, str | None]:
-        if key.job_id:
-            job = self.get(key.origin, f"/v1/jobs/{key.job_id}").job
-            return {"sume_says": _fate(job) if job else "no such job"}
-        if key.origin not in self._listed:
-            latest = self.get(key.origin, "/v1/jobs", limit=str(LISTED))
-            self._listed[key.origin] = latest.listed_jobs
-        jobs = self._listed[key.origin]
-        if job := next((job for job in jobs if job.raw.get("idempotency_key") == key.key), None):
-            return {"job_id": job.id, "sume_says": _fate(job)}
-        return {"sume_says": f"not in the latest {len(jobs)} jobs" if jobs else "no job"}
+    def _search(self, origin: str) -> None:
+        found = self._found[origin] = {}
+        keys = [key for key in self._keys if key.origin == origin]
+        wanted = {key.key for key in keys}
+        since = self._now - max(key.age for key in keys) - CLOCK_MARGIN
+        for page in self._account.pages(origin, since):
+            for job in page:
+                sent = as_text(job.raw.get("idempotency_key"))
+                if sent and sent in wanted:
+                    found.setdefault(sent, job)
+            if len(found) == len(wanted):
+                return
 
 
 def _fate(job: JobView) -> str:
@@ -148,7 +143,7 @@ def _fate(job: JobView) -> str:
     return f"failed: {category}, {'refunded' if job.refunded else 'not refunded'}"
 
 
-def _require(journal: str | None) -> None:
+def require_journal(journal: str | None) -> None:
     if path := missing_file(journal):
         raise Failure(f"There is no journal at {path}. See --journal.", 2)
     if open_journal(journal) is open_journal("memory"):

@@ -20,6 +20,7 @@ from .values import (
 
 RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
+ENDINGS = ("completed", "failed", "canceled")
 
 _STATUS_SPELLINGS = {"in_queue": "queued", "in_progress": "processing", "cancelled": "canceled"}
 
@@ -35,13 +36,14 @@ class JobView:
 
     @property
     def artifacts(self) -> list[dict[str, Any]]:
-        return as_objects(as_object(self.raw.get("result") or self.raw).get("artifacts"))
+        result = self.raw.get("result") or self.raw.get("payload") or self.raw
+        return as_objects(as_object(result).get("artifacts"))
 
     @property
     def ended(self) -> bool:
         if self.status in ("queued", "processing"):
             return False
-        return self.terminal or self.status in ("completed", "failed", "canceled")
+        return self.terminal or self.status in ENDINGS
 
     def known_to_have_ended(self) -> "JobView":
         """For a job's record, which has no `terminal` of its own."""
@@ -89,7 +91,15 @@ class JobView:
         """What Sume has kept, or while that is not final, what it has reserved."""
         if self.refunded:
             return Decimal("0.00")
-        cents = as_amount(self.usage.get(f"{'captured' if self.charged else 'reserved'}_usd_cents"))
+        return self._usd_of("captured" if self.charged else "reserved")
+
+    @property
+    def refunded_usd(self) -> Decimal | None:
+        """What Sume gave back for a job that it refunded."""
+        return self._usd_of("refunded") or self._usd_of("reserved")
+
+    def _usd_of(self, step: str) -> Decimal | None:
+        cents = as_amount(self.usage.get(f"{step}_usd_cents"))
         return None if cents is None else Decimal(f"{cents:.12g}").scaleb(-2)
 
     @property
@@ -265,6 +275,15 @@ class Reply:
         if self.code == "job_not_completed":
             return _job(raw, route.job_id, self.details.get("status") or "processing")
         return None
+
+
+def job_in_webhook(event: dict[str, Any]) -> JobView:
+    """Its status is "unknown" unless the event says how a job ended."""
+    job_id = as_id(event.get("job_id"))
+    kind, _, word = (as_text(event.get("event")) or "").partition(".")
+    status = _STATUS_SPELLINGS.get(word, word)
+    is_ending = job_id and kind == "job" and status in ENDINGS
+    return JobView(job_id, status if is_ending else "unknown", event)
 
 
 def _job(
