@@ -1,4 +1,4 @@
-"""A job, as `wait` and `run` give it."""
+"""A job, as `wait`, `run` and `read_webhook` give it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,8 +15,10 @@ class Job:
 
     Attributes:
         id: Sume's id for it, or None for a result that came with no job.
-        status: "completed" from `wait` and `run`. A webhook may also say "failed" or "canceled".
-        raw: Sume's own record, with the prompt and the links. The repr leaves it out.
+        status: "completed" from `wait` and `run`. A webhook may also say "failed" or "canceled",
+            or "unknown" for an event of another kind.
+        raw: Sume's own record, or the webhook's body. The repr leaves it out, for it has the
+            prompt and the links.
         replayed: Whether an earlier request made it, so that this one bought nothing.
         usd: What Sume kept for it, or else what it reserved. None if Sume has not said.
     """

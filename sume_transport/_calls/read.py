@@ -5,11 +5,11 @@ from .._keys.entries import Report
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._sume.replies import JobView, Reply
-from . import replay, uploads
+from . import cost, replay, uploads
 from .call import Call, job_in
 from .conclude import conclude
 from .outcome import Outcome, delivery_of
-from .process import KnownJob
+from .process import KnownJob, Process
 
 
 def read(call: Call) -> Flow[Outcome]:
@@ -51,7 +51,8 @@ def _take_note_of_list(call: Call, jobs: list[JobView]) -> Flow[None]:
     caller = call.process.new_caller()
     reports = []
     for job in jobs:
-        _saw(call, job)
+        saw(call.process, job)
+        cost.count(call.writer, call.trace, job)
         cause = Cause(_event_for(job, has_result=False), caller)
         reports += tell_of_job(call.writer, cause, job.id, only_if_ours=True)
     yield from call.patience.see_through(reports)
@@ -65,14 +66,33 @@ def _take_note(
     call: Call, job_id: str, known: KnownJob, job: JobView | None, *, has_result: bool
 ) -> Flow[None]:
     if job:
-        _saw(call, job)
+        saw(call.process, job)
     if call.watch:  # wait and run report when they end
+        if job and job.status == "completed":
+            yield from _count_for_wait(call, known, job)
         return
     event = _event_for(job, has_result=has_result)
     if event is not known.reported:
+        counted = cost.count(call.writer, call.trace, job)
         yield from _report(call, job_id, known, Cause(event, call.process.new_caller()))
+        if counted:
+            _name_operation(call, known)
     if event is Event.READ and call.target.route.name != "cancel":
         yield from _count_read(call, job_id)
+
+
+def _count_for_wait(call: Call, known: KnownJob, job: JobView) -> Flow[None]:
+    if call.target.route.name == "status" and not job.tells_its_end:
+        return  # wait reads the job next, and that shows what was captured
+    counted = cost.count(call.writer, call.trace, job)
+    if counted and call.trace.recording:  # only a span has to stay open for it
+        yield from call.patience.see_through([(call.writer, counted)])
+        _name_operation(call, known)
+
+
+def _name_operation(call: Call, known: KnownJob) -> None:
+    """So that a span with a cost says whose it is."""
+    call.trace.describe(operation=known.record.operation if known.record else None)
 
 
 def _event_for(job: JobView | None, *, has_result: bool) -> Event:
@@ -83,10 +103,11 @@ def _event_for(job: JobView | None, *, has_result: bool) -> Event:
     return delivery_of(job)
 
 
-def _saw(call: Call, job: JobView) -> None:
+def saw(process: Process, job: JobView) -> None:
+    """A job that has ended frees a place in the line."""
     if not (job.id and job.ended):
         return
-    known, run = call.process.jobs.get(job.id), replay.current_run()
+    known, run = process.jobs.get(job.id), replay.current_run()
     if known and known.pacer:
         known.pacer.job_ended(job.id)
     if run and job.refunded and not run.ended:

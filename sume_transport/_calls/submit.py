@@ -16,7 +16,7 @@ from .._keys.writer import Writer
 from .._log import logger
 from .._sume import synthetic_replies
 from .._sume.replies import JobView, Reply
-from . import replay
+from . import cost, deliveries, replay
 from .call import Call, job_in
 from .claims import Claims
 from .conclude import conclude
@@ -109,7 +109,10 @@ class _Submit:
             yield from call.patience.see_through(self._report(Event.REFUSED))
             return ""
         if reply and (job or (reply.ok and reply.legible)):
+            yield from cost.note_purchase(call, claim, reply, job)
             yield from call.patience.see_through(self._accept(claim, reply, job))
+            if job and job.id and not (job.ended or call.watch) and self._has_webhook(job):
+                yield from deliveries.catch_up(call, job.id)
             return ""
         yield from call.patience.see_through(self._report(self._event_without_job(reply)))
         if reply and reply.status in (401, 403) and not reply.out_of_funds:
@@ -131,6 +134,9 @@ class _Submit:
         return Event.OUT_OF_FUNDS if reply.out_of_funds else Event.REFUSED
 
     # The submit is accepted
+
+    def _has_webhook(self, job: JobView) -> bool:
+        return self._claims.what.names_webhook or job.raw.get("communication_mode") == "webhook"
 
     def _accept(
         self, claim: Claim, reply: Reply, job: JobView | None
@@ -161,7 +167,7 @@ class _Submit:
             return Event.COMPLETED  # a poll loop is likely to go on, and ask for the result
         if job.ended:
             return delivery_of(job)
-        if self._claims.what.names_webhook or job.raw.get("communication_mode") == "webhook":
+        if self._has_webhook(job):
             return Event.HANDED_OFF
         same_job = claim.previous is not None and claim.previous.job_id == job.id
         if same_job and lifecycle.was_awaited(claim.previous_state):

@@ -29,7 +29,7 @@ def serve(port: int, script: str, failures: str, **settings: Any) -> None:
     sandbox = Sandbox(**settings)
     secret = os.environ.get("SUME_WEBHOOK_SECRET", "").strip()
     if secret:
-        sandbox.webhook_secret = secret
+        sandbox.webhook_secret = _words(secret)
     sandbox.play(*map(_fault, _words(script)))
     for category in _words(failures):
         sandbox.fail_next(category)

@@ -5,6 +5,7 @@ SumeError
   JobCanceled                  from wait and run only
   WaitTimeout                  from wait and run only
   JournalError
+  InvalidWebhook               from read_webhook only
   APIError                     also the client library's HTTPStatusError
     InsufficientCredits
     RateLimited
@@ -77,6 +78,10 @@ class JournalError(SumeError):
     """The journal cannot be used. A submit that raises this has bought nothing."""
 
 
+class InvalidWebhook(SumeError):
+    """A webhook delivery that cannot be trusted. Answer it with a 400, and do not act on it."""
+
+
 class APIError(SumeError):
     """Sume answered with an HTTP error. As raised, it is also your client library's own."""
 
@@ -116,7 +121,3 @@ def ticket(title: str, facts: Mapping[str, Any]) -> str:
         lines.append("timeline:")
         lines += [f"  {event['created_at']}  {event['type']}" for event in events]
     return "\n".join(lines)
-
-
-class InvalidWebhook(SumeError):
-    """A webhook delivery that cannot be trusted. Answer it with a 400, and do not act on it."""

@@ -33,14 +33,17 @@ from typing import Any, Literal, NamedTuple
 from ..journals import Record, State
 from .identity import Fingerprint, numbered_key
 
-# "result_due" is stored as "closed" with an owner, since the journal's format has no such word.
-Stage = State | Literal["result_due"]
+# The journal's format has no word for two of them. "result_due" is stored as "closed" with an
+# owner, and "passed_on" as "accepted" with none that lives.
+Stage = State | Literal["result_due", "passed_on"]
+_STORED_AS: dict[Stage, State] = {"result_due": "closed", "passed_on": "accepted"}
 
 SENDING: tuple[Stage, ...] = ("sending",)
 HELD: tuple[Stage, ...] = (
     "accepted",  # by a process that has not been waiting
     "waiting",  # by one that has
-    "handed_off",  # by a webhook, or by whoever was given the job's id
+    "handed_off",  # by a webhook
+    "passed_on",  # by whoever was given the job's id
 )
 OPEN: tuple[Stage, ...] = (
     "unanswered",  # its caller never got a job
@@ -166,14 +169,15 @@ TABLE = (
 
     Row(Event.READ,           ("abandoned",),             _owner_is_dead,  "accepted"),
     Row(Event.WAIT_STARTED,   ("accepted", "handed_off"), _anyone,         "waiting"),
+    Row(Event.WAIT_STARTED,   ("passed_on",),             _anyone,         "waiting"),
     Row(Event.WAIT_STARTED,   ("abandoned", "failed"),    _anyone,         "waiting"),
     Row(Event.WAIT_CUT_SHORT, FOLLOWED,                   _no_other_owner, "abandoned"),
-    Row(Event.FAILED,         FOLLOWED,                   _anyone,         "failed"),
+    Row(Event.FAILED,         (*HELD, "abandoned"),       _anyone,         "failed"),
     Row(Event.COMPLETED,      FOLLOWED,                   _anyone,         "result_due"),
     Row(Event.RESULT_ASKED,   ("result_due",),            _its_owner,      "waiting"),
     Row(Event.ENDED,          (*FOLLOWED, "result_due"),  _anyone,         "closed"),
 
-    Row(Event.OWNER_GONE,     ("handed_off",),            _owner_is_dead,  "handed_off"),
+    Row(Event.OWNER_GONE,     ("passed_on",),             _owner_is_dead,  "passed_on"),
     Row(Event.FORGOTTEN,      ANY,                        _anyone,         "closed"),
 )
 # fmt: on
@@ -196,7 +200,7 @@ def state_of(record: Record, owners: Owners) -> Stage:
     if state == "waiting":
         return "abandoned"
     if state == "accepted":
-        return "handed_off"
+        return "passed_on"
     return state
 
 
@@ -230,7 +234,12 @@ def labels(fingerprint: str) -> tuple[str, str, str]:
 
 def is_pending(state: Stage) -> bool:
     """Whether someone on call would want to see it."""
-    return state not in DONE and state != "handed_off"
+    return state not in DONE and state != "passed_on"
+
+
+def is_followed(state: Stage) -> bool:
+    """Whether the key has a job, and the news of that job's end would settle it."""
+    return state in FOLLOWED
 
 
 def was_awaited(state: Stage | None) -> bool:
@@ -255,7 +264,7 @@ def _moved(
         to = "waiting"  # so the note need only outlast the records that came before it
     fields = {
         **facts,
-        "state": "closed" if to == "result_due" else to,
+        "state": _STORED_AS.get(to, to),
         "owner": owners.me if to in _OWNED else None,
         "label": None if record.operation else _label(record, to, facts),
         "updated": now,

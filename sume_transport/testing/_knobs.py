@@ -23,6 +23,7 @@ class Readings:
     key_scope: Literal["account", "credential", "route"] = "account"
     status_has_job: bool = False  # /status carries data.job
     replay_status: int = 200
+    replay_has_usage: bool = True  # False: a replayed submit gives no price
     refunds: bool = True  # False: a failed or canceled job stays captured
     usage_has_cents: bool = True  # False: a usage_summary has only its *_credits
     list_has_usage: bool = True  # the list's rows carry usage_summary

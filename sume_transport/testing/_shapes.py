@@ -132,7 +132,9 @@ def failure(category: str) -> Json:
 
 
 def submitted(job: Job, view: View, *, replayed: bool) -> Json:
-    common = {"idempotency_hit": replayed, "usage": _USAGE}
+    common: Json = {"idempotency_hit": replayed}
+    if view.knobs.readings.replay_has_usage or not replayed:
+        common["usage"] = _USAGE
     if job.inline:
         return common | _result(job, view)
     url = f"{view.api}/v1/jobs/{job.id}"

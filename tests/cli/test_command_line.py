@@ -78,10 +78,59 @@ def test_check_asks_sume_and_changes_nothing(sandbox, command, three_open_keys):
     before = without_age()
     sandbox.finish()
     rows = json.loads(command("pending", "--json", "--check"))
-    assert [row["sume_says"] for row in rows] == ["not in the latest 2 jobs", *["completed"] * 2]
+    assert [row["sume_says"] for row in rows] == ["no job", *["completed"] * 2]
     assert rows[1]["job_id"] == sandbox.ledger[0].id
     assert without_age() == before
     assert len(sandbox.submits) == 3
+
+
+def test_check_pages_back_to_a_keys_job(sandbox, command, three_open_keys):
+    with sandbox.client() as others:
+        for number in range(250):
+            others.post(VIDEO, json={"later": number})
+    rows = json.loads(command("pending", "--json", "--check"))
+    assert [row["job_id"] for row in rows] == [None, *(job.id for job in sandbox.ledger[:2])]
+    assert sum(request.kind == "list" for request in sandbox.requests) == 3
+
+    sandbox.play(faults.ok(), faults.error("unauthorized"), on="list")
+    assert "2 of 3 could not be checked" in command("pending", "--check", exit_code=1)
+
+
+def test_pending_shows_a_job_that_awaits_a_webhook_and_nothing_that_is_over(
+    sandbox, scripts, command
+):
+    sandbox.job_seconds = math.inf
+    scripts.run("client.post(VIDEO, json=FOX)")  # its id was passed on, to whom we cannot know
+    scripts.run(
+        """
+        client.post(VIDEO, json=FOX)  # meets the first one's record, and writes it again
+        client.post("/v1/files/upload", content=b"photo", headers={"content-type": "image/png"})
+        with sume_transport.replay("catalogue"):
+            client.post(VIDEO, json={"webhook_url": "https://example.com/hook"})
+        with sume_transport.operation("logo"):
+            client.post("/v1/images", json=FOX)
+        """
+    )
+    (row,) = json.loads(command("pending", "--json", "--check"))
+    awaited = sandbox.ledger[2].id
+    assert (row["state"], row["job_id"], row["sume_says"]) == ("handed_off", awaited, "queued")
+    assert "No open key" in command("forget", "0.99", exit_code=1)  # what a note holds
+    assert "Closed" in command("forget", row["key"])
+    assert "No open keys" in command("pending")
+
+
+def test_report_gives_the_submits_request_id_after_its_key_has_closed(sandbox, scripts, command):
+    sandbox.fail_next("validation")
+    sandbox.poll_after = 0
+    failed = scripts.run(
+        """
+        try:
+            sume_transport.run(client, VIDEO, json=FOX)
+        except sume_transport.JobFailed as error:
+            print(error.submit_request_id)
+        """
+    )
+    assert f"submit_request_id: {failed.stdout}" in command("report", sandbox.ledger[0].id)
 
 
 def test_check_says_so_when_sume_cannot_be_asked(sandbox, command, three_open_keys):
@@ -145,7 +194,7 @@ def test_a_wrong_sandbox_option_is_said_in_one_line(command, url):
     assert "Cannot listen" in command("sandbox", "--port", url.rpartition(":")[2], exit_code=2)
 
 
-@pytest.mark.parametrize("name", ["demo", "sandbox", "pending", "forget", "report"])
+@pytest.mark.parametrize("name", ["audit", "demo", "sandbox", "pending", "forget", "report"])
 def test_each_command_has_help(capsys, name):
     with pytest.raises(SystemExit, match="0"):
         main([name, "--help"])

@@ -1,3 +1,0 @@
-"""`read_webhook`."""
-
-read_webhook = read_webhook_async = NotImplemented

@@ -1,0 +1,235 @@
+"""What a delivery does to the key, the trace and the counters."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from functools import partial
+
+import pytest
+from opentelemetry.trace import StatusCode
+
+import sume_transport
+from sume_transport._calls import process
+from sume_transport.journals._memory import MemoryJournal
+from sume_transport.journals._open import open_journal
+from sume_transport.testing import faults, isolated
+
+from ..cost.meter import Meter, costs
+from ..support import AUTH, BOTH, FOX, PATIENCE, VIDEO, http, job_id, readings, states, until
+
+HOOKED = {**FOX, "webhook_url": "https://example.com/hook"}
+PRICE = Decimal("0.99")
+
+
+@pytest.fixture(autouse=True)
+def jobs_end_when_told(sandbox):
+    sandbox.job_seconds = math.inf
+
+
+@pytest.fixture
+def meter():
+    return Meter()
+
+
+@pytest.fixture
+def telemetry(spans, meter):
+    return {"tracer_provider": spans.provider, "meter_provider": meter.provider}
+
+
+@pytest.fixture
+def caller(connect, telemetry):
+    return connect(**telemetry)
+
+
+@pytest.fixture
+def deliver(sandbox, portal, telemetry):
+    def deliver(job, **settings):
+        sandbox.finish(job)
+        read = sume_transport.read_webhook_async if portal else sume_transport.read_webhook
+        options = {"secret": sandbox.webhook_secret, **telemetry, **settings}
+        call = partial(read, *sandbox.webhook(job), **options)
+        return portal.call(call) if portal else call()
+
+    return deliver
+
+
+def named(spans, name):
+    return [span for span in spans.get_finished_spans() if span.name == name]
+
+
+def test_a_completed_job_closes_its_key_and_is_counted(sandbox, caller, deliver, meter, spans):
+    submitted = job_id(caller.submit(json=HOOKED))
+    assert states() == ["handed_off"]
+
+    job = deliver(submitted).raise_for_status()
+
+    assert (job.id, job.usd, job.error) == (submitted, PRICE, None)
+    assert sandbox.ledger[0].artifact_id in job.artifacts[0]["url"]
+    assert "artf_" not in repr(job) + named(spans, "sume.webhook")[0].to_json()
+    assert states() == []
+    assert costs(spans) == [("sume.webhook", 0.99)]
+    assert meter.usd == sandbox.spent_usd == PRICE
+
+
+def test_a_failure_lands_in_the_submits_trace_from_another_process(
+    sandbox, caller, deliver, spans, journal_path
+):
+    sandbox.fail_next("quota")
+    info = caller.submit(json=HOOKED, operation="order-1").extensions["sume"]
+    with isolated(journal_path):
+        job = deliver(info.job_id)
+
+    (submit,), (span,) = named(spans, "sume.submit"), named(spans, "sume.webhook")
+    assert (span.context.trace_id, span.parent.span_id) == submit.context[:2]
+    assert span.status.status_code is StatusCode.ERROR
+    facts = ("error.category", "error.action", "request_id", "operation")
+    shown = [span.attributes[f"sume.{fact}"] for fact in facts]
+    assert shown == ["quota", "top_up", info.request_id, "order-1"]
+    with pytest.raises(sume_transport.JobFailed, match=info.request_id) as raised:
+        job.raise_for_status()
+    assert raised.value.idempotency_key == info.idempotency_key
+    assert (job.error["category"], job.usd, states()) == ("quota", None, [])
+
+
+def test_a_canceled_job_is_no_failure(sandbox, caller, deliver, spans):
+    submitted = job_id(caller.submit(json=HOOKED))
+    sandbox.client().post(f"/v1/jobs/{submitted}/cancel")
+    job = deliver(submitted)
+    assert (job.status, job.error, states()) == ("canceled", None, [])
+    assert named(spans, "sume.webhook")[0].status.status_code is StatusCode.UNSET
+    with pytest.raises(sume_transport.JobCanceled):
+        job.raise_for_status()
+
+
+@readings(failed_key_reruns=BOTH)
+@pytest.mark.parametrize("name", [{}, {"operation": "order-1"}], ids=["unnamed", "named"])
+def test_the_resubmit_of_a_failure_is_one_charge(sandbox, caller, deliver, meter, name):
+    sandbox.fail_next("queue")
+    first = job_id(caller.submit(json=HOOKED, **name))
+    deliver(first)
+    assert states() == ["failed"]
+
+    second = job_id(caller.submit(json=HOOKED, **name))
+    deliver(first)  # late, and about a job that the key has left behind
+    assert states() == ["handed_off"]
+    assert deliver(second).status == "completed"
+    assert (sandbox.charges, meter.usd, states()) == (1, PRICE, [])
+
+
+@pytest.mark.parametrize("failure", [None, "queue", "validation"])
+def test_a_second_delivery_changes_nothing(
+    sandbox, caller, deliver, meter, spans, journal_path, failure
+):
+    if failure:
+        sandbox.fail_next(failure)
+    submitted = job_id(caller.submit(json=HOOKED))
+    first = deliver(submitted)
+    records = set(open_journal(journal_path).records())
+    with isolated(journal_path):
+        assert deliver(submitted) == first
+
+    assert set(open_journal(journal_path).records()) == records
+    again = named(spans, "sume.webhook")[1]
+    assert again.attributes["sume.redelivered"] and again.status.status_code is StatusCode.UNSET
+    assert (meter.total("sume.job.failures"), meter.usd) == (bool(failure), sandbox.spent_usd)
+
+
+def test_a_job_that_timed_out_may_yet_complete(sandbox, caller, deliver, meter):
+    sandbox.fail_next("worker_timeout", recovers_after=60)
+    submitted = job_id(caller.submit(json=HOOKED))
+    assert deliver(submitted).status == "failed"
+    process.current().clock.real_wait(61)
+    assert deliver(submitted).status == "completed"
+    assert (states(), meter.usd) == ([], PRICE)
+
+
+@pytest.mark.parametrize(("failure", "left"), [(None, []), ("queue", ["failed"]), ("quota", [])])
+def test_a_delivery_before_the_submits_reply_loses_nothing(
+    sandbox, skipping, telemetry, meter, spans, journal_path, failure, left
+):
+    def reply_after_the_webhook(request):
+        response = sandbox.transport(http).handle_request(request)
+        sandbox.finish()
+        with isolated(journal_path):
+            webhook = sandbox.webhook(sandbox.ledger[0].id)
+            sume_transport.read_webhook(*webhook, secret=sandbox.webhook_secret, **telemetry)
+        return response
+
+    if failure:
+        sandbox.fail_next(failure, public_reason="no fox today")
+    client = http.Client(transport=http.MockTransport(reply_after_the_webhook), headers=AUTH)
+    response = sume_transport.enable(client, **telemetry).post(
+        f"https://api.sume.com{VIDEO}", json=HOOKED
+    )
+
+    assert (response.status_code, states()) == (202, left)
+    submit = named(spans, "sume.submit")[0].attributes
+    assert submit.get("sume.error.category") == failure
+    assert submit["sume.request_id"] == response.extensions["sume"].request_id
+    assert submit.get("sume.cost.usd", 0) == float(meter.usd) == float(sandbox.spent_usd)
+    assert meter.total("sume.job.failures") == bool(failure)
+    assert "fox" not in str(open_journal(journal_path).records())
+
+
+def test_a_delivery_for_a_submit_that_never_heard_is_counted_on_the_retry(
+    sandbox, caller, deliver, meter
+):
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        caller.submit(json=HOOKED, max_attempts=1)
+    assert deliver(sandbox.ledger[0].id).status == "completed"
+    caller.submit(json=HOOKED)
+    assert (sandbox.charges, meter.usd, states()) == (1, PRICE, [])
+
+
+def test_a_delivery_frees_a_place_in_the_line(sandbox, connect_in_real_time, deliver):
+    sandbox.queue_places, sandbox.queue_retry_after = 1, PATIENCE * 10
+    caller = connect_in_real_time(max_wait=PATIENCE * 11)
+    first = job_id(caller.submit(json=HOOKED))
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(caller.submit, json=HOOKED)
+        until(lambda: sandbox.submits[-1].status == 429)
+        deliver(first)
+        assert second.result(PATIENCE).status_code == 202
+
+
+class Unreliable(MemoryJournal):
+    def __init__(self):
+        super().__init__()
+        self.broken = False
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def look_up(self, *questions):
+        self.answering.wait(PATIENCE)
+        if self.broken:
+            raise sume_transport.JournalError("The journal is away.")
+        return super().look_up(*questions)
+
+
+@pytest.mark.parametrize("portal", [None])
+@pytest.mark.parametrize("trouble", ["fails", "hangs"])
+def test_journal_trouble_costs_neither_the_event_nor_the_count(
+    sandbox, connect_in_real_time, deliver, meter, trouble
+):
+    journal = Unreliable()
+    submitted = job_id(connect_in_real_time(journal=journal).submit(json=HOOKED))
+    journal.broken = trouble == "fails"
+    if trouble == "hangs":
+        journal.answering.clear()
+
+    assert deliver(submitted, journal=journal, max_wait=0).artifacts
+    assert meter.usd == 0
+
+    journal.broken = False
+    journal.answering.set()
+    assert sume_transport.pending(journal) == []
+    assert meter.usd == sandbox.spent_usd == PRICE
+
+
+def test_a_file_that_is_no_journal_does_not_cost_the_event(sandbox, deliver, journal_path, caplog):
+    journal_path.write_text("my notes")
+    sandbox.client().post(VIDEO, json=HOOKED)
+    assert deliver(sandbox.ledger[0].id).status == "completed"
+    until(lambda: "not a sume_transport journal" in caplog.text)
