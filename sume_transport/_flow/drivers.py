@@ -51,6 +51,7 @@ async def drive_async(
 ) -> T:
     result: object
     try:
+        await event_loops.stagger()
         step = next(flow)
         while True:
             try:

@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 
 from .steps import Wakeup
 
+CALLS_A_PASS = 64
+
 
 async def sleep(seconds: float, wakeup: Wakeup | None) -> None:
     """Sleep until the time is up, or until any thread sets the wakeup."""
@@ -32,6 +34,20 @@ async def sleep(seconds: float, wakeup: Wakeup | None) -> None:
             await woken
         finally:
             timer.cancel()
+
+
+async def stagger() -> None:
+    """Let only so many of an asyncio loop's tasks go on in one pass of the loop.
+
+    A loop runs every ready task before it looks for a reply. So if thousands start a call at once,
+    the first would have its answer only once the last had its key.
+    """
+    loop = _asyncio_loop()
+    if loop:
+        turnstile = _turnstiles.get(loop) or _turnstiles.setdefault(loop, _Turnstile())
+        later = turnstile.enter(loop)
+        if later:
+            await later
 
 
 async def in_thread(task: Callable[[], Any]) -> Any:
@@ -70,6 +86,29 @@ class _Mailbox:
             _wake(self._futures.popleft())
 
 
+class _Turnstile:
+    def __init__(self) -> None:
+        self._entered = 0  # in this pass of the loop, and left over from earlier ones
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def enter(self, loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None] | None":
+        if not self._entered:
+            loop.call_soon(self._next_pass, loop)
+        self._entered += 1
+        if self._entered <= CALLS_A_PASS:
+            return None
+        self._waiting.append(loop.create_future())
+        return self._waiting[-1]
+
+    def _next_pass(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._entered = len(self._waiting)
+        if self._waiting:
+            loop.call_soon(self._next_pass, loop)
+        for _ in range(min(CALLS_A_PASS, len(self._waiting))):
+            _wake(self._waiting.popleft())
+
+
+_turnstiles: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turnstile] = WeakKeyDictionary()
 _mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox] = WeakKeyDictionary()
 
 

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from sume_transport import JournalError, enable
+from sume_transport import JournalError, enable, pending
 from sume_transport._calls import patience
-from sume_transport.testing import faults
+from sume_transport.testing import faults, isolated
 
 from ..own_store import OwnStore
 from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
@@ -161,3 +161,17 @@ def test_a_long_wait_for_sume_is_announced_once_with_its_reason(
     sandbox.play(*[faults.error(code, retry_after=hint)] * 2)
     assert job_id(caller.submit())
     assert [f"Reason: {code}." in message for message in caplog.messages] == [True] * lines
+
+
+def test_a_crowd_of_tasks_claims_its_keys_a_few_at_a_time(sandbox):
+    async def main():
+        client = connected(sandbox, "memory", http.AsyncClient)
+        crowd = [asyncio.create_task(client.post(VIDEO, json=n)) for n in range(300)]
+        await asyncio.sleep(0)
+        assert 0 < len(pending(journal="memory")) < 100
+        crowd.pop(200).cancel()
+        await asyncio.gather(*crowd)
+
+    with isolated():
+        asyncio.run(main())
+    assert sandbox.charges == 299
