@@ -1,11 +1,89 @@
-"""`sume-transport run`."""
+"""`sume-transport run`. `_bootstrap` says how it reaches each Python process."""
 
 import argparse
+import logging
+import os
+import shlex
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from .._bootstrap.child import show_log
+from .._bootstrap.launch import environment_for, why_unprotected
+from .._calls.replay import replay
+from .._log import logger
+from .._redaction.text import printable
+from .console import Failure
+from .supervise import exit_as, supervise
+
+_NONE_PROTECTED = (
+    "no Python process under this command started our hook. Only Python programs can be protected,"
+    " and they must inherit the environment and run without -S."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.usage = "%(prog)s [-h] [--replay NAME] -- COMMAND [ARGS ...]"
+    parser.epilog = (
+        "The exit code is the command's own, or 127 if it is not found, 126 if it cannot be run,"
+        " and 2 for wrong usage. Example: sume-transport run --replay catalogue -- python make.py"
+    )
+    parser.add_argument(
+        "--replay",
+        dest="replay_name",
+        metavar="NAME",
+        help="for a program that starts from the top each time: give back, free, every job that"
+        " earlier runs of this name made. Not for a program that skips its own finished takes",
+    )
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program, and its arguments"
+    )
 
 
-def run() -> None:
-    raise NotImplementedError
+def run(words: list[str], replay_name: str | None) -> None:
+    """Run a command with its calls to Sume protected, and no change to its code.
+
+    It covers httpx, requests and urllib, in every Python process that the command starts.
+    """
+    command = words[1:] if words[:1] == ["--"] else words
+    if not command:
+        raise Failure("Name a command, as in: sume-transport run -- python script.py", 2)
+    show_log()
+    with ExitStack() as stack:
+        reports = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sume-run-")))
+        problem = why_unprotected(command, environment_for(reports))
+        if problem:
+            raise Failure(f"Not run, for it would be unprotected: {problem}", 2)
+        if replay_name is not None:
+            _enter_replay(stack, replay_name)
+        code = _start(command, reports)
+        logger.setLevel(logging.INFO)  # for the replay's closing line
+        _warn_of_unprotected(reports, killed=code < 0)
+    exit_as(code)
+
+
+def _enter_replay(stack: ExitStack, name: str) -> None:
+    try:
+        stack.enter_context(replay(name))
+    except RuntimeError as nested:
+        raise Failure(str(nested), 2) from None
+
+
+def _start(command: list[str], reports: Path) -> int:
+    name = shlex.quote(command[0])
+    hint = f". For a script, put python first: -- python {name}" if name.endswith(".py") else ""
+    try:
+        return supervise(command, environment_for(reports))
+    except FileNotFoundError:
+        raise Failure(f"{name}: command not found{hint}", 127) from None
+    except OSError as error:
+        raise Failure(f"{name}: {error.strerror}{hint}", 126) from None
+
+
+def _warn_of_unprotected(reports: Path, *, killed: bool) -> None:
+    problems = {os.fsdecode(report.read_bytes()) for report in reports.glob("unprotected-*")}
+    if not (problems or killed or Path(reports, "protected").exists()):
+        problems = {_NONE_PROTECTED}
+    for problem in sorted(problems):
+        print(f"sume-transport: NOT PROTECTED: {printable(problem, 1000)}", file=sys.stderr)

@@ -1,0 +1,60 @@
+"""The environment that brings the hook, and the ways of starting Python that would miss it."""
+
+import os
+import re
+import shutil
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+VARIABLE = "SUME_TRANSPORT_COMMAND"  # the hook and the .pth file spell it out
+HOOK = str(Path(__file__).with_name("hook"))
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
+# A cluster of flags, and then perhaps an option whose value follows, at once or as the next word.
+_OPTIONS = re.compile(r"-(?P<flags>[^-cmWX]*)(?P<option>[cmWX]?)(?P<value>.*)", re.DOTALL)
+
+
+def environment_for(reports: Path) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [HOOK, os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, VARIABLE: str(reports)}
+
+
+def why_unprotected(command: Sequence[str], environment: Mapping[str, str]) -> str | None:
+    """What would make this command skip the hook, if it is a Python and anything would."""
+    if not (command and _PYTHON.fullmatch(Path(command[0]).name)):
+        return None
+    python, flags = command[0], _flags(command[1:])
+    if "S" in flags:
+        return f"{python} -S skips the start-up hook. Leave out -S."
+    if VARIABLE in environment and _has_pth_file(python):
+        return None
+    for flag in "IE":
+        if flag in flags:
+            return f"{python} -{flag} skips the start-up hook. Leave out -{flag}."
+    if HOOK not in environment.get("PYTHONPATH", "").split(os.pathsep):
+        return f"{python} is given an environment without our PYTHONPATH. Pass os.environ on."
+    return None
+
+
+def _flags(arguments: Sequence[str]) -> str:
+    """The interpreter's own, which end where the script, the module or the code is named."""
+    flags, words = "", iter(arguments)
+    for word in words:
+        options = _OPTIONS.fullmatch(word)
+        if options is None or word in ("-", "--"):
+            break
+        flags += options["flags"]
+        if options["option"] in ("c", "m"):
+            break
+        if options["option"] and not options["value"]:
+            next(words, None)
+    return flags
+
+
+def _has_pth_file(python: str) -> bool:
+    """That can be told only of this Python's own environment."""
+    found = shutil.which(python)
+    is_ours = found is not None and Path(found).absolute().parent == Path(sys.executable).parent
+    return is_ours and Path(sysconfig.get_path("purelib"), "sume_transport.pth").exists()
