@@ -6,12 +6,12 @@ from tempfile import mkdtemp
 
 from sume_transport.testing import Sandbox
 
-from .contenders import REFUSALS, BodyHash, Ours, PlainHttpx, RandomKey, SumeClient
+from .contenders import REFUSALS, BodyHash, Ours, OursWithReplay, PlainHttpx, RandomKey, SumeClient
 from .processes import in_fresh_process, kill_when
 from .report import Row
 from .stories import STORIES
 
-CONTENDERS = (Ours, PlainHttpx, RandomKey, BodyHash, SumeClient)
+CONTENDERS = (Ours, OursWithReplay, PlainHttpx, RandomKey, BodyHash, SumeClient)
 
 
 class Stage:
@@ -44,8 +44,10 @@ def play(story, folder, kind):
 
 
 def outcome_of(program, contender):
+    sume = contender()
     try:
-        statuses = program(contender())
+        with sume.one_run():
+            statuses = program(sume)
     except REFUSALS as error:
         return f"raised {type(error).__name__}"
     return "done" if set(statuses) == {"completed"} else "failed, not raised"
@@ -60,6 +62,10 @@ def row(story, endings):
         return text if as_wanted(charges, outcome) else f"**{text}**"
 
     results = {kind.name: cell(*ending) for kind, ending in endings.items()}
-    holds = as_wanted(*endings[Ours]) if story.promised else None
-    target = f"{story.jobs}, {story.outcome}" if story.promised else ""
+    holds = all(as_wanted(*endings[kind]) for kind in story.promised_by)
+    target = f"{story.jobs}, {story.outcome}"
+    if Ours not in story.promised_by:
+        target += ", in `replay`"
+    elif OursWithReplay not in story.promised_by:
+        target += ", outside `replay`"
     return Row(story.name, {"Jobs wanted": str(story.jobs), **results}, target, holds)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import time
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import httpx
 import sume_client
@@ -17,6 +17,7 @@ from sume_transport.testing import Sandbox
 
 AUTHORIZATION = {"authorization": f"Bearer {Sandbox.API_KEY}"}
 VIDEO = "/v1/video-router/generate"
+IMAGE = "/v1/image-router/generate"
 FOX = {"model": "seedance-2.5", "prompt": "A red fox crosses a frozen lake at dawn"}
 TRIES = 6  # this library's default
 POLL_SECONDS = 0.1
@@ -37,10 +38,12 @@ class PlainHttpx:
     def headers_for(self, body):
         return {}
 
-    def submit(self, body):
-        return data(self.client.post(VIDEO, json=body, headers=self.headers_for(body)))[
-            "request_id"
-        ]
+    def one_run(self):
+        """What goes round the whole program."""
+        return nullcontext()
+
+    def submit(self, body, path=VIDEO):
+        return data(self.client.post(path, json=body, headers=self.headers_for(body)))["request_id"]
 
     async def submit_async(self, body):
         response = await self.async_client.post(VIDEO, json=body, headers=self.headers_for(body))
@@ -57,6 +60,22 @@ class PlainHttpx:
             time.sleep(POLL_SECONDS)
         return status
 
+    def upload(self, photo):
+        description = {"content_type": "image/png", "size_bytes": len(photo)}
+        ticket = data(self.client.post("/v1/files/generate-upload-url", json=description))
+        # Not client.put(), which would send the API key to the store.
+        put = httpx.Request(
+            "PUT", ticket["upload_url"], content=photo, headers=ticket["upload_headers"]
+        )
+        self.client.send(put).raise_for_status()
+        return ticket["public_url"]
+
+    def link_of(self, job_id):
+        return data(self.client.get(f"/v1/jobs/{job_id}/result"))["result"]["artifacts"][0]["url"]
+
+    def download(self, link):
+        return self.client.get(link).raise_for_status().content
+
 
 class Ours(PlainHttpx):
     name = "sume_transport"
@@ -65,6 +84,13 @@ class Ours(PlainHttpx):
         logging.getLogger("sume_transport").setLevel(logging.ERROR)  # each takeover would warn
         client = super().make(kind, transport)
         return sume_transport.enable(client, base_url=self.url, journal=self.journal)
+
+
+class OursWithReplay(Ours):
+    name = "sume_transport, in `replay`"
+
+    def one_run(self):
+        return sume_transport.replay("comparison")
 
 
 class RandomKey(PlainHttpx):
@@ -104,7 +130,7 @@ class SumeClient(PlainHttpx):
         self.sdk._transport = HttpTransport(self.client, retry)
         self.async_sdk._transport = AsyncHttpTransport(self.async_client, retry)
 
-    def submit(self, body):
+    def submit(self, body, path=VIDEO):
         return self.sdk.submit(body["model"], body).request_id
 
     async def submit_async(self, body):

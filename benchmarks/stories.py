@@ -13,7 +13,10 @@ import httpx
 
 from sume_transport.testing import faults
 
-from .contenders import FOX, REFUSALS, TRIES, prompts
+from .contenders import FOX, IMAGE, REFUSALS, TRIES, Ours, OursWithReplay, prompts
+
+PRODUCTS = 8
+KILLED_AT = (4, 10, 14)  # jobs into each of the pipeline's first three runs
 
 # Programs. Each is the same on every contender, and gives the last status of each of its jobs.
 
@@ -56,6 +59,20 @@ def submit_and_linger(sume):
     time.sleep(60)
 
 
+def pipeline(sume):
+    statuses, videos = [], set()
+    for product in range(PRODUCTS):
+        photo = sume.upload(b"photo %d" % product)
+        still = {"model": "gpt-image-2", "prompt": "On a white table", "image_url": photo}
+        image = sume.submit(still, IMAGE)
+        statuses.append(sume.wait(image))
+        video = sume.submit({**FOX, "image_url": sume.link_of(image)})
+        statuses.append(sume.wait(video))
+        videos.add(sume.download(sume.link_of(video)))
+    assert len(videos) == PRODUCTS
+    return statuses
+
+
 # Stories
 
 
@@ -85,6 +102,20 @@ def killed_after_polls(polls, program, rerun, stage):
     sandbox.job_seconds = 0
     sandbox.finish()
     return stage.run(rerun)
+
+
+def killed_three_times(stage):
+    """Each kill comes as the program first polls a job, so all contenders stop at one place."""
+    sandbox = stage.sandbox
+
+    def polls():
+        return sum(seen.kind == "status" for seen in sandbox.requests)
+
+    for jobs in KILLED_AT:
+        sandbox.play(*[faults.ok()] * (jobs - 1), faults.hang(), on="status")
+        stop_at = polls() + jobs
+        stage.kill_when(lambda stop_at=stop_at: polls() >= stop_at, pipeline)
+    return stage.run(pipeline)
 
 
 def run_four_times(stage):
@@ -120,7 +151,7 @@ class Story(NamedTuple):
     play: Callable
     jobs: int = 1  # that the program means to pay for
     outcome: str = "done"  # how the wanted outcome begins
-    promised: bool = True
+    promised_by: tuple = (Ours, OursWithReplay)
 
 
 OUTAGE = [faults.drop_reply(), *[faults.drop_request()] * (TRIES - 1)]
@@ -145,10 +176,16 @@ STORIES = [
     Story(
         "`kill -9` between the submit and the second poll; a rerun",
         partial(killed_after_polls, 1, submit_and_linger, one_job),
-        promised=False,
+        promised_by=(OursWithReplay,),
+    ),
+    Story(
+        "Eight products: upload, image, video, download; `kill -9` three times; reruns",
+        killed_three_times,
+        jobs=2 * PRODUCTS,
+        promised_by=(OursWithReplay,),
     ),
     Story("One prompt four times in a row", meets(program=four_takes), jobs=4),
-    Story("One prompt, in a program run four times", run_four_times, jobs=4),
+    Story("One prompt, in a program run four times", run_four_times, jobs=4, promised_by=(Ours,)),
     Story("A 402, a top-up; a rerun", topped_up),
     Story("A rate limit", meets(faults.error("rate_limited", retry_after=1))),
     Story("A full queue, as 429", meets(faults.error("queue_full", retry_after=1))),

@@ -28,6 +28,27 @@ sume_transport.enable(client, base_url=url, journal=journal)
 client.post("{VIDEO}", json={{"prompt": prompt}})
 """
 
+_PRODUCTS = 8
+_KILLED_AT = (3, 8, 13)  # jobs bought so far
+_PIPELINE = f"""
+import logging, sys, httpx, sume_transport
+url, api_key, journal, prompt, folder = sys.argv[1:]
+client = httpx.Client(base_url=url, headers={{"x-api-key": api_key}}, trust_env=False)
+sume_transport.enable(client, base_url=url, journal=journal)
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+logging.getLogger("sume_transport").setLevel(logging.INFO)
+
+def make(path, link):
+    return sume_transport.run(client, path, json={{"prompt": prompt, "image_url": link}})
+
+with sume_transport.replay("catalogue"):
+    for product in range({_PRODUCTS}):
+        photo = sume_transport.upload(client, b"photo %d" % product, content_type="image/png")
+        image = make("/v1/image-router/generate", photo)
+        video = make("{VIDEO}", image.artifacts[0]["url"])
+        sume_transport.download(client, video, f"{{folder}}/{{product}}.mp4")
+"""
+
 
 def demo() -> None:
     """Show the library at work against a local stand-in. It needs no key and no network."""
@@ -46,6 +67,7 @@ def play(recording: Recording) -> None:
             show.no_funds()
             show.failed_job()
             show.redacted_log()
+            show.pipeline(Path(folder, "videos"))
     print("\nThe trace")
     recording.print_and_send()
     print("\nThe sandbox's ledger")
@@ -82,12 +104,8 @@ class _Show:
     def killed_process(self) -> None:
         with self._scene("kill -9", "A script is killed in mid-submit, and the submit is rerun."):
             self.sandbox.play(faults.hang())
-            command = [sys.executable, "-c", _SCRIPT, *self._script_arguments, self._title]
-            with subprocess.Popen(command) as script:
-                while not self.charged(self._title) and script.poll() is None:
-                    time.sleep(0.01)
-                script.kill()
-            _say(f"Process {script.pid} is dead, and never learned its job's id.")
+            pid = self._kill_at_job(1, self._command(_SCRIPT))
+            _say(f"Process {pid} is dead, and never learned its job's id.")
             info = self._submit().extensions["sume"]
             _say(f"The rerun got {info.job_id} back (replayed={info.replayed}).")
 
@@ -124,10 +142,37 @@ class _Show:
             with _logging("app") as logger:
                 logger.warning("fetching %s with %s", link, Sandbox.API_KEY)
 
+    def pipeline(self, videos: Path) -> None:
+        story = f"For {_PRODUCTS} products: upload a photo, make an image, then a video; download."
+        with self._scene("A pipeline", story, jobs=2 * _PRODUCTS):
+            self.sandbox.job_seconds = self.sandbox.poll_after = 0
+            self.sandbox.balance_usd = None
+            command = self._command(_PIPELINE, str(videos))
+            for bought in _KILLED_AT:
+                self._kill_at_job(bought, command)
+                _say(f"Killed at job {self.charged(self._title)}, and started again from the top.")
+            last_run = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+            if last_run.returncode:
+                raise Failure("The pipeline did not finish.")
+            _say(f"log: {last_run.stdout.splitlines()[-1]}")
+            different = {video.read_bytes() for video in videos.iterdir()}
+            _say(f"{len(different)} different videos were saved.")
+
+    def _command(self, script: str, *arguments: str) -> list[str]:
+        return [sys.executable, "-c", script, *self._script_arguments, self._title, *arguments]
+
+    def _kill_at_job(self, number: int, command: list[str]) -> int:
+        """Run a script until this scene has bought so many jobs. Gives its process id."""
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as script:
+            while self.charged(self._title) < number and script.poll() is None:
+                time.sleep(0.005)
+            script.kill()
+        return script.pid
+
     @contextmanager
-    def _scene(self, title: str, story: str) -> Iterator[None]:
+    def _scene(self, title: str, story: str, jobs: int = 1) -> Iterator[None]:
         self._title = title
-        self.wanted[title] = 1
+        self.wanted[title] = jobs
         print(f"\n{len(self.wanted)}. {title}. {story}")
         with self.tracer.start_as_current_span(title):
             yield

@@ -30,7 +30,9 @@ def test_the_demo_shows_each_story_and_exports_its_trace(sandbox, scripts, journ
 
     for words in ("replayed=True", "top_up", "retry_later", "req_", "[redacted]", "sume.submit"):
         assert words in shown
-    assert "6 jobs wanted, 6 charged." in shown
+    assert "22 jobs wanted, 22 charged." in shown
+    assert shown.count("started again from the top") == 3
+    assert "Replay 'catalogue': " in shown and "8 different videos" in shown
     assert Sandbox.API_KEY not in shown
     assert not journal_path.exists() and sandbox.requests == []  # the user's own were left alone
 
@@ -54,4 +56,4 @@ def test_the_demo_needs_no_sdk(scripts):
 def test_the_demo_fails_if_a_job_is_bought_twice(monkeypatch, capsys):
     monkeypatch.setattr(Batch, "_candidates", lambda *_: [])
     assert main(["demo"]) == 1
-    assert "6 jobs wanted, 7 charged." in capsys.readouterr().out
+    assert "22 jobs wanted, 23 charged." in capsys.readouterr().out
