@@ -3,15 +3,15 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from . import soak as real_soak
+from . import kills as real
 
-KILLS = 12
+KILLS = 18
 
 
-def soak(kills, journal):
+def soak(kills, journal, **options):
     """In a process of its own, since it forks, and this one has threads."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(real_soak.soak, kills, journal).result()
+        return pool.submit(real.soak, kills, journal, **options).result()
 
 
 def test_kills_on_sqlite_buy_no_job_twice(journal_path):
@@ -27,4 +27,4 @@ def test_kills_on_redis_buy_no_job_twice(empty_redis):
 
 
 def test_a_journal_that_dies_with_its_process_is_caught():
-    assert soak(KILLS, "memory").faults
+    assert soak(KILLS, "memory", protections=["enable"]).faults
