@@ -17,12 +17,15 @@ from .._sume.values import as_text
 NOTHING = Decimal("0.00")
 
 _TABLE = "CREATE TABLE jobs (request, id PRIMARY KEY, key, created, status, usd)"
+# Not a join, which SQLite runs in quadratic time here. The list gives the newest job first.
 _REPEATS = """
     SELECT request, id, key, created, status, usd
-    FROM jobs JOIN (
-        SELECT request, min(created) AS first FROM jobs GROUP BY request HAVING count(*) > 1
-    ) USING (request)
-    ORDER BY first, request, created, jobs.rowid DESC
+    FROM (
+        SELECT *, rowid AS place, count(*) OVER same AS times, min(created) OVER same AS first
+        FROM jobs WHERE request IS NOT NULL WINDOW same AS (PARTITION BY request)
+    )
+    WHERE times > 1
+    ORDER BY first, request, created, place DESC
 """
 
 

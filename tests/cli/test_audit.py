@@ -5,6 +5,7 @@ import math
 import sys
 import time
 import tracemalloc
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
@@ -224,3 +225,16 @@ def test_the_jobs_are_not_kept_in_memory():
     finally:
         tracemalloc.stop()
         tally.close()
+
+
+def test_the_work_of_grouping_grows_in_step_with_the_jobs():
+    def steps(jobs):
+        taken = []
+        with closing(Tally()) as tally:
+            for number in range(jobs):
+                tally.add(JobView(f"job_{number}", "completed"), str(number // 2))
+            tally._database.set_progress_handler(lambda: taken.append(None), 100)
+            assert len(list(tally.groups())) == jobs // 2
+        return len(taken)
+
+    assert 0 < steps(2000) < 12 * steps(200)
