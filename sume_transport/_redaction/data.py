@@ -25,6 +25,7 @@ class Masker:
         self._redact_text = redact_text
         # By id. Each entry holds its original too, or a short-lived one could lend its id.
         self._copies: dict[int, tuple[object, object]] = {}
+        self._has_gaps = False  # whether a mask stands for a whole value, such as a cycle
 
     def mask(self, value: Any) -> Any:
         """A masked copy, or the value itself if it holds no secret."""
@@ -80,7 +81,9 @@ class Masker:
         if id(value) not in self._copies:
             self._copies[id(value)] = value, MASK  # what a cycle turns into
             self._copies[id(value)] = value, self._first_copy(value, depth)
-        return self._copies[id(value)][1]
+        copy = self._copies[id(value)][1]
+        self._has_gaps |= copy is MASK
+        return copy
 
     def _first_copy(self, value: Any, depth: int) -> Any:
         fields = self.fields(value)

@@ -53,7 +53,7 @@ class _StoredMasker(Masker):
 
     def with_fields(self, original: Any, fields: Fields) -> object:
         if issubclass(type(original), BaseException):
-            return _copy_exception(original, dict(fields))
+            return _copy_exception(original, dict(fields), self._has_gaps)
         if issubclass(type(original), dict):
             return dict(fields)
         return _fill(object.__new__(type(original)), dict(fields))
@@ -114,12 +114,14 @@ def _fill(blank: Any, attributes: dict[str, Any]) -> Any:
     return blank
 
 
-def _copy_exception(error: BaseException, fields: dict[str, Any]) -> BaseException:
+def _copy_exception(error: BaseException, fields: dict[str, Any], has_gaps: bool) -> BaseException:
     """A copy with the masked fields and the same frames. The original is the application's."""
-    with suppress(TypeError):  # an extension's class may let nobody else make one
-        copy = _exception(type(error), error, fields)
-        if not _may_show_secret(copy):
-            return copy
+    # A class's own `__str__` could trip over a gap, as Django's ValidationError does.
+    if not has_gaps or _text_writer(type(error)).__module__ == "builtins":
+        with suppress(TypeError):  # an extension's class may let nobody else make one
+            copy = _exception(type(error), error, fields)
+            if not _may_show_secret(copy):
+                return copy
     try:
         return _exception(_masking_class(error, type(error)), error, fields)
     except TypeError:  # nor subclass it
@@ -158,12 +160,16 @@ def _masking_class(error: BaseException, base: type) -> type:
     return type(kind.__name__, (base,), namespace)
 
 
+def _text_writer(kind: type) -> type:
+    return next(base for base in kind.__mro__ if "__str__" in vars(base))
+
+
 def _may_show_secret(error: Any) -> bool:
     """Whether its text could come from an object with a secret, such as `self.response.url`."""
     kind = type(error)
     if hasattr(kind, "_masks_its_text"):
         return False
-    writer = next(base for base in kind.__mro__ if "__str__" in vars(base))
+    writer = _text_writer(kind)
     if writer.__module__ != "builtins" and type(vars(writer)["__str__"]) is WrapperDescriptorType:
         text = str(error)  # an extension's class, such as pydantic's, keeps its data out of reach
         return redact_text(text) is not text

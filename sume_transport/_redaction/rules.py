@@ -99,7 +99,7 @@ _RULES = (
     _Rule(("whsec_",), r"whsec_", r"(?<=[a-z]_)[\w.~+/=-]{8,}(?<!\.)"),
     _Rule(("artf_",), r"artf_", r"[\w-]{16,}"),
     _Rule(("asset_",), r"asset_", r"(?!\d{16,31}(?![0-9a-f]))[0-9a-f]{16,}"),  # not a timestamp
-    _Rule(("media.sume",), r"media\.sume\.com(?::\d{1,5})?/", rf"{_IN_TOKEN}+"),
+    _Rule(("media.sume",), r"media\.sume\.com(?::\d{1,5})?/", rf"{_IN_TOKEN}+(?<![.:])"),
     # A URL's password, which is not a port with an address somewhere after it.
     _Rule(
         ("@",),

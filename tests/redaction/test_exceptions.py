@@ -10,6 +10,7 @@ import urllib.error
 import httpx
 import pydantic
 import pytest
+from django.core.exceptions import ValidationError
 
 from sume_transport import redact
 
@@ -118,3 +119,15 @@ def test_an_error_that_takes_its_text_from_another_object(logged):
 def test_an_error_whose_class_can_be_neither_copied_nor_subclassed(logged):
     error, exc_info = logged(pydantic.TypeAdapter(int).validate_python, KEY)
     assert_is_a_masked_likeness(error, exc_info)
+
+
+@pytest.mark.parametrize(("message", "logged"), [("too long",) * 2, (KEY, "sume_live_[redacted]")])
+def test_an_exception_that_refers_to_itself_can_still_be_printed(log, capture, message, logged):
+    error = RuntimeError(KEY)
+    error.__cause__ = ValidationError(message)  # its `error_list` holds itself
+    log.error("failed", exc_info=error)
+
+    cause = capture.records[0].exc_info[1].__cause__
+    assert isinstance(cause, ValidationError)
+    assert str(cause) == str([logged])
+    assert f"django.core.exceptions.ValidationError: {[logged]}" in capture.text

@@ -23,6 +23,8 @@ HEX = "0123456789abcdef"
     [
         (f"key={KEY}, job_42", "key=sume_live_#, job_42"),
         (f"Refreshed mcp_rt_{SECRET}.", "Refreshed mcp_rt_#."),
+        (f"{MEDIA_URL}: gone", "https://media.sume.com/#: gone"),
+        (f"Saved {MEDIA_URL}.", "Saved https://media.sume.com/#."),
         (f"[video]({MEDIA_URL}), job_42", "[video](https://media.sume.com/#), job_42"),
         (f'PUT {SIGNED_URL} "200 OK"', 'PUT https://r2.example/in.png?# "200 OK"'),
         (f"(see {SIGNED_URL}), job_42", "(see https://r2.example/in.png?#), job_42"),
