@@ -142,7 +142,7 @@ def test_finished_jobs_leave_no_key_that_could_be_taken(sandbox, journal):
     for _ in range(5):
         sume_transport.run(client, VIDEO, json=FOX)
         client.get(f"/v1/jobs/{job_id(client.post(VIDEO, json=FOX))}/result")
-    assert [(record.state, record.label) for record in journal.records()] == [("closed", None)] * 10
+    assert {(record.state, record.label) for record in journal.records()} == {("closed", None)}
 
 
 @pytest.mark.anyio

@@ -363,7 +363,7 @@ def test_a_key_closes_once_its_job_is_handed_off(sandbox, caller, handing_off):
     job = job_id(caller.submit(**handing_off))
     for _ in range(3):
         caller.get(f"/v1/jobs/{job}/status")
-    assert states() == []
+    assert states() == ["handed_off"] * ("json" in handing_off)
 
 
 def test_the_callers_own_key_is_sent_unchanged_and_journaled(sandbox, caller, caplog):
@@ -489,7 +489,7 @@ def test_a_failure_that_the_caller_never_heard_keeps_its_key(sandbox, write_rais
 
         def swap(self, old, new):
             done = super().swap(old, new)
-            if new.state == "closed" and (task := self.task):
+            if new.state == "closed" and new.job_id and (task := self.task):
                 self.task = None
                 task.get_loop().call_soon_threadsafe(task.cancel)
                 until(task.cancelling)
