@@ -51,8 +51,11 @@ def download(context: Context, source: object, path: object) -> Transfer[Path]:
         yield Work(draft.create)
         yield from _Download(context, wanted, draft).fetch()
         yield Work(draft.publish)
+    except Exception:
+        yield Work(draft.discard)
+        raise
     finally:
-        draft.discard()  # not as Work, which a cancelled task could not wait for
+        draft.discard()  # a cancelled task cannot wait for Work
     return destination
 
 
