@@ -21,7 +21,7 @@ class Key:
     stage: str = "claimed"  # then "shown", "ended" or "result due", as its client learns more
     since: tuple = (0, 0)  # the time, and how many writes its process had made, at that stage
     let_go: bool = False  # the library knows that its client has gone without the job
-    given: bool = False  # some caller has its job
+    failed: bool = False  # a caller has heard that its job is worth a retry
     awaited: bool = False  # it has been in a process that may have been waiting
     keepers: tuple = ()  # the processes that have looked after it since it was given
 
@@ -63,7 +63,7 @@ class Custody:
         if other:
             self._held[other] = own
         elif own:  # a key that nobody was coming back for has drawn this take from its own
-            own.hidden = own.hidden or key.hidden or (key.exposed and "passed over for a merge")
+            own.hidden = own.hidden or _why_drawn_away(own, key)
         self._held[take] = key
         key.client, key.stage, key.let_go = client, "claimed", False
         key.hidden = key.exposed = None
@@ -89,6 +89,7 @@ class Custody:
         key = self._keys[job.key]
         if key.client is not client:
             return
+        key.failed &= status == "failed"
         if status in ("completed", "failed") or client.take.order.mode == "webhook":
             if key.stage != "ended":
                 self._reach(key, "ended")
@@ -109,7 +110,6 @@ class Custody:
         if not take.inferred:
             return
         self.stops(take)
-        key.given = True
         hands_off = take.style == "hand_off" and not client.collects and key.stage == "shown"
         key.keepers = (client.process,) if hands_off else ()
         if key.client is client:
@@ -135,6 +135,7 @@ class Custody:
 
     def heard_passing_failure(self, client, job):
         key = self._keys[job.key]
+        key.failed = True
         if key.client is client:
             key.let_go = True
             self._learn(client.process, "let go", key)
@@ -212,3 +213,11 @@ class Custody:
             self._unsaved[process].append((kind, subject))
         else:
             self._saved.add((kind, subject))
+
+
+def _why_drawn_away(own, spare):
+    if spare.hidden:
+        return spare.hidden  # the spare key's job is used after all, and this one takes its place
+    if spare.exposed:
+        return "passed over for a merge"
+    return "retry took another take's failure" if own.failed and spare.failed else None

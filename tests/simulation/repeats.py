@@ -38,9 +38,10 @@ class Repeats:
                 return
 
     def named_by_a_conflict(self, call, job):
-        """Its result can now never be had. Only an operation goes without it."""
+        """The result of its key can now never be had. Only an operation goes without it."""
         if job.inline and not call.client.take.order.name:
-            self.excuses.setdefault(job.id, "result with no job")
+            jobs = [bought.job for bought in self._purchases.values() if bought.job.key == job.key]
+            self.excuses.setdefault(jobs[-1].id, "result with no job")
 
     def for_key(self, key):
         """A take may end with either of two jobs that one key has made."""
