@@ -52,7 +52,7 @@ class Program:
         polling = isinstance(error, GaveUp)
         self._oracle.custody.left_without(client, polling, isinstance(error, PollLost))
         if isinstance(error, sume.InsufficientCredits):
-            self._schedule.sandbox.top_up(self._pick(0, 1, 10))
+            self._schedule.sandbox.top_up(self._pick(0, 1, 100))
 
     async def _try(self, client, hasty):
         pick, order, style = self._pick, client.take.order, client.take.style

@@ -18,7 +18,7 @@ class Key:
     client: object = None  # that claimed it last
     hidden: str | None = None  # why its take may not find it again
     exposed: str | None = None  # why it may look open, though its job has been given out
-    stage: str = "claimed"  # then "shown", "ended" or "result due", as its client learns more
+    stage: str = "claimed"  # then "shown", "ended", "result due" and "asked", as its client goes on
     since: tuple = (0, 0)  # the time, and how many writes its process had made, at that stage
     let_go: bool = False  # the library knows that its client has gone without the job
     failed: bool = False  # a caller has heard that its job is worth a retry
@@ -157,6 +157,8 @@ class Custody:
         process, key = client.process, self._keys[client.job.key]
         if status == "completed" and key.client is client:
             self._reach(key, "result due")
+        elif status == "completed":
+            key.awaited = True
         elif status in ("queued", "processing"):
             self._unfinished_polls[process, client.job.id] += 1
             if self._unfinished_polls[process, client.job.id] == 2:
@@ -171,7 +173,9 @@ class Custody:
 
     def _looks_after(self, client):
         if client.collects:
-            self._keys[client.job.key].keepers += (client.process,)
+            key = self._keys[client.job.key]
+            key.keepers += (client.process,)
+            key.awaited |= key.stage == "ended"  # to ask for a result is to wait for it
 
     # Death
 

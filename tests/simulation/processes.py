@@ -114,14 +114,14 @@ class ScheduledWriter(Writer):
 
     def _start(self):
         if self._host.exiting and not self._host.dead:
-            self.commit_now()
+            self._commit_in_turn()
             if self._host.dead:
                 raise Died
         elif not self._due:
             self._due = True
             self._host.schedule.loop.spawn(self._commit_soon())
 
-    def commit_now(self):
+    def _commit_now(self):
         host = self._host
         if host.dead or self._committing:
             return
@@ -130,6 +130,10 @@ class ScheduledWriter(Writer):
             self.commit_gathered()
         self._committing = False
         require(self.problem in (None, AWAY), "crash", self.problem)
+
+    def _commit_in_turn(self):
+        host = self._host
+        self._commit_now()
         if not (host.dead or host.behind or self.problem):
             host.troubled = False
             host.custody.caught_up(host)
@@ -137,7 +141,7 @@ class ScheduledWriter(Writer):
     def overtake(self):
         """Commit between another process's read and its write."""
         if self._due and not self._host.troubled:
-            self.commit_now()
+            self._commit_now()
 
     async def _commit_soon(self):
         host, schedule = self._host, self._host.schedule
@@ -147,7 +151,7 @@ class ScheduledWriter(Writer):
             schedule.tell(host.name, "  journal: stalls")
             await sleep(schedule.pick(3, 40))
         self._due = False
-        self.commit_now()
+        self._commit_in_turn()
         if self.behind and not host.dead:
             await sleep(RETRY_AFTER)
             self._start()

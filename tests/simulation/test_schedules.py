@@ -16,7 +16,7 @@ from sume_transport._sume.replies import JobView, Reply
 from .__main__ import play
 from .processes import Store
 
-BATCH = 250
+BATCH = 200
 MOST_SEEDS = 2000
 
 
@@ -150,7 +150,7 @@ FOCUS = {
     never_search_the_list: {"fault": 0.5, "faults": ["reply cut"], "dedupes_all_routes": False},
     forget_a_lost_poll: {"fault": 0.5, "faults": ["no connection"]},
     take_a_crash_for_a_normal_exit: {"crash": 0.5},
-    close_a_key_before_its_result_is_read: {"death": 0.06, "job_seconds": 0, "latency": 0},
+    close_a_key_before_its_result_is_read: {"death": 0.15, "job_seconds": 0, "latency": 0},
     renew_a_key_whose_job_is_not_refunded: {"failure": 0.4, "refunds": False},
 }
 

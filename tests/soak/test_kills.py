@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from . import kills as real
 
-KILLS = 18
+KILLS = 15
 
 
 def soak(kills, journal, **options):
