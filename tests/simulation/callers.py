@@ -138,7 +138,8 @@ class Service(Program):
     def start(self):
         orders = [self._order(number) for number in range(self._pick(1, 1, 2))]
         for label in self._pick("A", "AB", "ABC", "ABCD"):
-            order, style = self._pick(*orders), self._pick("poll", "wait", "run", "hand_off")
+            order = self._pick(*orders)
+            style = self._schedule.pick_style("poll", "wait", "run", "hand_off")
             take = Take(label, order, "hand_off" if order.mode == "webhook" else style)
             self._oracle.wants(take)
             self._schedule.loop.spawn(self._pursue(take))
@@ -210,7 +211,7 @@ class Pipeline(Program):
         path, mode = self._schedule.pick_path(), pick("async", "async", "sync")
         photos = pick(PHOTOS[:1], PHOTOS[:1] * 2, PHOTOS[:1] * 2, (*PHOTOS, PHOTOS[0]))
         self._products = [Order(path, "image", mode, photo) for photo in photos]
-        self._style = pick("poll", "wait", "run")
+        self._style = self._schedule.pick_style("poll", "wait", "run")
         self._schedule.loop.spawn(self._run_until_done(pick(1, 2)))
 
     async def _run_until_done(self, successes):

@@ -101,13 +101,13 @@ class Take:
 
 class Schedule:
     def __init__(self, seed, likeliest, fixed):
-        """`fixed` overrides entries of the tables above, and its "faults" names the only ones."""
+        """`fixed` overrides any entry of the tables above, or "faults", "style" or "replays"."""
         self.random, self._fixed = Random(seed), fixed
         self.loop = Loop()
         readings, sume = {} if likeliest else self._draw(READINGS), self._draw(SANDBOXES)
         self.sandbox = Sandbox(readings=Readings(**readings), clock=self.loop, **sume)
         self.sandbox.poll_after = max(2, sume["job_seconds"] // 3)
-        self.replays = self.random.random() < 0.2
+        self.replays = fixed.get("replays", self.random.random() < 0.2)
         self.hosts = self.pick(1, 2, 3)
         self.shared_journal = self.replays or self.random.random() < 0.85
         self._chances = self._draw(CHANCES)
@@ -117,6 +117,9 @@ class Schedule:
 
     def pick(self, *choices):
         return self.random.choice(choices)
+
+    def pick_style(self, *choices):
+        return self._fixed.get("style", self.pick(*choices))
 
     def pick_path(self):
         return self.pick(VIDEO, VIDEO, VIDEO, VIDEO, MUSIC, MUSIC, IMAGES)

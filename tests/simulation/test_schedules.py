@@ -15,6 +15,7 @@ from sume_transport._sume.replies import JobView, Reply
 
 from .__main__ import play
 from .processes import Store
+from .schedule import CHANCES
 
 BATCH = 200
 MOST_SEEDS = 2000
@@ -136,7 +137,7 @@ def resend_with_a_new_key(patch):
 
 
 # Where a rule is seldom put to the test, the search is told what kind of trouble to bring.
-CALM = {"fault": 0, "failure": 0, "death": 0, "cancel": 0, "crash": 0, "outage": 0, "stall": 0}
+CALM = {**dict.fromkeys(CHANCES, 0), "replays": False}
 FOCUS = {
     let_a_refusal_close_a_key_of_unknown_outcome: {
         "fault": 0.5,
@@ -148,9 +149,9 @@ FOCUS = {
         "dedupes_all_routes": False,
     },
     never_search_the_list: {"fault": 0.5, "faults": ["reply cut"], "dedupes_all_routes": False},
-    forget_a_lost_poll: {"fault": 0.5, "faults": ["no connection"]},
+    forget_a_lost_poll: {"fault": 0.5, "faults": ["no connection"], "style": "poll"},
     take_a_crash_for_a_normal_exit: {"crash": 0.5},
-    close_a_key_before_its_result_is_read: {"death": 0.15, "job_seconds": 0, "latency": 0},
+    close_a_key_before_its_result_is_read: {"death": 0.06, "job_seconds": 0, "style": "poll"},
     renew_a_key_whose_job_is_not_refunded: {"failure": 0.4, "refunds": False},
 }
 
