@@ -88,7 +88,10 @@ class Telemetry:
         return _others_silenced() if private or self._is_tracing() else nullcontext()
 
     def _is_tracing(self) -> bool:
-        return not isinstance(self._tracers or trace.get_tracer_provider(), _NO_SDK)
+        # With no provider set, the public function searches the environment at each call.
+        if self._tracers is None and getattr(trace, "_TRACER_PROVIDER", "unknown") is None:
+            return False
+        return type(self._tracers or trace.get_tracer_provider()) not in _NO_SDK
 
 
 class Trace:

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .._calls import origins, process
 from .._calls.call import Target
@@ -21,7 +22,8 @@ _CREDENTIAL_NAMES = tuple(name.encode() for name in CREDENTIAL_HEADERS)
 _ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
 
 
-class Seen(NamedTuple):
+@dataclass(slots=True)
+class Seen:
     """A request of any library."""
 
     method: str
@@ -45,19 +47,29 @@ def see(
     return Seen(method, origin, path, _as_bytes(query), raw, redirected)
 
 
+def may_be_ours(guard: Guard, method: str, origin: str, headers: Headers) -> bool:
+    """A first look, which spares other hosts' traffic the cost of `locate`."""
+    if guard.origins.knows(origin) or not is_read(method):
+        return True
+    for _name, value in headers:  # noqa: SIM110 (any() would double the cost)
+        if value.startswith(SUME_KEY_PREFIXES):
+            return True
+    return False
+
+
 def locate(guard: Guard, seen: Seen) -> Place | None:
     """None for traffic that is not ours to touch."""
-    method, origin, path, query, headers, redirected = seen
-    place = guard.origins.locate(method, origin, path, process.current().upload_urls)
+    method, origin = seen.method, seen.origin
+    place = guard.origins.locate(method, origin, seen.path, process.current().upload_urls)
     if place or not origin:
         return place
-    if redirected and guard.origins.root_of(origin) is None:
+    if seen.redirected and guard.origins.root_of(origin) is None:
         return origins.transfer(method, origin) if is_read(method) else None
-    for _name, value in headers:
+    for _name, value in seen.headers:
         if value.startswith(SUME_KEY_PREFIXES):
-            if is_presigned(query):  # issued to another process, or long ago
+            if is_presigned(seen.query):  # issued to another process, or long ago
                 return origins.transfer(method, origin)
-            guard.warn_of_unprotected(origin, path)
+            guard.warn_of_unprotected(origin, seen.path)
     return None
 
 

@@ -1,7 +1,6 @@
 """Bodies: holding, inspecting and hashing them, each within a limit."""
 
 import hashlib
-import math
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -34,7 +33,7 @@ class Held:
 
     __slots__ = ("_chunks", "_deadline", "_size", "whole")
 
-    def __init__(self, deadline: float = math.inf) -> None:
+    def __init__(self, deadline: float | None = None) -> None:
         self._chunks: list[bytes] = []
         self._size = 0
         self._deadline = deadline
@@ -57,7 +56,7 @@ class Held:
         return self
 
     def _add(self, chunk: bytes) -> bool:
-        if time.monotonic() > self._deadline:
+        if self._deadline and time.monotonic() > self._deadline:
             raise Overdue
         self._chunks.append(chunk)
         self._size += len(chunk)

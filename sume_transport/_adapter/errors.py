@@ -16,8 +16,9 @@ _PICKLED_HEADERS = ("content-type", "retry-after", "x-sume-request-id")
 
 @dataclass(frozen=True, slots=True)
 class Errors:
-    """What a library raises for each kind of trouble. All but `status` are made from a message."""
+    """What a library raises for each kind of trouble."""
 
+    base: type[Exception]
     status: type[Exception]
     timeout: type[Exception]
     damaged: type[Exception]

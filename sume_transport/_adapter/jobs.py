@@ -10,7 +10,9 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from .._calls import origins, process
 from .._calls.follow import Follower, as_job, finished_without_job
@@ -36,7 +38,8 @@ _NOT_FOR_POLLS = (
 )
 
 
-class Submitted(NamedTuple):
+@dataclass(frozen=True, slots=True, repr=False)  # a proxy's URL may hold a password
+class Submitted:
     """How a submit was made, so that `wait` can make its polls the same way."""
 
     client: "weakref.ref[Any]"
@@ -45,8 +48,8 @@ class Submitted(NamedTuple):
 
     @classmethod
     def by(cls, client: Any, request: Any, options: Mapping[str, Any]) -> "Submitted":
-        names = {name.lower() for name, value in client.headers.items()
-                 if request.headers.get(name) == value}  # fmt: skip
+        sent = request.headers
+        names = {name.lower() for name, own in client.headers.items() if sent.get(name) == own}
         if client.cookies:
             names.add("cookie")
         return cls(weakref.ref(client), frozenset(names), options)
@@ -85,7 +88,8 @@ class ClientCalls(ABC):
         """The URL that the client would ask for, or "" if it has no base to put before a path."""
 
     @abstractmethod
-    def _is_response(self, job: object) -> bool: ...
+    def _is_response(self, job: object) -> bool:
+        """Whether it is this library's response, and not a job id."""
 
     @abstractmethod
     def _is_passing(self, error: Exception) -> bool:
@@ -201,7 +205,10 @@ class ClientCalls(ABC):
     def _for_a_poll(self) -> dict[str, Any]:
         """All that the submit needed to get through, and nothing that describes its body."""
         options = {name: it for name, it in self._options.items() if name not in _BODY_OPTIONS}
-        return {**options, "headers": _without(options.get("headers"), _NOT_FOR_POLLS)}
+        options["headers"] = _without(options.get("headers"), _NOT_FOR_POLLS)
+        if self._url and not options.get("params"):
+            options["params"] = _params_of(self._url) or None
+        return options
 
     def _for_a_submit(self) -> dict[str, Any]:
         """A resubmit sends the bytes that the first did, for its files and streams are used up."""
@@ -219,8 +226,16 @@ class ClientCalls(ABC):
         request = response.request
         submitted = getattr(response, "extensions", {}).get(SUBMITTED)
         submitted = submitted or Submitted.by(self._client, request, {})
-        inherited = submitted.inherited if submitted.client() is self._client else ()
-        return {**submitted.options, "headers": _without(request.headers, inherited)}
+        same_client = submitted.client() is self._client
+        inherited = submitted.inherited if same_client else ()
+        # The client adds its own parameters again, as they are by then.
+        params = _params_of(request.url)
+        own = dict(self._client.params or {}) if same_client else {}
+        return {
+            **submitted.options,
+            "headers": _without(request.headers, inherited),
+            "params": [(name, value) for name, value in params if name not in own] or None,
+        }
 
 
 def _job_id(job: object) -> str:
@@ -230,6 +245,10 @@ def _job_id(job: object) -> str:
         shown = printable(repr(given), 80)
         raise ValueError(f"job must be a job id or a submit's response, not {shown}")
     return job_id
+
+
+def _params_of(url: object) -> list[tuple[str, str]]:
+    return parse_qsl(urlsplit(str(url)).query, keep_blank_values=True)
 
 
 def _overriding(options: Mapping[str, Any], **settings: object) -> dict[str, Any]:

@@ -5,15 +5,15 @@ adapter's subclass supplies the abstract methods, which only translate.
 """
 
 import contextvars
-import math
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from .._calls import process
 from .._calls.call import Target, Watch
@@ -38,7 +38,8 @@ BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-
 _WITHOUT_BODY: Changes = dict.fromkeys((*BODY_HEADERS, KEY_HEADER))
 
 
-class Incoming(NamedTuple):
+@dataclass(slots=True)
+class Incoming:
     """A response whose body is still to be read."""
 
     response: Any
@@ -54,7 +55,6 @@ class Wire(ABC):
     """One request of Sume's, and the means to send it."""
 
     errors: Errors
-    on_network = False  # its attempts block on a socket, and not in code of the application's
 
     def __init__(
         self,
@@ -72,6 +72,7 @@ class Wire(ABC):
         self._rewind = None if target.route.paid else rewind  # a submit's body is held
         self._extensions = extensions
         self._watch: Watch | None = extensions.get(WATCH)
+        self._is_upload = target.route.name == "upload" or target.path == DIRECT_UPLOAD
         self._upload: Hashing | None = None  # the body of the last attempt, if it is one
 
     # What an adapter supplies
@@ -111,6 +112,10 @@ class Wire(ABC):
     def _never_left(self, error: Exception) -> bool:
         """True only with proof."""
 
+    def _is_on_network(self) -> bool:
+        """Whether an attempt blocks on a socket, and not in code of the application's."""
+        return False
+
     # A whole call
 
     def serve(self, guard: Guard) -> Flow[Outcome]:
@@ -142,21 +147,24 @@ class Wire(ABC):
     # Its steps
 
     def perform(self, step: Step) -> object:
+        if isinstance(step, Send):
+            try:
+                if step.time_limit and self._may_abandon(step):
+                    return _abandoned_after(step.time_limit, partial(self._attempt, step))
+                return self._attempt(step)
+            except Exception as error:
+                return self._lost(error)
         if isinstance(step, HashLink):
             return self._hash(step)
-        if not isinstance(step, Send):
-            chunks = self._request_chunks()
-            return self._body(Held().fill(chunks), chunks)
-        try:
-            reads = step.time_limit and (step.internal_read or is_read(self.target.method))
-            if reads and step.time_limit and self.on_network:
-                return _abandoned_after(step.time_limit, partial(self._attempt, step))
-            return self._attempt(step)
-        except Exception as error:
-            return self._lost(error)
+        chunks = self._request_chunks()
+        return self._body(Held().fill(chunks), chunks)
+
+    def _may_abandon(self, step: Send) -> bool:
+        """Never a submit, which might yet leave after its caller has been told that it is over."""
+        return self._is_on_network() and bool(step.internal_read or is_read(self.target.method))
 
     def _attempt(self, step: Send) -> Result:
-        deadline = time.monotonic() + step.time_limit if step.time_limit else math.inf
+        deadline = time.monotonic() + step.time_limit if step.time_limit else None
         incoming, held = self._send(self._outgoing(step)), None
         try:
             if bodies.is_inspected(step.route, incoming.status, incoming.headers):
@@ -178,10 +186,6 @@ class Wire(ABC):
         if self._rewind:
             self._rewind()
         return self._copy(step, None, {**changes, KEY_HEADER: step.key} if step.key else changes)
-
-    @property
-    def _is_upload(self) -> bool:
-        return self.target.route.name == "upload" or self.target.path == DIRECT_UPLOAD
 
     def _body(self, held: Held, chunks: Any) -> Body:
         headers = {name.lower(): value for name, value in self._request_headers()}
@@ -208,7 +212,7 @@ class Wire(ABC):
         if whole:
             coding = "" if incoming.decoded else incoming.headers.get("content-encoding", "")
             content = bodies.inspectable(raw, coding)
-        if not self._is_finished_with(step, held):
+        if not (whole or self._is_finished_with(step, held)):
             self.unread, rest = incoming, incoming.chunks
         elif content is None and self._watch:
             raw = b""  # the client would go on to decode all of it, for nobody
@@ -234,7 +238,7 @@ class Wire(ABC):
         elif passing := self._passing(error):
             fault = passing
         else:
-            raise error
+            raise self.errors.scrub(error) if isinstance(error, self.errors.base) else error
         sent = not self._never_left(error)
         return Lost(self.errors.scrub(fault), sent)
 

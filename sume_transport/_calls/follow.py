@@ -88,12 +88,14 @@ class Follower:
                 yield from self._tell(Event.ENDED)
                 return as_job(job, self._submitted)
             yield from self._tell(self._event_for(failure))
-        except BaseException:  # a cancellation or Ctrl-C waits for nothing
+        except BaseException as error:  # a cancellation or Ctrl-C waits for nothing
             self._report(Event.WAIT_CUT_SHORT)
+            if isinstance(error, KeyboardInterrupt):
+                self._name_the_job(error)
             raise
         raise failure
 
-    def _name_the_job(self, error: Exception) -> None:
+    def _name_the_job(self, error: BaseException) -> None:
         """Whatever ends the wait, its caller must be able to find the job again."""
         job_id = self.watch.job_id
         said = " ".join([str(error), *getattr(error, "__notes__", ())])

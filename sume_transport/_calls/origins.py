@@ -40,6 +40,10 @@ class Origins:
     def root_of(self, origin: str) -> str | None:
         return origin + self._prefixes[origin] if origin in self._prefixes else None
 
+    def knows(self, origin: str) -> bool:
+        """Whether a read of this origin can be Sume's."""
+        return origin in self._prefixes or origin in (routes.MEDIA_ORIGIN, transferring_to.get())
+
     def locate(
         self, method: str, origin: str, path: str, upload_urls: Container[str] = ()
     ) -> Place | None:

@@ -9,6 +9,9 @@ from .._adapter.errors import Errors, harmless_headers
 from .._adapter.faults import is_connection_fault
 from .._redaction.text import redact
 
+# How h2 says that a connection closed or filled up under a request.
+_HTTP2_RACES = ("in state", "Max outbound streams")
+
 
 def library_of(message: object) -> Any:
     """httpx or httpx2: the library that made this client, request or response."""
@@ -19,6 +22,7 @@ def library_of(message: object) -> Any:
 @cache
 def errors_of(library: Any) -> Errors:
     return Errors(
+        base=library.HTTPError,
         status=library.HTTPStatusError,
         timeout=library.ReadTimeout,
         damaged=library.DecodingError,
@@ -30,8 +34,7 @@ def errors_of(library: Any) -> Errors:
 
 def is_passing(library: Any, error: Exception) -> bool:
     if isinstance(error, library.LocalProtocolError):
-        # A bad request, unless an HTTP/2 connection closed under it.
-        return "ConnectionState.CLOSED" in str(error)
+        return any(words in str(error) for words in _HTTP2_RACES)  # or else a bad request
     if isinstance(error, library.RequestError):
         return not isinstance(error, library.UnsupportedProtocol | library.TooManyRedirects)
     return is_connection_fault(error)

@@ -7,18 +7,15 @@ from types import FrameType
 from typing import Any
 
 from .._adapter import admission
-from .._adapter.admission import Changes, Seen
+from .._adapter.admission import Seen
 from .._adapter.files import spelled_out
-from .._adapter.wire import WATCH
 from .._calls.guard import Guard
 from .._calls.outcome import Outcome
 from .._errors.kinds import SumeError
-from .._flow.steps import Flow, Lost, Received
+from .._flow.steps import Lost, Received
 from .._sume.replies import Reply
 from .errors import errors_of, library_of
-from .wire import HANDLED, Wire, change
-
-__all__ = ["WATCH", "admit", "deliver", "serve"]
+from .wire import HANDLED, Wire, with_changes
 
 REDIRECTED = "sume.redirected"  # a request extension
 
@@ -29,20 +26,21 @@ def admit(guard: Guard, inner: Any, request: Any) -> Wire | Any:
     if HANDLED in extensions:
         return request
     origin, redirected = f"{url.scheme}://{url.netloc.decode('ascii')}", REDIRECTED in extensions
-    seen = Seen(request.method, origin, url.path, url.query, request.headers.raw, redirected)
+    method, headers = request.method, request.headers.raw
+    if not (redirected or admission.may_be_ours(guard, method, origin, headers)):
+        return request
+    seen = Seen(method, origin, url.path, url.query, headers, redirected)
     place = admission.locate(guard, seen)
     if place is None:
         return (
-            _changed(request, admission.changes_elsewhere(guard, seen)) if redirected else request
+            with_changes(request, admission.changes_elsewhere(guard, seen))
+            if redirected
+            else request
         )
     library = library_of(request)
     senders = partial(_senders, request)
     target, changes = admission.describe(guard, seen, place, errors_of(library), senders)
     return Wire(library, inner, request, target, changes)
-
-
-def serve(guard: Guard, wire: Wire) -> Flow[Outcome]:
-    return wire.serve(guard)
 
 
 def deliver(outcome: Outcome, request: Any) -> Any:
@@ -77,14 +75,6 @@ def _senders(request: Any) -> list[object]:
             return admission.senders(client, client.headers, request.headers, request, first)
         frame = frame.f_back
     return [weakref.ref(request)]
-
-
-def _changed(request: Any, changes: Changes) -> Any:
-    copy = object.__new__(type(request))
-    vars(copy).update(vars(request))  # copy.copy() would drop its stream and extensions
-    copy.headers = request.headers.copy()
-    change(copy.headers, changes)
-    return copy
 
 
 def _response_for(reply: Reply, library: Any) -> Any:

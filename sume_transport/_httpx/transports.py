@@ -26,26 +26,28 @@ class Guarded:
     def handle_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "Client")
         admitted = admit(self.guard, inner, request)
-        if not isinstance(admitted, Wire):
+        if type(admitted) is not Wire:
             return inner.handle_request(admitted)
-        return self._noted(admitted, admitted.call(self.guard, deliver))
+        response = admitted.call(self.guard, deliver)
+        return self._noted(response) if admitted.target.route.paid else response
 
     async def handle_async_request(self, request: Any) -> Any:
         inner = self._inner_for(request, "AsyncClient")
         admitted = admit(self.guard, inner, request)
-        if not isinstance(admitted, Wire):
+        if type(admitted) is not Wire:
             return await inner.handle_async_request(admitted)
         try:
             flow = admitted.serve(self.guard)
             outcome = await drive_async(flow, process.current().clock, admitted.perform_async)
-            return self._noted(admitted, deliver(outcome, request))
+            response = deliver(outcome, request)
         except BaseException:
             await admitted.close_async()
             raise
+        return self._noted(response) if admitted.target.route.paid else response
 
-    def _noted(self, wire: Wire, response: Any) -> Any:
-        if wire.target.route.paid and self._for_client:
-            response.extensions[SUBMITTED] = Submitted.by(self._for_client, wire.request, {})
+    def _noted(self, response: Any) -> Any:
+        if self._for_client:
+            response.extensions[SUBMITTED] = Submitted.by(self._for_client, response.request, {})
         return response
 
     def _inner_for(self, request: Any, client_class: str) -> Any:

@@ -1,6 +1,6 @@
 """A `Wire` over an httpx transport, sync or async."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._adapter import wire
@@ -10,7 +10,7 @@ from .._adapter.wire import Incoming, shorter
 from .._calls.call import Target
 from .._flow import event_loops
 from .._flow.steps import HashLink, Result, Send, Step
-from .errors import errors_of, is_passing
+from .errors import errors_of, is_passing, library_of
 from .streams import hashing_type, rest_type, rewinder
 
 HANDLED = "sume.handled"  # a request extension: a transport further in must leave it alone
@@ -30,7 +30,6 @@ class Wire(wire.Wire):
         super().__init__(request, target, changes, rewind, request.extensions)
         self.library = library
         self.errors = errors_of(library)
-        self.on_network = isinstance(inner, library.HTTPTransport)
         self._inner = inner
 
     async def perform_async(self, step: Step) -> object:
@@ -84,18 +83,11 @@ class Wire(wire.Wire):
 
     def _send(self, request: Any) -> Incoming:
         response = self._inner.handle_request(request)
-        stream = self._stream_of(response)
-        return _incoming(response, iter(stream), stream.close)
+        return _incoming(response, iter, response.stream.close)
 
     async def _send_async(self, request: Any) -> Incoming:
         response = await self._inner.handle_async_request(request)
-        stream = self._stream_of(response)
-        return _incoming(response, aiter(stream), stream.aclose)
-
-    def _stream_of(self, response: Any) -> Any:
-        if response.is_stream_consumed:
-            return self.library.ByteStream(response.content)
-        return response.stream
+        return _incoming(response, aiter, response.stream.aclose)
 
     def _request_chunks(self) -> Iterator[bytes]:
         chunks: Iterator[bytes] = iter(self.request.stream)
@@ -111,27 +103,18 @@ class Wire(wire.Wire):
         return False
 
     def _copy(self, step: Send, url: str | None, changes: Changes) -> Any:
-        request, library = self.request, self.library
-        extensions = {**request.extensions, HANDLED: True}
-        if timeout := _timeout(request.extensions.get("timeout"), step):
-            extensions["timeout"] = timeout
-        stream = library.ByteStream(b"") if url else request.stream
-        in_memory = isinstance(stream, library.ByteStream)
-        if self._is_upload and in_memory:
-            self._upload = Hashing(b"".join(stream))
+        copy, library = with_changes(self.request, changes), self.library
+        copy.extensions[HANDLED] = True
+        if step.route.paid or step.time_limit:
+            copy.extensions["timeout"] = _timeout(copy.extensions.get("timeout") or {}, step)
+        if url:
+            copy.method, copy.url, copy.stream = "GET", library.URL(url), library.ByteStream(b"")
+        if isinstance(copy.stream, library.ByteStream):
+            content = copy.read()  # also for a transport that wants .content
+            if self._is_upload:
+                self._upload = Hashing(content)
         elif self._is_upload:
-            self._upload = stream = hashing_type(library)(stream)
-        method = "GET" if url else request.method
-        copy = library.Request(
-            method,
-            url or request.url,
-            headers=request.headers,
-            stream=stream,
-            extensions=extensions,
-        )
-        if in_memory:
-            copy.read()  # for a transport that wants .content
-        change(copy.headers, changes)
+            self._upload = copy.stream = hashing_type(library)(copy.stream)
         return copy
 
     def _bare_get(self, link: str) -> Any:
@@ -151,9 +134,10 @@ class Wire(wire.Wire):
             response.stream = rest_type(self.library)(content, rest, response.stream)
         return response
 
+    def _is_on_network(self) -> bool:
+        return isinstance(self._inner, self.library.HTTPTransport)
+
     def _passing(self, error: Exception) -> Exception | None:
-        if isinstance(error, self.library.HTTPError):
-            self.errors.scrub(error)
         return error if is_passing(self.library, error) else None
 
     def _never_left(self, error: Exception) -> bool:
@@ -166,22 +150,32 @@ class Wire(wire.Wire):
         return known and isinstance(error, (*unsent, library.ProxyError))
 
 
-def change(headers: Any, changes: Changes) -> None:
+def with_changes(request: Any, changes: Changes) -> Any:
+    """A copy on the same stream. copy.copy() would drop the stream and the extensions."""
+    copy = type(request)(
+        request.method,
+        request.url,
+        headers=request.headers,
+        stream=request.stream,
+        extensions=request.extensions,
+    )
     for name, value in changes.items():
         if value is None:
-            headers.pop(name, None)
+            copy.headers.pop(name, None)
         else:
-            headers[name] = value
+            copy.headers[name] = value
+    return copy
 
 
-def _incoming(response: Any, chunks: Any, close: Any) -> Incoming:
-    # httpx searches all its headers at each lookup, and a reply is asked for many.
-    headers = {
-        name.decode("latin-1").lower(): value.decode("latin-1")
-        for name, value in response.headers.raw
-    }
-    protocol = _PROTOCOLS.get(response.extensions.get("http_version"))
+def _incoming(response: Any, iterate: Callable[[Any], Any], close: Any) -> Incoming:
     decoded = response.is_stream_consumed
+    chunks = iterate(
+        library_of(response).ByteStream(response.content) if decoded else response.stream
+    )
+    headers = {}  # httpx would search all of its own at each lookup, and we make many
+    for name, value in response.headers.raw:
+        headers[name.lower().decode("latin-1")] = value.decode("latin-1")
+    protocol = _PROTOCOLS.get(response.extensions.get("http_version"))
     return Incoming(response, response.status_code, headers, protocol, chunks, close, decoded)
 
 
@@ -189,9 +183,9 @@ def _package(transport: object) -> str:
     return type(transport).__module__.partition(".")[0]
 
 
-def _timeout(timeout: dict[str, Any] | None, step: Send) -> dict[str, Any] | None:
+def _timeout(timeout: dict[str, Any], step: Send) -> dict[str, Any]:
     if step.route.paid and timeout == _DEFAULT_TIMEOUT:
         timeout = {**_DEFAULT_TIMEOUT, "read": SUBMIT_READ_TIMEOUT}
-    if timeout and step.time_limit:
+    if step.time_limit:
         return {phase: shorter(own, step.time_limit) for phase, own in timeout.items()}
     return timeout

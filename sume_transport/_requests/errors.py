@@ -52,6 +52,7 @@ def _harmless(fact: Any) -> Any:
 
 
 ERRORS = Errors(
+    base=requests.RequestException,
     status=requests.HTTPError,
     timeout=exceptions.ReadTimeout,
     damaged=exceptions.ContentDecodingError,

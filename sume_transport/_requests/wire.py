@@ -33,7 +33,6 @@ class Wire(FileWire):
     ) -> None:
         """`options` are the arguments of the adapter's `send`."""
         super().__init__(request, request.body, target, changes, extensions)
-        self.on_network = isinstance(adapter, HTTPAdapter)
         self._adapter = _without_retries(adapter)
         self._options = {**options, "stream": True}
 
@@ -72,10 +71,12 @@ class Wire(FileWire):
             response.raw = raw_response(response, file, response.raw)
         return response
 
+    def _is_on_network(self) -> bool:
+        return isinstance(self._adapter, HTTPAdapter)
+
     def _passing(self, error: Exception) -> Exception | None:
         if isinstance(error, requests.RequestException):
             error.request = self.request  # and not our copy, with its key
-            ERRORS.scrub(error)
         return passing(error)
 
     def _never_left(self, error: Exception) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from .routes import ID
 
 _LINKS = ("https://", "http://", "data:")
+_AMOUNT_TYPES = (str, int, float)
 _LONGEST_PROSE = 1000
 
 
@@ -38,7 +39,7 @@ def as_id(value: object) -> str | None:
 def as_amount(*values: object) -> float | None:
     """The first value that is a finite number from zero up, written as a number or as text."""
     for value in values:
-        if isinstance(value, str | int | float) and not isinstance(value, bool):
+        if isinstance(value, _AMOUNT_TYPES) and not isinstance(value, bool):
             try:
                 amount = float(value)
             except (ValueError, OverflowError):

@@ -47,6 +47,7 @@ def _harmless(fact: Any) -> Any:
 
 
 ERRORS = Errors(
+    base=URLError,
     status=HTTPError,
     timeout=TimeoutError,
     damaged=URLError,

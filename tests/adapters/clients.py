@@ -15,6 +15,8 @@ import sume_transport
 
 from ..support import AUTH, FOX, VIDEO, http
 
+PNG = {"content-type": "image/png"}
+
 
 class Answer(NamedTuple):
     status: int
@@ -41,6 +43,11 @@ class Client:
 
     def submit(self, path=VIDEO, json=FOX, **options):
         return self.send("POST", path, json=json, **options)
+
+    def ticket(self, size):
+        """For an upload."""
+        file = {"content_type": "image/png", "size_bytes": size}
+        return self.submit("/v1/files/generate-upload-url", file).data
 
     def send(self, method, path, *, json=None, body=None, headers=(), check=False, **options):
         """`options` are `timeout`, and `settings` for this request alone."""

@@ -1,5 +1,7 @@
 from contextlib import ExitStack
+from http.client import HTTPConnection
 
+import h11
 import pytest
 
 from .clients import CLIENTS
@@ -31,3 +33,23 @@ def make(skipping, make_in_real_time):
 @pytest.fixture
 def client(make, url):
     return make(url)
+
+
+@pytest.fixture
+def raise_once_sent(monkeypatch, library):
+    """Has the next request raise an error from below its library, once Sume has carried it out."""
+
+    def arrange(error):
+        owner, name = HTTPConnection, "getresponse"
+        if "httpx" in library:
+            owner, name = h11.Connection, "receive_data"
+        original = getattr(owner, name)
+
+        def fail(*arguments):
+            monkeypatch.setattr(owner, name, original)
+            original(*arguments)
+            raise error
+
+        monkeypatch.setattr(owner, name, fail)
+
+    return arrange

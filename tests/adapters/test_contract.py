@@ -16,7 +16,6 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 from urllib.request import HTTPCookieProcessor
 
-import h11
 import pytest
 
 import sume_transport
@@ -25,10 +24,9 @@ from sume_transport._attach import install_for_unchanged_script
 from sume_transport.testing import Sandbox, faults
 
 from ..support import FOX, MUSIC, PATIENCE, VIDEO, keys_sent
-from .clients import CLIENTS
+from .clients import CLIENTS, PNG
 from .servers import refusing, serving
 
-PNG = {"content-type": "image/png"}
 GZIP = {"content-encoding": "gzip", "content-type": "application/json"}
 QUEUED = {"data": {"job": {"id": "job_1", "status": "queued"}}}
 
@@ -40,11 +38,6 @@ class ReadOnce:
 
     def __iter__(self):
         return self._chunks
-
-
-def ticket(client, size):
-    file = {"content_type": "image/png", "size_bytes": size}
-    return client.submit("/v1/files/generate-upload-url", file).data
 
 
 def all_that_shows(error):
@@ -166,26 +159,6 @@ def test_a_stream_past_the_limit_is_sent_whole_and_once(sandbox, client, monkeyp
     assert [request.size for request in sandbox.submits] == [12000]
 
 
-@pytest.fixture
-def raise_once_sent(monkeypatch, library):
-    """Has the next request raise an error from below its library, once Sume has carried it out."""
-
-    def arrange(error):
-        owner, name = HTTPConnection, "getresponse"
-        if "httpx" in library:
-            owner, name = h11.Connection, "receive_data"
-        original = getattr(owner, name)
-
-        def fail(*arguments):
-            monkeypatch.setattr(owner, name, original)
-            original(*arguments)
-            raise error
-
-        monkeypatch.setattr(owner, name, fail)
-
-    return arrange
-
-
 @pytest.mark.parametrize(
     "error", [ssl.SSLError("bad record mac"), ConnectionResetError()], ids=repr
 )
@@ -285,7 +258,7 @@ def test_a_key_with_a_newline_is_refused_without_being_shown(sandbox, client):
 
 @pytest.mark.parametrize("fault", [faults.reply(403), faults.drop_request(), None])
 def test_a_transfers_error_shows_no_link(sandbox, url, make, fault):
-    signed = ticket(make(url), 1)["upload_url"]
+    signed = make(url).ticket(1)["upload_url"]
     sandbox.outage(fault)
     with refusing() as nowhere:
         client = make(url, {"proxy": None if fault else nowhere})
@@ -418,7 +391,7 @@ def test_an_upload_is_known_by_its_content(sandbox, client, way, form):
     def program(content):
         headers = {**PNG, "content-length": str(len(content))}
         if way == "ticket":
-            issued = ticket(client, len(content))
+            issued = client.ticket(len(content))
             client.send(
                 "PUT", issued["upload_url"], body=form(content), headers=headers, check=True
             )
@@ -437,7 +410,7 @@ def test_an_upload_is_known_by_its_content(sandbox, client, way, form):
 def test_an_upload_that_we_did_not_see_is_fetched_with_no_credential(sandbox, client):
     def program():
         with sume_transport.replay("catalogue"):
-            issued = ticket(client, 5)
+            issued = client.ticket(5)
             link = urlsplit(issued["upload_url"])
             with closing(HTTPConnection(link.netloc)) as unseen:
                 unseen.request("PUT", f"{link.path}?{link.query}", b"a fox", PNG)
@@ -457,14 +430,14 @@ def test_an_upload_is_resent_from_where_its_file_stood_or_not_at_all(sandbox, cl
     file.seek(2)
     sandbox.play(faults.reply(503), faults.ok(), faults.reply(503), on="upload")
     for body, status in ((file, 200), (ReadOnce(b"fox"), 503)):
-        signed = ticket(client, 3)["upload_url"]
+        signed = client.ticket(3)["upload_url"]
         assert client.send("PUT", signed, body=body, headers=headers).status == status
     assert [request.size for request in sandbox.requests if request.kind == "upload"] == [3] * 3
 
 
 def test_debug_logs_show_no_key_or_link(sandbox, client, caplog):
     caplog.set_level(logging.DEBUG)
-    issued = ticket(client, 5)
+    issued = client.ticket(5)
     sandbox.play(faults.drop_reply(), on="upload")
     client.send("PUT", issued["upload_url"], body=b"a fox", headers=PNG)
     assert client.get(issued["public_url"]).content == b"a fox"
