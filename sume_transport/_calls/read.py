@@ -73,8 +73,9 @@ def _take_note(
         return
     event = _event_for(job, has_result=has_result)
     if event is not known.reported:
+        cause = Cause(event, call.process.new_caller())  # lets the writer run, so do it first
         counted = cost.count(call.writer, call.trace, job)
-        yield from _report(call, job_id, known, Cause(event, call.process.new_caller()))
+        yield from _report(call, job_id, known, cause)
         if counted:
             _name_operation(call, known)
     if event is Event.READ and call.target.route.name != "cancel":

@@ -12,7 +12,7 @@ import sume_transport
 from sume_transport.journals._memory import MemoryJournal
 from sume_transport.testing import Readings, Sandbox, faults, isolated
 
-from ..support import BOTH, FOX, ROOT, VIDEO, http, job_id, readings, skip
+from ..support import API, AUTH, BOTH, FOX, ROOT, VIDEO, http, job_id, readings, skip
 from .meter import Meter, costs
 
 PRICE = Decimal("0.99")
@@ -156,7 +156,7 @@ def test_the_counter_agrees_with_the_ledger_whatever_happens(seed, journal_path,
     unknowns = ("replay_has_usage", "status_has_job", "list_has_usage", "failed_key_reruns")
     chosen = Readings(**{name: chance.choice(BOTH) for name in unknowns})
     sandbox = Sandbox(job_seconds=math.inf, readings=chosen)
-    client = sandbox.client()
+    client = http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH)
     sume_transport.enable(client, meter_provider=meter.provider, max_attempts=2, raise_on="never")
 
     def order(number, lost_replies=0):

@@ -16,7 +16,7 @@ from sume_transport.journals._open import open_journal
 from sume_transport.testing import faults, isolated
 
 from ..cost.meter import Meter, costs
-from ..support import AUTH, BOTH, FOX, PATIENCE, VIDEO, http, job_id, readings, states, until
+from ..support import API, AUTH, BOTH, FOX, PATIENCE, VIDEO, http, job_id, readings, states, until
 
 HOOKED = {**FOX, "webhook_url": "https://example.com/hook"}
 PRICE = Decimal("0.99")
@@ -159,9 +159,7 @@ def test_a_delivery_before_the_submits_reply_loses_nothing(
     if failure:
         sandbox.fail_next(failure, public_reason="no fox today")
     client = http.Client(transport=http.MockTransport(reply_after_the_webhook), headers=AUTH)
-    response = sume_transport.enable(client, **telemetry).post(
-        f"https://api.sume.com{VIDEO}", json=HOOKED
-    )
+    response = sume_transport.enable(client, **telemetry).post(f"{API}{VIDEO}", json=HOOKED)
 
     assert (response.status_code, states()) == (202, left)
     submit = named(spans, "sume.submit")[0].attributes
@@ -170,6 +168,32 @@ def test_a_delivery_before_the_submits_reply_loses_nothing(
     assert submit.get("sume.cost.usd", 0) == float(meter.usd) == float(sandbox.spent_usd)
     assert meter.total("sume.job.failures") == bool(failure)
     assert "fox" not in str(open_journal(journal_path).records())
+
+
+def test_a_submit_that_ends_in_the_middle_of_a_delivery_loses_nothing(sandbox, spans, telemetry):
+    """The delivery has found no record, and has not yet left its note for the submit to find."""
+    sandbox.fail_next("queue")
+    journal, reply = MemoryJournal(), sandbox.client().post(VIDEO, json=HOOKED).json()
+    client = http.Client(transport=http.MockTransport(lambda _: http.Response(202, json=reply)))
+    sume_transport.enable(client, journal=journal, **telemetry)
+    meanwhile = [partial(client.post, f"{API}{VIDEO}", json=HOOKED, headers=AUTH)]
+
+    class Overtaken:
+        owner, living = journal.owner, journal.living
+        look_up, records = journal.look_up, journal.records
+
+        def swap_all(self, swaps):
+            if meanwhile:
+                meanwhile.pop()()
+            return journal.swap_all(swaps)
+
+    sandbox.finish()
+    options = {"secret": sandbox.webhook_secret, "journal": Overtaken(), **telemetry}
+    sume_transport.read_webhook(*sandbox.webhook(sandbox.ledger[0].id), **options)
+
+    assert [key.state for key in sume_transport.pending(journal)] == ["failed"]
+    (submit,), (span,) = named(spans, "sume.submit"), named(spans, "sume.webhook")
+    assert span.parent.span_id == submit.context.span_id
 
 
 def test_a_delivery_for_a_submit_that_never_heard_is_counted_on_the_retry(
