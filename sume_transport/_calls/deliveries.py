@@ -43,10 +43,12 @@ def receive(
     """Act on a delivery that says how a job ended. Journal trouble never reaches the caller."""
     assert job.id
     patience = Patience(max_wait, process.clock)
+    saw(process, job)
+    cause = Cause(delivery_of(job), process.new_caller())
     ending = writer.enqueue(_ending(job))
-    record = yield from _settle(job, process, writer, patience)
+    record = yield from _settle(job.id, cause, writer, patience)
     if not (record and lifecycle.is_followed(record.state)):
-        record = yield from _settle(job, process, writer, patience)  # now that the note is in
+        record = yield from _settle(job.id, cause, writer, patience)  # now that the note is in
     known = process.jobs.ensure(job.id, KnownJob)
     known.record = record = record or known.record
     ids = _ids(process, job)
@@ -78,18 +80,17 @@ def catch_up(call: Call, job_id: str) -> Flow[None]:
     latest = max(lookup.notes.values(), key=lambda note: note.created)
     noted = as_object(parse_json(latest.key.encode()))
     job = JobView(job_id, noted["status"], noted)
+    saw(call.process, job)
+    cause = Cause(delivery_of(job), call.process.new_caller())
     cost.count(call.writer, call.trace, job)
-    yield from _settle(job, call.process, call.writer, call.patience)
+    yield from _settle(job_id, cause, call.writer, call.patience)
     if job.failed:
         call.trace.fail(explain.job_failed(job, _ids(call.process, job)))
 
 
-def _settle(
-    job: JobView, process: Process, writer: Writer, patience: Patience
-) -> Flow[Record | None]:
+def _settle(job_id: str, cause: Cause, writer: Writer, patience: Patience) -> Flow[Record | None]:
     """Gives the job's record, as it was found."""
-    saw(process, job)
-    reports = tell_of_job(writer, Cause(delivery_of(job), process.new_caller()), job.id)
+    reports = tell_of_job(writer, cause, job_id)
     yield from patience.see_through(reports)
     return reports[0][1].record
 

@@ -189,6 +189,7 @@ def test_a_submit_that_ends_in_the_middle_of_a_delivery_loses_nothing(sandbox, s
 
     sandbox.finish()
     options = {"secret": sandbox.webhook_secret, "journal": Overtaken(), **telemetry}
+    sume_transport.pending(options["journal"])  # a writer that is running takes both in one batch
     sume_transport.read_webhook(*sandbox.webhook(sandbox.ledger[0].id), **options)
 
     assert [key.state for key in sume_transport.pending(journal)] == ["failed"]
