@@ -1,4 +1,4 @@
-"""One line makes an httpx client safe for Sume: `client = sume_transport.enable(client)`."""
+"""One line makes an HTTP client safe for Sume: `client = sume_transport.enable(client)`."""
 
 from ._attach import enable, install, uninstall
 from ._calls.outcome import CallInfo

@@ -26,9 +26,13 @@ class OpenKey:
 
 
 def pending(journal: Where = None) -> list[OpenKey]:
-    """The open keys of a journal, oldest first. It changes nothing.
+    """The keys whose work is unfinished, oldest first. It changes nothing.
 
-    `journal` is as for `enable`. Raises `JournalError` if it cannot be read.
+    Args:
+        journal: As for `enable`.
+
+    Raises:
+        JournalError: The journal cannot be read.
     """
     return [_open_key(record, state) for record, state in _pending_records(journal)]
 

@@ -48,6 +48,9 @@ _BY_NEXT_ACTION: dict[str, Action] = {
 def next_step(error: Mapping[str, Any] | None) -> Action:
     """Turn a job's `error` object into one word that says what to do.
 
+    Args:
+        error: As in a job's record, or `Job.error`. An unknown category, or None, gives "support".
+
     >>> next_step({"category": "quota"})
     'top_up'
     """

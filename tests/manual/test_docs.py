@@ -4,31 +4,48 @@ import re
 
 import pytest
 
+import sume_transport
+from sume_transport import journals, testing
 from sume_transport._settings import Options
 
 from ..support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_in(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readme_runs_and_its_named_job_is_bought_once(sandbox, scripts):
+@pytest.fixture
+def readme(sandbox, scripts, tmp_path, monkeypatch):
+    """Runs the README's example on two photos, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    for name in ("cat", "dog"):
+        (tmp_path / "photos" / f"{name}.png").write_text(name)
+    sandbox.poll_after = 0
     one_line, example = python_in("README.md")
-    sandbox.poll_after = 0
-    for _ in range(2):
-        shown = scripts.run_plain(example + one_line).stdout
-        assert sandbox.ledger[1].artifact_id in shown
-    assert sandbox.charges == 2 + 1
+    return lambda: scripts.run_plain(example + one_line).stdout
 
 
-def test_the_readme_reports_a_failed_job(sandbox, scripts):
-    sandbox.poll_after = 0
-    sandbox.fail_next("queue", recovers_after=0)  # the first job, which completes
+def test_the_readmes_rerun_is_free(sandbox, readme, tmp_path):
+    assert readme() == readme() == ""
+    assert sorted(video.name for video in tmp_path.glob("videos/*")) == ["cat.mp4", "dog.mp4"]
+    assert sandbox.charges == 2
+
+
+def test_the_readme_reports_a_failed_job(sandbox, readme):
     sandbox.fail_next("validation")
-    assert "fix_input req_" in scripts.run_plain(python_in("README.md")[1]).stdout
+    assert "cat.png fix_input req_" in readme()
+
+
+@pytest.mark.parametrize("module", [sume_transport, journals, testing], ids=lambda m: m.__name__)
+def test_every_public_name_is_in_the_reference_and_has_a_docstring(module):
+    words = re.findall(r"\w+", (ROOT / "docs/reference.md").read_text())
+    assert [name for name in module.__all__ if name not in words] == []
+    named = [getattr(module, name) for name in module.__all__ if name not in ("State", "Swap")]
+    assert [each for each in named if not each.__doc__ or each.__doc__.endswith(")")] == []
 
 
 def test_the_testing_page_runs(pytester):

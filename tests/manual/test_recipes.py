@@ -100,7 +100,7 @@ def test_the_one_block_that_is_no_file_is_quoted_from_the_batch_example():
     [quoted] = [code for _, code in BLOCKS if not code.lstrip().startswith("# ")]
 
     example = (ROOT / "examples" / "batch.py").read_text(encoding="utf-8")
-    assert textwrap.indent(quoted, " " * 8) in example
+    assert textwrap.indent(quoted, " " * 4) in example
 
 
 # FastAPI
@@ -253,7 +253,7 @@ def test_the_sdk_under_a_name_pays_once_even_if_killed_at_its_first_poll(program
     assert sandbox.charges == 1
 
 
-# Coming from requests
+# A requests script
 
 
 def test_the_old_poll_loop_outlives_lost_replies(skipping, sandbox, capsys):
