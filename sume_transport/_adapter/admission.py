@@ -1,9 +1,12 @@
 """Whether a request is ours to handle, and which of its headers must not leave as they are."""
 
+import re
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from .._calls import origins, process
 from .._calls.call import Target
@@ -14,10 +17,15 @@ from .bodies import readable_codings
 from .errors import Errors
 
 Headers = list[tuple[bytes, bytes]]
+Pairs = Collection[tuple[Any, Any]]  # headers, as text or as bytes
 Changes = dict[str, str | None]  # by a header's name: its new value, or None to leave it out
 
-SUME_KEY_PREFIXES = (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_")
-
+_KEY_PREFIXES: dict[type, Any] = {
+    str: ("sume_live_", "Bearer sume_live_", "bearer sume_live_"),
+    bytes: (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_"),
+}
+# Several times quicker than urlsplit, and every request to every host meets it.
+_URL = re.compile(r"(?P<origin>\w+://[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)")
 _CREDENTIAL_NAMES = tuple(name.encode() for name in CREDENTIAL_HEADERS)
 _ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
 
@@ -34,27 +42,45 @@ class Seen:
     redirected: bool  # it follows a redirect that Sume began
 
 
-def see(
-    method: str, url: str, headers: Iterable[tuple[str | bytes, object]], *, redirected: bool
-) -> Seen:
-    """For a library that keeps these as text. It will refuse a bad URL in its own words."""
-    try:
-        origin, path = origins.split(url)
-    except ValueError:
-        origin, path = "", ""
-    query = url.partition("#")[0].partition("?")[2]
-    raw = [(_as_bytes(name), _as_bytes(value)) for name, value in headers]
-    return Seen(method, origin, path, _as_bytes(query), raw, redirected)
-
-
-def may_be_ours(guard: Guard, method: str, origin: str, headers: Headers) -> bool:
+def may_be_ours(
+    guard: Guard, method: str, origin: str, path: Callable[[], str], headers: Pairs
+) -> bool:
     """A first look, which spares other hosts' traffic the cost of `locate`."""
-    if guard.origins.knows(origin) or not is_read(method):
+    if guard.origins.knows(origin):
         return True
-    for _name, value in headers:  # noqa: SIM110 (any() would double the cost)
-        if value.startswith(SUME_KEY_PREFIXES):
+    for _name, value in headers:
+        prefixes = _KEY_PREFIXES.get(type(value))  # a header may also be given as a number
+        if prefixes and value.startswith(prefixes):
             return True
-    return False
+    return not is_read(method) and origin + path() in process.current().upload_urls
+
+
+def see(guard: Guard, method: str, url: str, headers: Pairs, *, redirected: bool) -> Seen | None:
+    """For a library that keeps these as text. None for a request that is plainly not ours."""
+    parts = _URL.match(url)
+    if parts is None:  # such as data:
+        return None
+    origin = _origin(parts["origin"])
+    if not (
+        redirected or may_be_ours(guard, method, origin, lambda: unquote(parts["path"]), headers)
+    ):
+        return None
+    raw = [(_as_bytes(name), _as_bytes(value)) for name, value in headers]
+    return Seen(method, origin, unquote(parts["path"]), _as_bytes(parts["query"]), raw, redirected)
+
+
+def origin_of(url: str) -> str:
+    parts = _URL.match(url)
+    return _origin(parts["origin"]) if parts else ""
+
+
+@lru_cache(256)
+def _origin(scheme_and_host: str) -> str:
+    """Empty unless it is an HTTP URL's. The library will refuse a bad one in its own words."""
+    try:
+        return origins.split(scheme_and_host)[0]
+    except ValueError:
+        return ""
 
 
 def locate(guard: Guard, seen: Seen) -> Place | None:
@@ -66,16 +92,17 @@ def locate(guard: Guard, seen: Seen) -> Place | None:
     if seen.redirected and guard.origins.root_of(origin) is None:
         return origins.transfer(method, origin) if is_read(method) else None
     for _name, value in seen.headers:
-        if value.startswith(SUME_KEY_PREFIXES):
+        if value.startswith(_KEY_PREFIXES[bytes]):
             if is_presigned(seen.query):  # issued to another process, or long ago
                 return origins.transfer(method, origin)
             guard.warn_of_unprotected(origin, seen.path)
     return None
 
 
-def changes_elsewhere(guard: Guard, seen: Seen) -> Changes:
+def changes_elsewhere(guard: Guard, seen: Seen | None) -> Changes:
     """For a request that is not ours. Libraries let some credentials follow a redirect."""
-    return _ANONYMOUS if seen.redirected and guard.origins.root_of(seen.origin) is None else {}
+    away = seen and seen.redirected and guard.origins.root_of(seen.origin) is None
+    return _ANONYMOUS if away else {}
 
 
 def describe(

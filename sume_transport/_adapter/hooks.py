@@ -7,6 +7,7 @@ up: in the instance's own attributes for `enable`, and in `__getattribute__` for
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._calls.guard import Guard
@@ -37,7 +38,7 @@ class Hooks:
         def look_up(instance: Any, name: str) -> Any:
             found = _look_up(instance, name)
             if name in hooks and name not in _look_up(instance, "__dict__"):
-                return _Installed(hooks[name], instance, name, found)
+                return partial(_installed, hooks[name], instance, found)
             return found
 
         self._kind.__getattribute__ = look_up  # type: ignore[method-assign,assignment]
@@ -75,24 +76,17 @@ class _Enabled:
         self._method = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        instance, guard = self._instance, self._guard()
-        method = self._method or self._of_class()
-        if guard is None:
-            return method(*args, **kwargs)
-        return self._hook(guard, instance, method, *args, **kwargs)
-
-    def _of_class(self) -> Any:
-        kind = type(self._instance)
-        method = getattr(kind, self._name)
-        return method.__get__(self._instance, kind) if hasattr(method, "__get__") else method
-
-    def _guard(self) -> Guard | None:
-        return own_guard(self._instance)
+        instance, method = self._instance, self._method
+        if method is None:
+            method = getattr(type(instance), self._name)
+            if hasattr(method, "__get__"):  # which a mock has not
+                method = method.__get__(instance, type(instance))
+        return self._hook(own_guard(instance), instance, method, *args, **kwargs)
 
 
-class _Installed(_Enabled):
-    __slots__ = ()
-
-    def _guard(self) -> Guard | None:
-        # A program may keep this, and call it after `enable` or `uninstall`.
-        return None if own_guard(self._instance) else installed.guard
+def _installed(hook: Hook, instance: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # A program may keep this, and call it after `enable` or `uninstall`.
+    guard = installed.guard
+    if guard is None or own_guard(instance):
+        return method(*args, **kwargs)
+    return hook(guard, instance, method, *args, **kwargs)

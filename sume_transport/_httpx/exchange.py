@@ -27,7 +27,7 @@ def admit(guard: Guard, inner: Any, request: Any) -> Wire | Any:
         return request
     origin, redirected = f"{url.scheme}://{url.netloc.decode('ascii')}", REDIRECTED in extensions
     method, headers = request.method, request.headers.raw
-    if not (redirected or admission.may_be_ours(guard, method, origin, headers)):
+    if not (redirected or admission.may_be_ours(guard, method, origin, lambda: url.path, headers)):
         return request
     seen = Seen(method, origin, url.path, url.query, headers, redirected)
     place = admission.locate(guard, seen)

@@ -64,20 +64,24 @@ def _request(
 
 
 def _send(guard: Guard, _session: Any, send: Method, request: Any, **options: Any) -> Any:
-    prepared = isinstance(request, requests.PreparedRequest)
-    place = admission.locate(guard, _see(request)) if prepared else None
-    if place is None:
+    seen = _see(guard, request) if isinstance(request, requests.PreparedRequest) else None
+    place = seen and admission.locate(guard, seen)
+    if not (seen and (place or seen.redirected)):
         return send(request, **options)
     token = _first_request.set(_first_request.get() or request)
     try:
-        with guard.telemetry.alone(private=place.route.transfer):
+        with guard.telemetry.alone(private=not place or place.route.transfer):
             return send(request, **options)
     finally:
         _first_request.reset(token)
 
 
 def _get_adapter(guard: Guard, session: Any, get_adapter: Method, url: str) -> Any:
-    return _Guarded(get_adapter(url), guard, session)
+    adapter = get_adapter(url)
+    # By the URL as well, since a subclass may reach `send` by way of super().
+    if _first_request.get() or guard.origins.knows(admission.origin_of(url)):
+        return _Guarded(adapter, guard, session)
+    return adapter
 
 
 HOOKS = Hooks(requests.Session, {"request": _request, "send": _send, "get_adapter": _get_adapter})
@@ -93,9 +97,9 @@ class _Guarded(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
 
     def send(self, request: Any, *args: Any, **options: Any) -> Any:
         adapter, guard, session = self.__wrapped__, self._self_guard, self._self_session
-        seen = _see(request)
-        place = admission.locate(guard, seen)
-        if place is None:
+        seen = _see(guard, request)
+        place = seen and admission.locate(guard, seen)
+        if not (seen and place):
             changes = admission.changes_elsewhere(guard, seen)
             outgoing = with_changes(request, changes) if changes else request
             return adapter.send(outgoing, *args, **options)
@@ -116,11 +120,11 @@ class _Guarded(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
         return response
 
 
-def _see(request: Any) -> Seen:
-    redirected = _REDIRECTED in request.hooks
-    return admission.see(
-        request.method, request.url, request.headers.items(), redirected=redirected
-    )
+def _see(guard: Guard, request: Any) -> Seen | None:
+    headers, redirected = request.headers, _REDIRECTED in request.hooks
+    # lower_items() is the quick way, but a program may have put a plain dict there.
+    pairs = list(getattr(headers, "lower_items", headers.items)())
+    return admission.see(guard, request.method, request.url, pairs, redirected=redirected)
 
 
 def _deliver(outcome: Outcome, request: Any) -> Any:

@@ -35,9 +35,10 @@ def _open(
     guard: Guard, _opener: Any, open_: Method, fullurl: Any, *args: Any, **kwargs: Any
 ) -> Any:
     request = Request(fullurl) if isinstance(fullurl, str) else fullurl
-    place = None if hasattr(request, HANDLED) else admission.locate(guard, _see(request))
-    if place is None:
-        return open_(fullurl, *args, **kwargs)
+    seen = _see(guard, request)
+    place = seen and admission.locate(guard, seen)
+    if not place:
+        return open_(request, *args, **kwargs)
     token = _first_request.set(_first_request.get() or request)
     try:
         with guard.telemetry.alone(private=place.route.transfer):
@@ -54,11 +55,9 @@ def _open(
 
 
 def _open_once(guard: Guard, opener: Any, open_once: Method, request: Any, data: Any = None) -> Any:
-    if hasattr(request, HANDLED):
-        return open_once(request, data)
-    seen = _see(request)
-    place = admission.locate(guard, seen)
-    if place is None:
+    seen = _see(guard, request)
+    place = seen and admission.locate(guard, seen)
+    if not (seen and place):
         changes = admission.changes_elsewhere(guard, seen)
         return open_once(with_changes(request, changes) if changes else request, data)
     own, sent = _lowered(opener.addheaders), _lowered(headers_of(request).items())
@@ -71,11 +70,13 @@ def _open_once(guard: Guard, opener: Any, open_once: Method, request: Any, data:
 HOOKS = Hooks(OpenerDirector, {"open": _open, "_open": _open_once})
 
 
-def _see(request: Any) -> Seen:
+def _see(guard: Guard, request: Any) -> Seen | None:
+    if hasattr(request, HANDLED):
+        return None
     # urllib calls a request unverifiable when it follows a redirect.
     redirected = request.unverifiable and _first_request.get() is not None
-    headers = headers_of(request).items()
-    return admission.see(request.get_method(), request.full_url, headers, redirected=redirected)
+    method, headers = request.get_method(), headers_of(request).items()
+    return admission.see(guard, method, request.full_url, headers, redirected=redirected)
 
 
 def _deliver(outcome: Outcome, request: Any) -> Any:

@@ -111,6 +111,12 @@ def test_a_refused_connection_is_proof_that_nothing_was_sent(make):
             client.submit(MUSIC)
 
 
+def test_so_is_a_handshake_that_fails(sandbox, url, make):
+    client = make(url.replace("http", "https"), max_attempts=1)
+    with pytest.raises(client.network_errors, match="Sume made no job"):
+        client.submit(MUSIC, timeout=0.5)
+
+
 def test_a_proxy_that_refuses_the_tunnel_is_asked_again(make):
     def refuse(request):
         asked.append(request.command)

@@ -130,6 +130,25 @@ def test_a_method_that_the_program_has_replaced_is_kept(sandbox, url):
     assert sandbox.charges == 1
 
 
+def test_a_subclass_that_sends_by_super_is_protected(sandbox, url):
+    class Direct(requests.Session):
+        def submit(self):
+            return super().send(requests.Request("POST", url + VIDEO, headers=AUTH).prepare())
+
+    sandbox.play(faults.drop_reply())
+    assert sume_transport.enable(Direct(), base_url=url).submit().status_code == 200
+    assert sandbox.charges == 1
+
+
+def test_a_redirect_followed_by_hand_carries_no_key(sandbox, url, session):
+    heard = []
+    with serving(lambda request: (heard.append(request.headers), request.reply(200))) as other:
+        sandbox.play(faults.reply(307, "", {"location": other}))
+        headers = {"x-api-key": "secret"}
+        session.send(session.post(url + VIDEO, headers=headers, allow_redirects=False).next)
+    assert "x-api-key" not in heard[0]
+
+
 def test_wait_polls_by_the_proxy_that_the_submit_was_given(sandbox, url):
     with refusing() as behind_it, requests.Session() as session:
         sume_transport.enable(session, base_url=behind_it)
