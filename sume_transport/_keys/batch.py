@@ -7,15 +7,29 @@ a race with another process is simply run again.
 import itertools
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..journals import Record
-from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans
+from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans, changed
 from . import lifecycle
 from .entries import Claim, Entry, Listing, Lookup, Note, Report, Waiting
 from .lifecycle import Cause, Event, Owners
 
 _CLAIMED_FIELDS = ("fingerprint", "machine", "created", "expires", "trace")
+
+# A note is a closed record, so that any store can hold it and no claim can take it.
+_NOTE = Record(
+    id="",
+    key="",
+    state="closed",
+    fingerprint="",
+    origin="",
+    route="",
+    machine="",
+    created=0,
+    updated=0,
+    expires=0,
+)
 
 
 @dataclass(slots=True)
@@ -158,7 +172,7 @@ class Batch:
         number = self._author.numbers[request] + self._numbers_tried[request]
         self._numbers_tried[request] += 1
         claim.races_lost = 0
-        return replace(claim.draft, id=f"{request}-{number}", key=str(number))
+        return changed(claim.draft, id=f"{request}-{number}", key=str(number))
 
     def _candidates(self, claim: Claim) -> Iterable[Record]:
         """The keys that a claim might take, best first."""
@@ -251,7 +265,7 @@ class Batch:
 
     def _put(self, record: Record, caller: str) -> Record:
         author = self._author
-        record = replace(record, revision=f"{caller}{next(author.revisions):04x}")
+        record = changed(record, revision=f"{caller}{next(author.revisions):04x}")
         self._changed[record.id] = record
         if record.job_id:
             self._given_jobs.setdefault(record.job_id, []).append(record.id)
@@ -278,19 +292,7 @@ def _record_id(report: Report) -> str | None:
 
 
 def _as_record(note_id: str, value: str, now: float, lifetime: float) -> Record:
-    """A note is a closed record, so that any store can hold it and no claim can take it."""
-    return Record(
-        id=note_id,
-        key=value,
-        state="closed",
-        fingerprint="",
-        origin="",
-        route="",
-        machine="",
-        created=now,
-        updated=now,
-        expires=now + lifetime,
-    )
+    return changed(_NOTE, id=note_id, key=value, created=now, updated=now, expires=now + lifetime)
 
 
 def _waiting_note(owner: str) -> str:

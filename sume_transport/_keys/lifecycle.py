@@ -26,11 +26,12 @@ late, or twice.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from ..journals import Record, State
+from ..journals._protocol import changed
 from .identity import Fingerprint, numbered_key
 
 # The journal's format has no word for two of them. "result_due" is stored as "closed" with an
@@ -270,7 +271,7 @@ def _moved(
         "updated": now,
     }
     fields.setdefault("expires", now + (record.expires - record.updated))
-    return replace(record, **fields)
+    return changed(record, **fields)
 
 
 def _label(record: Record, state: Stage, facts: Mapping[str, Any]) -> str | None:

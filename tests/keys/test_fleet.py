@@ -138,7 +138,8 @@ def test_an_open_key_survives_a_redis_restart(sandbox, tmp_path):
     assert sandbox.charges == 1
 
 
-def test_records_leave_redis_after_the_recovery_window(sandbox, empty_redis):
+def test_records_leave_redis_after_the_recovery_window(sandbox, empty_redis, monkeypatch):
+    monkeypatch.setattr("sume_transport._calls.cost.LIFETIME", 0.5)
     connected(sandbox, empty_redis.url, recovery_window=0.5).post(VIDEO, json=FOX)
     journal = open_journal(empty_redis.url)
     until(lambda: journal.swap_all([]) == journal.records() == [])  # any write purges
