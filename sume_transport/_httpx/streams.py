@@ -11,15 +11,25 @@ from .errors import errors_of
 SOURCE = "_stream"  # of an iterator's stream; httpx has no public name for it
 
 
-def rewinder(library: Any, stream: Any) -> bodies.Rewind | None:
+def rewinder(library: Any, request: Any) -> bodies.Rewind | None:
     """How to make a request's stream yield the same bytes again, or None if it cannot."""
+    stream = request.stream
     if isinstance(stream, library.ByteStream):
         return bodies.nothing_to_rewind
     if fields := getattr(stream, "fields", None):  # multipart, which rewinds its own files
         files = (getattr(field, "file", b"") for field in fields)
         again = all(isinstance(file, str | bytes) or bodies.is_seekable(file) for file in files)
         return bodies.nothing_to_rewind if again else None
-    return bodies.rewinder(getattr(stream, SOURCE, stream))
+    source = getattr(stream, SOURCE, None)
+    rewind_source = None if source is None else bodies.rewinder(source)
+    if rewind_source is None:
+        return None
+
+    def rewind() -> None:
+        rewind_source()
+        request.stream = type(stream)(source)  # the old one knows that it has been read
+
+    return rewind
 
 
 @cache

@@ -26,7 +26,7 @@ class Wire(wire.Wire):
     def __init__(
         self, library: Any, inner: Any, request: Any, target: Target, changes: Changes
     ) -> None:
-        rewind = rewinder(library, request.stream)
+        rewind = rewinder(library, request)
         super().__init__(request, target, changes, rewind, request.extensions)
         self.library = library
         self.errors = errors_of(library)

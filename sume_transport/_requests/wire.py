@@ -40,7 +40,7 @@ class Wire(FileWire):
         again = super()._replace_body(content, rest)
         body = self.request.body
         if again and isinstance(body, Iterator) and not hasattr(body, "tell"):
-            self.request.body = content  # for a redirect or an auth hook; requests rewinds a file
+            _set_body(self.request, content)  # for a redirect or a hook; requests rewinds a file
         return again
 
     def _copy(self, step: Send, url: str | None, changes: Changes) -> Any:
@@ -48,7 +48,7 @@ class Wire(FileWire):
         if url:
             copy.method, copy.url, copy.body = "GET", url, None
         else:
-            copy.body = self._content_to_send()
+            _set_body(copy, self._content_to_send())
         return copy, _timeout(self._options.get("timeout"), step.time_limit)
 
     def _bare_get(self, link: str) -> Any:
@@ -103,6 +103,13 @@ def raw_response(response: Any, file: Any, earlier: Any = None) -> urllib3.HTTPR
         enforce_content_length=False,
         original_response=getattr(earlier, "_original_response", None),  # has the cookies
     )
+
+
+def _set_body(request: Any, body: Any) -> None:
+    request.body = body
+    # Older versions of requests cannot send bytes in chunks.
+    if isinstance(body, bytes) and request.headers.pop("transfer-encoding", None):
+        request.headers["Content-Length"] = str(len(body))
 
 
 def _without_retries(adapter: Any) -> Any:
