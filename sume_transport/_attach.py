@@ -2,20 +2,22 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import wrapt
 
 from ._adapter import installed
-from ._adapter.hooks import Hooks
 from ._calls.guard import Guard
 from ._httpx import attach as httpx_adapter
 from ._redaction.logs import start_redacting, stop_redacting
 from ._settings import Options, Settings
 
+if TYPE_CHECKING:
+    from ._adapter.hooks import Hooks
+
 C = TypeVar("C")
 
-_hooked: set[Hooks] = set()
+_hooked: set["Hooks"] = set()
 _for_unchanged_script: Guard | None = None  # what the script's own `uninstall` goes back to
 
 
@@ -105,7 +107,7 @@ def _install_in_urllib(_module: Any) -> None:
     _hook(HOOKS)
 
 
-def _hook(hooks: Hooks) -> None:
+def _hook(hooks: "Hooks") -> None:
     with installed.lock:
         if installed.guard:
             hooks.install()

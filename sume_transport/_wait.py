@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from ._adapter.jobs import ClientCalls
 from ._attach import is_session
 from ._flow.drivers import drive, drive_async
 from ._httpx.errors import library_of
-from ._httpx.jobs import HttpxCalls
 from ._job import Job
+
+if TYPE_CHECKING:
+    from ._adapter.jobs import ClientCalls
 
 Timeout = float | timedelta | None
 OnStatus = Callable[[str], object] | None
@@ -75,9 +76,11 @@ async def run_async(
     )
 
 
-def _calls_of(client: Any, name: str, timeout: Timeout, on_status: OnStatus) -> ClientCalls:
+def _calls_of(client: Any, name: str, timeout: Timeout, on_status: OnStatus) -> "ClientCalls":
     plain, library = name.removesuffix("_async"), library_of(client)
     if library and isinstance(client, library.Client if name == plain else library.AsyncClient):
+        from ._httpx.jobs import HttpxCalls
+
         return HttpxCalls(client, name, timeout, on_status)
     if name == plain and is_session(client):
         from ._requests.jobs import SessionCalls

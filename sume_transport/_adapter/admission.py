@@ -20,17 +20,14 @@ Headers = list[tuple[bytes, bytes]]
 Pairs = Collection[tuple[Any, Any]]  # headers, as text or as bytes
 Changes = dict[str, str | None]  # by a header's name: its new value, or None to leave it out
 
-_KEY_PREFIXES: dict[type, Any] = {
-    str: ("sume_live_", "Bearer sume_live_", "bearer sume_live_"),
-    bytes: (b"sume_live_", b"Bearer sume_live_", b"bearer sume_live_"),
-}
+_KEY_PREFIXES_AS_TEXT = ("sume_live_", "Bearer sume_live_", "bearer sume_live_")
+_KEY_PREFIXES = tuple(prefix.encode() for prefix in _KEY_PREFIXES_AS_TEXT)
 # Several times quicker than urlsplit, and every request to every host meets it.
 _URL = re.compile(r"(?P<origin>\w+://[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)")
-_CREDENTIAL_NAMES = tuple(name.encode() for name in CREDENTIAL_HEADERS)
 _ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Seen:
     """A request of any library."""
 
@@ -49,8 +46,10 @@ def may_be_ours(
     if guard.origins.knows(origin):
         return True
     for _name, value in headers:
-        prefixes = _KEY_PREFIXES.get(type(value))  # a header may also be given as a number
-        if prefixes and value.startswith(prefixes):
+        if isinstance(value, bytes):
+            if value.startswith(_KEY_PREFIXES):
+                return True
+        elif str(value).startswith(_KEY_PREFIXES_AS_TEXT):
             return True
     return not is_read(method) and origin + path() in process.current().upload_urls
 
@@ -92,7 +91,7 @@ def locate(guard: Guard, seen: Seen) -> Place | None:
     if seen.redirected and guard.origins.root_of(origin) is None:
         return origins.transfer(method, origin) if is_read(method) else None
     for _name, value in seen.headers:
-        if value.startswith(_KEY_PREFIXES[bytes]):
+        if value.startswith(_KEY_PREFIXES):
             if is_presigned(seen.query):  # issued to another process, or long ago
                 return origins.transfer(method, origin)
             guard.warn_of_unprotected(origin, seen.path)
@@ -117,27 +116,33 @@ def describe(
         # A client sends its own headers to every host.
         return Target(seen.method, *place, "", upload_url=seen.origin + seen.path), _ANONYMOUS
 
-    credential, named = "", {}
-    for name, value in seen.headers:
-        name = name.lower()
-        named[name] = value
-        if name in _CREDENTIAL_NAMES:
-            digest = credential_digest(value)
-            if digest is None:
-                raise errors.bad_credential(name.decode())
-            credential += digest
+    credentials, callers_key, user_agent, changes = _read_headers(tuple(seen.headers))
+    credential = ""
+    for name, value in credentials:
+        digest = credential_digest(value)
+        if digest is None:
+            raise errors.bad_credential(name)
+        credential += digest
     target = Target(seen.method, *place, credential)
     if place.route.transfer:
         return target._replace(upload_url=seen.origin + seen.path), {}
     if place.route.paid:
         target = target._replace(
-            query=seen.query,
-            callers_key=named.get(KEY_HEADER.encode(), b"").decode(errors="replace") or None,
-            senders=senders,
-            user_agent=named.get(b"user-agent", b"").decode(errors="replace"),
+            query=seen.query, callers_key=callers_key, senders=senders, user_agent=user_agent
         )
-    codings = readable_codings(named.get(b"accept-encoding", b""))
-    return target, {"accept-encoding": codings} if codings else {}
+    return target, changes
+
+
+@lru_cache(16)  # a job is polled many times
+def _read_headers(
+    headers: tuple[tuple[bytes, bytes], ...],
+) -> tuple[list[tuple[str, bytes]], str | None, str, Changes]:
+    lowered = [(name.decode("latin-1").lower(), value) for name, value in headers]
+    credentials = [(name, value) for name, value in lowered if name in CREDENTIAL_HEADERS]
+    named = {name: value.decode(errors="replace") for name, value in lowered}
+    codings = readable_codings(named.get("accept-encoding", ""))
+    changes: Changes = {"accept-encoding": codings} if codings else {}
+    return credentials, named.get(KEY_HEADER) or None, named.get("user-agent", ""), changes
 
 
 def senders(

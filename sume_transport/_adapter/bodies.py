@@ -4,7 +4,6 @@ import hashlib
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
 from .._sume.routes import Route
@@ -74,10 +73,9 @@ def is_inspected(route: Route, status: int, headers: Mapping[str, str]) -> bool:
     return route.name != "read" or "json" in content_type  # some of Sume's routes may serve files
 
 
-@lru_cache(16)
-def readable_codings(accepted: bytes) -> str | None:
+def readable_codings(accepted: str) -> str | None:
     """An Accept-Encoding without the codings that we cannot bound, or None if it has none."""
-    offers = [offer.strip() for offer in accepted.decode("latin-1").split(",")]
+    offers = [offer.strip() for offer in accepted.split(",")]
     kept = [offer for offer in offers if not offer.lower().startswith(("br", "zstd", "*"))]
     return None if kept == offers else ", ".join(kept) or "identity"
 

@@ -1,9 +1,8 @@
 """Our errors as a client library's, and that library's errors without their secrets."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._errors.kinds import APIError, SumeError
 from .._redaction.text import redact
@@ -14,8 +13,7 @@ Harmless = Callable[[object], object]
 _PICKLED_HEADERS = ("content-type", "retry-after", "x-sume-request-id")
 
 
-@dataclass(frozen=True, slots=True)
-class Errors:
+class Errors(NamedTuple):
     """What a library raises for each kind of trouble."""
 
     base: type[Exception]

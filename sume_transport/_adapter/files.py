@@ -1,15 +1,12 @@
 """For requests and urllib, which send bytes, files or iterables, and give a reply as a file."""
 
 import io
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from http import HTTPStatus
 from itertools import chain
 from typing import Any
 
 from .._calls.call import Target
-from .._sume.replies import Reply
 from .admission import Changes
 from .bodies import Hashing, rewinder
 from .wire import Wire
@@ -83,13 +80,6 @@ def as_file(held: bytes, rest: Iterator[bytes] | None, close: Callable[[], objec
 def changed(headers: Iterable[tuple[str, Any]], changes: Changes) -> dict[str, Any]:
     kept = {name: value for name, value in headers if name.lower() not in changes}
     return kept | {name: value for name, value in changes.items() if value is not None}
-
-
-def spelled_out(reply: Reply) -> tuple[str, dict[str, str], bytes]:
-    """The reason, headers and content of a reply that we give in Sume's place."""
-    content = json.dumps(reply.body).encode()
-    headers = {"content-type": "application/json", "content-length": str(len(content))}
-    return HTTPStatus(reply.status).phrase, {**headers, **reply.headers}, content
 
 
 def _read(file: Any) -> Iterator[Any]:

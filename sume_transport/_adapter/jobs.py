@@ -6,11 +6,9 @@ be: a subclass, an auth flow or a hook has its say, and a key that is replaced m
 
 import inspect
 import math
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -27,32 +25,14 @@ from .._sume.routes import KEY_HEADER, Route
 from .._sume.values import as_id, parse_json
 from .bodies import inspectable
 from .errors import Errors
+from .submitted import SUBMITTED, Submitted
 from .wire import BODY_HEADERS, WATCH
-
-SUBMITTED = "sume.submitted"  # a response's extension, which holds a `Submitted`
 
 _BODY_OPTIONS = ("content", "data", "files", "json")
 _NOT_FOR_POLLS = (
     *(*BODY_HEADERS, KEY_HEADER, "accept", "expect", "prefer"),
     *("traceparent", "tracestate", "baggage"),
 )
-
-
-@dataclass(frozen=True, slots=True, repr=False)  # a proxy's URL may hold a password
-class Submitted:
-    """How a submit was made, so that `wait` can make its polls the same way."""
-
-    client: "weakref.ref[Any]"
-    inherited: frozenset[str]  # the headers that came from the client, which may change them
-    options: Mapping[str, Any]
-
-    @classmethod
-    def by(cls, client: Any, request: Any, options: Mapping[str, Any]) -> "Submitted":
-        sent = request.headers
-        names = {name.lower() for name, own in client.headers.items() if sent.get(name) == own}
-        if client.cookies:
-            names.add("cookie")
-        return cls(weakref.ref(client), frozenset(names), options)
 
 
 class ClientCalls(ABC):
@@ -225,7 +205,7 @@ class ClientCalls(ABC):
         """The arguments that set a submit apart from its client's other calls."""
         request = response.request
         submitted = getattr(response, "extensions", {}).get(SUBMITTED)
-        submitted = submitted or Submitted.by(self._client, request, {})
+        submitted = submitted or Submitted(self._client, request, {})
         same_client = submitted.client() is self._client
         inherited = submitted.inherited if same_client else ()
         # The client adds its own parameters again, as they are by then.

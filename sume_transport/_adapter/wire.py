@@ -5,6 +5,7 @@ adapter's subclass supplies the abstract methods, which only translate.
 """
 
 import contextvars
+import json
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -23,6 +25,7 @@ from .._errors.kinds import JournalError
 from .._flow.drivers import drive
 from .._flow.steps import Flow, HashLink, Lost, Received, Result, Send, Step
 from .._keys.identity import Body
+from .._sume.replies import Reply
 from .._sume.routes import DIRECT_UPLOAD, KEY_HEADER, is_read
 from .._sume.values import parse_json
 from . import bodies
@@ -38,7 +41,7 @@ BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-
 _WITHOUT_BODY: Changes = dict.fromkeys((*BODY_HEADERS, KEY_HEADER))
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Incoming:
     """A response whose body is still to be read."""
 
@@ -258,6 +261,13 @@ class Wire(ABC):
     def _forgive_link(self, error: Exception) -> None:
         if not isinstance(error, ValueError):  # the link is no URL
             self._lost(error)
+
+
+def spelled_out(reply: Reply) -> tuple[str, dict[str, str], bytes]:
+    """The reason, headers and content of a reply that we give in Sume's place."""
+    content = json.dumps(reply.body).encode()
+    headers = {"content-type": "application/json", "content-length": str(len(content))}
+    return HTTPStatus(reply.status).phrase, {**headers, **reply.headers}, content
 
 
 def shorter(timeout: object, limit: float) -> float:

@@ -5,7 +5,7 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from .._adapter.jobs import SUBMITTED, Submitted
+from .._adapter.submitted import SUBMITTED, Submitted
 from .._calls import process
 from .._calls.guard import Guard
 from .._flow.drivers import drive_async
@@ -24,7 +24,7 @@ class Guarded:
         self._for_client = client
 
     def handle_request(self, request: Any) -> Any:
-        inner = self._inner_for(request, "Client")
+        inner = self.inner or self._default_inner(request, "Client")
         admitted = admit(self.guard, inner, request)
         if type(admitted) is not Wire:
             return inner.handle_request(admitted)
@@ -32,7 +32,7 @@ class Guarded:
         return self._noted(response) if admitted.target.route.paid else response
 
     async def handle_async_request(self, request: Any) -> Any:
-        inner = self._inner_for(request, "AsyncClient")
+        inner = self.inner or self._default_inner(request, "AsyncClient")
         admitted = admit(self.guard, inner, request)
         if type(admitted) is not Wire:
             return await inner.handle_async_request(admitted)
@@ -47,10 +47,10 @@ class Guarded:
 
     def _noted(self, response: Any) -> Any:
         if self._for_client:
-            response.extensions[SUBMITTED] = Submitted.by(self._for_client, response.request, {})
+            response.extensions[SUBMITTED] = Submitted(self._for_client, response.request, {})
         return response
 
-    def _inner_for(self, request: Any, client_class: str) -> Any:
+    def _default_inner(self, request: Any, client_class: str) -> Any:
         return self.inner
 
 
@@ -67,8 +67,8 @@ class _Transport(Guarded):
         self._client: Any = None
         self._making_client = threading.Lock()
 
-    def _inner_for(self, request: Any, client_class: str) -> Any:
-        if self.inner is not None:
+    def _default_inner(self, request: Any, client_class: str) -> Any:
+        if self.inner is not None:  # and only falsy, as an empty recorder may be
             return self.inner
         # A client that is given a transport ignores HTTPS_PROXY and NO_PROXY. This one reads them.
         with self._making_client:

@@ -10,6 +10,7 @@ from .._adapter.wire import Incoming, shorter
 from .._calls.call import Target
 from .._flow import event_loops
 from .._flow.steps import HashLink, Result, Send, Step
+from .._sume.routes import is_read
 from .errors import errors_of, is_passing, library_of
 from .streams import hashing_type, rest_type, rewinder
 
@@ -18,8 +19,7 @@ HANDLED = "sume.handled"  # a request extension: a transport further in must lea
 SUBMIT_READ_TIMEOUT = 60.0  # seconds; a sync submit holds its reply for up to 30
 _DEFAULT_TIMEOUT = {"connect": 5.0, "read": 5.0, "write": 5.0, "pool": 5.0}
 _PROTOCOLS = {b"HTTP/1.0": "1.0", b"HTTP/1.1": "1.1", b"HTTP/2": "2"}
-# Their transports raise ConnectError only before they have sent anything.
-_KNOWN_PACKAGES = ("httpx", "httpx2", "sume_transport")
+_OWN_PACKAGES = ("httpx", "httpx2")
 
 
 class Wire(wire.Wire):
@@ -103,6 +103,9 @@ class Wire(wire.Wire):
         return False
 
     def _copy(self, step: Send, url: str | None, changes: Changes) -> Any:
+        as_it_is = not (changes or step.time_limit) and is_read(self.target.method)
+        if as_it_is and _package(self._inner) in _OWN_PACKAGES:  # so no guard is further in
+            return self.request  # as most polls are, and a copy is their largest cost
         copy, library = with_changes(self.request, changes), self.library
         copy.extensions[HANDLED] = True
         if step.route.paid or step.time_limit:
@@ -146,7 +149,8 @@ class Wire(wire.Wire):
             transport = transport.inner
         library = self.library
         unsent = (library.ConnectError, library.ConnectTimeout, library.PoolTimeout)
-        known = _package(transport) in _KNOWN_PACKAGES
+        # Only these are known to raise them before anything is sent. The last is the sandbox's.
+        known = _package(transport) in (*_OWN_PACKAGES, "sume_transport")
         return known and isinstance(error, (*unsent, library.ProxyError))
 
 

@@ -16,9 +16,9 @@ import wrapt
 
 from .._adapter import admission, installed
 from .._adapter.admission import Seen
-from .._adapter.files import spelled_out
 from .._adapter.hooks import Hooks, own_guard
-from .._adapter.jobs import SUBMITTED, Submitted
+from .._adapter.submitted import SUBMITTED, Submitted
+from .._adapter.wire import spelled_out
 from .._calls.guard import Guard
 from .._calls.outcome import Outcome
 from .._errors.kinds import SumeError
@@ -116,7 +116,7 @@ class _Guarded(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
         response.connection = self  # through which an auth hook sends again
         if place.route.paid:
             for_polls = {**options, "stream": False, "extensions": extensions}
-            response.extensions[SUBMITTED] = Submitted.by(session, request, for_polls)
+            response.extensions[SUBMITTED] = Submitted(session, request, for_polls)
         return response
 
 
