@@ -1,12 +1,16 @@
 """Bodies: holding, inspecting and hashing them, each within a limit."""
 
 import hashlib
+import json
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from http import HTTPStatus
 from typing import Any
 
+from .._sume.replies import Reply
 from .._sume.routes import Route
+from .deadlines import Overdue
 
 MOST_HELD = 32 * 1024 * 1024  # bytes of a request or a reply, before and after decompression
 MOST_VALUES = 200_000  # in a reply's JSON; a full page of jobs has a few thousand
@@ -17,10 +21,6 @@ _MOST_EXPANSION = 20  # times, past that
 _MOST_CODINGS = 3
 _ZLIB_CODINGS = ("gzip", "x-gzip", "deflate")
 _LIVE_TYPES = ("text/event-stream", "application/x-ndjson", "application/jsonl")
-
-
-class Overdue(Exception):
-    """An attempt has used up its time."""
 
 
 class Damaged(Exception):
@@ -116,6 +116,13 @@ def _inflate(packed: bytes, coding: str, most: int) -> bytes:
         if inflater.eof or len(content) == most:
             return content
     raise Damaged
+
+
+def spelled_out(reply: Reply) -> tuple[str, dict[str, str], bytes]:
+    """The reason, headers and content of a reply that we give in Sume's place."""
+    content = json.dumps(reply.body).encode()
+    headers = {"content-type": "application/json", "content-length": str(len(content))}
+    return HTTPStatus(reply.status).phrase, {**headers, **reply.headers}, content
 
 
 class Hashing:

@@ -4,17 +4,11 @@
 adapter's subclass supplies the abstract methods, which only translate.
 """
 
-import contextvars
-import json
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from http import HTTPStatus
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from .._calls import process
@@ -25,12 +19,12 @@ from .._errors.kinds import JournalError
 from .._flow.drivers import drive
 from .._flow.steps import Flow, HashLink, Lost, Received, Result, Send, Step
 from .._keys.identity import Body
-from .._sume.replies import Reply
 from .._sume.routes import DIRECT_UPLOAD, KEY_HEADER, is_read
 from .._sume.values import parse_json
 from . import bodies
 from .admission import Changes
-from .bodies import Damaged, Hashing, Held, LimitedHash, Overdue, Rewind
+from .bodies import Damaged, Hashing, Held, LimitedHash, Rewind
+from .deadlines import Overdue, abandoned_after
 from .errors import Errors
 
 T = TypeVar("T")
@@ -153,7 +147,7 @@ class Wire(ABC):
         if isinstance(step, Send):
             try:
                 if step.time_limit and self._may_abandon(step):
-                    return _abandoned_after(step.time_limit, partial(self._attempt, step))
+                    return abandoned_after(step.time_limit, partial(self._attempt, step))
                 return self._attempt(step)
             except Exception as error:
                 return self._lost(error)
@@ -261,41 +255,3 @@ class Wire(ABC):
     def _forgive_link(self, error: Exception) -> None:
         if not isinstance(error, ValueError):  # the link is no URL
             self._lost(error)
-
-
-def spelled_out(reply: Reply) -> tuple[str, dict[str, str], bytes]:
-    """The reason, headers and content of a reply that we give in Sume's place."""
-    content = json.dumps(reply.body).encode()
-    headers = {"content-type": "application/json", "content-length": str(len(content))}
-    return HTTPStatus(reply.status).phrase, {**headers, **reply.headers}, content
-
-
-def shorter(timeout: object, limit: float) -> float:
-    """A caller's timeout for one phase of a request, cut to the time that is left."""
-    return min(timeout, limit) if isinstance(timeout, int | float) else limit
-
-
-def _abandoned_after(seconds: float, read: Callable[[], T]) -> T:
-    """A socket's timeout starts afresh at each byte, so only another thread can keep to a deadline.
-
-    The read that is left behind changes nothing, and ends at its next chunk or timeout.
-    """
-    ending: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-
-    def work() -> None:
-        try:
-            ending.put((read(), None))
-        except BaseException as error:
-            ending.put((None, error))
-
-    context = contextvars.copy_context()
-    try:
-        threading.Thread(target=context.run, args=[work], name="sume-poll", daemon=True).start()
-    except RuntimeError:  # at exit, or where there are no threads
-        return read()
-    with suppress(Empty):
-        result, error = ending.get(timeout=min(seconds, threading.TIMEOUT_MAX))
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
-    raise Overdue

@@ -5,8 +5,9 @@ from typing import Any
 
 from .._adapter import wire
 from .._adapter.admission import Changes
-from .._adapter.bodies import Hashing, Held, LimitedHash, Overdue, is_inspected
-from .._adapter.wire import Incoming, shorter
+from .._adapter.bodies import Hashing, Held, LimitedHash, is_inspected
+from .._adapter.deadlines import Overdue, shorter
+from .._adapter.wire import Incoming
 from .._calls.call import Target
 from .._flow import event_loops
 from .._flow.steps import HashLink, Result, Send, Step

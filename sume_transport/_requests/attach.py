@@ -16,9 +16,9 @@ import wrapt
 
 from .._adapter import admission, installed
 from .._adapter.admission import Seen
+from .._adapter.bodies import spelled_out
 from .._adapter.hooks import Hooks, own_guard
 from .._adapter.submitted import SUBMITTED, Submitted
-from .._adapter.wire import spelled_out
 from .._calls.guard import Guard
 from .._calls.outcome import Outcome
 from .._errors.kinds import SumeError

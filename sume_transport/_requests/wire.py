@@ -9,9 +9,10 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from .._adapter.admission import Changes
+from .._adapter.deadlines import shorter
 from .._adapter.faults import failed_to_connect
 from .._adapter.files import CHUNK, PROTOCOLS, FileWire, as_file, changed
-from .._adapter.wire import Incoming, shorter
+from .._adapter.wire import Incoming
 from .._calls.call import Target
 from .._flow.steps import Send
 from .errors import ERRORS, passing

@@ -15,8 +15,8 @@ from urllib.request import OpenerDirector, Request
 
 from .._adapter import admission
 from .._adapter.admission import Seen
+from .._adapter.bodies import spelled_out
 from .._adapter.hooks import Hooks
-from .._adapter.wire import spelled_out
 from .._calls.guard import Guard
 from .._calls.outcome import Outcome
 from .._errors.kinds import SumeError
