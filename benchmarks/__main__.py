@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import comparison, crowds, journal, overhead, pacing, redaction, report
+from . import clients, comparison, crowds, journal, overhead, pacing, redaction, report
 
 PARTS = {
     "overhead": overhead,
+    "clients": clients,
     "redaction": redaction,
     "pacing": pacing,
     "crowds": crowds,

@@ -74,4 +74,4 @@ def _commit(journal: Where, entry: Entry) -> None:
 def _open_key(record: Record, state: Stage) -> OpenKey:
     fields = {name: getattr(record, name) for name in OpenKey.__slots__ if name != "age"}
     age = max(0.0, process.current().clock.now() - record.created)
-    return OpenKey(**{**fields, "age": age, "state": state})
+    return OpenKey(**{**fields, "age": age, "state": lifecycle.word_for(state)})

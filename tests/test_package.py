@@ -11,7 +11,8 @@ from .support import ROOT
 
 # From the rules out to the edge. Each may import only those before it.
 LAYERS = """_recent _log _sume _redaction _errors _job _telemetry journals _settings
-    _flow _retries _keys _calls _httpx _pending testing _cli""".split()
+    _flow _retries _keys _calls _adapter _httpx _requests _urllib _attach _wait _transfers
+    _webhooks _pending _bootstrap testing _cli""".split()
 
 
 def test_the_exported_names():

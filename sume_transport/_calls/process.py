@@ -111,13 +111,13 @@ class Process:
     def exit(self, *, by_exception: bool) -> None:
         """A program that crashes had most likely meant to wait for its latest jobs.
 
-        So it dies waiting for them: a rerun takes them over, unless someone reads them first.
+        So a rerun takes them over, unless someone reads them first.
         """
         for job_id, writers in self._latest_jobs.items() if by_exception else ():
             for writer in writers:
                 if writer in self._writers.values():  # a run's may have ended
-                    cause = Cause(Event.WAIT_STARTED, self.new_caller())
-                    writer.enqueue(Report(cause, job_id=job_id, only_if_ours=True))
+                    cause = Cause(Event.CRASHED, self.new_caller())
+                    writer.enqueue(Report(cause, job_id=job_id))
         self.catch_up()
 
     def catch_up(self) -> None:

@@ -28,16 +28,20 @@ late, or twice.
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from ..journals import Record, State
 from ..journals._protocol import changed
 from .identity import Fingerprint, numbered_key
 
-# The journal's format has no word for two of them. "result_due" is stored as "closed" with an
-# owner, and "passed_on" as "accepted" with none that lives.
-Stage = State | Literal["result_due", "passed_on"]
-_STORED_AS: dict[Stage, State] = {"result_due": "closed", "passed_on": "accepted"}
+# The journal's format has no word for three of them. Each borrows another state's word, and is told
+# from that state by whether it has an owner.
+Stage = State | Literal["result_due", "passed_on", "crashed"]
+_STORED_AS: dict[Stage, State] = {
+    "result_due": "closed",
+    "passed_on": "accepted",
+    "crashed": "abandoned",
+}
 
 SENDING: tuple[Stage, ...] = ("sending",)
 HELD: tuple[Stage, ...] = (
@@ -49,6 +53,7 @@ HELD: tuple[Stage, ...] = (
 OPEN: tuple[Stage, ...] = (
     "unanswered",  # its caller never got a job
     "abandoned",  # its caller stopped waiting for the job
+    "crashed",  # its program raised before it had shown that it waits
     "failed",  # its job is worth a retry
 )
 DONE: tuple[Stage, ...] = (
@@ -59,7 +64,8 @@ DONE: tuple[Stage, ...] = (
 )
 ANY = SENDING + HELD + OPEN + DONE
 IDLE = HELD + OPEN + DONE
-FOLLOWED: tuple[Stage, ...] = (*HELD, "abandoned", "failed")  # a caller has had the job's id
+LEFT: tuple[Stage, ...] = ("abandoned", "crashed")
+FOLLOWED: tuple[Stage, ...] = (*HELD, *LEFT, "failed")  # a caller has had the job's id
 
 
 class Event(Enum):
@@ -77,6 +83,7 @@ class Event(Enum):
     READ = auto()  # and not seen to end
     WAIT_STARTED = auto()
     WAIT_CUT_SHORT = auto()
+    CRASHED = auto()  # its program ends by an uncaught exception or Ctrl-C
     FAILED = auto()  # in a way worth a retry, and the caller is told
     COMPLETED = auto()  # the caller is told so, but not given the result
     RESULT_ASKED = auto()
@@ -135,6 +142,10 @@ def _no_other_owner(record: Record, cause: Cause, owners: Owners) -> bool:
     return record.owner == owners.me or record.owner not in owners.living
 
 
+def _not_waited_for(record: Record, cause: Cause, owners: Owners) -> bool:
+    return state_of(record, owners) != "waiting"
+
+
 class Row(NamedTuple):
     event: Event
     stages: tuple[Stage, ...]
@@ -168,12 +179,11 @@ TABLE = (
     Row(Event.WAIT_CUT_SHORT, ("closed",),                _last_writer,    "abandoned"),
     Row(Event.UNHEARD,        ("closed",),                _last_writer,    "accepted"),
 
-    Row(Event.READ,           ("abandoned",),             _owner_is_dead,  "accepted"),
-    Row(Event.WAIT_STARTED,   ("accepted", "handed_off"), _anyone,         "waiting"),
-    Row(Event.WAIT_STARTED,   ("passed_on",),             _anyone,         "waiting"),
-    Row(Event.WAIT_STARTED,   ("abandoned", "failed"),    _anyone,         "waiting"),
+    Row(Event.READ,           LEFT,                       _owner_is_dead,  "accepted"),
+    Row(Event.WAIT_STARTED,   FOLLOWED,                   _not_waited_for, "waiting"),
     Row(Event.WAIT_CUT_SHORT, FOLLOWED,                   _no_other_owner, "abandoned"),
-    Row(Event.FAILED,         (*HELD, "abandoned"),       _anyone,         "failed"),
+    Row(Event.CRASHED,        ("accepted",),              _its_owner,      "crashed"),
+    Row(Event.FAILED,         HELD + LEFT,                _anyone,         "failed"),
     Row(Event.COMPLETED,      FOLLOWED,                   _anyone,         "result_due"),
     Row(Event.RESULT_ASKED,   ("result_due",),            _its_owner,      "waiting"),
     Row(Event.ENDED,          (*FOLLOWED, "result_due"),  _anyone,         "closed"),
@@ -184,7 +194,7 @@ TABLE = (
 # fmt: on
 
 _ROWS = {event: [row for row in TABLE if row.event is event] for event in Event}
-_OWNED = ("sending", "accepted", "waiting", "result_due")
+_OWNED = ("sending", "accepted", "waiting", "result_due", "crashed")
 
 
 def state_of(record: Record, owners: Owners) -> Stage:
@@ -192,6 +202,8 @@ def state_of(record: Record, owners: Owners) -> Stage:
     state: Stage = record.state
     if state == "closed" and record.owner:
         return "result_due"
+    if state == "abandoned" and record.owner:
+        return "crashed"
     if state == "accepted" and record.owner in owners.waiting:
         state = "waiting"
     if record.owner in owners.living:
@@ -238,6 +250,11 @@ def is_pending(state: Stage) -> bool:
     return state not in DONE and state != "passed_on"
 
 
+def word_for(state: Stage) -> State:
+    """What the journal and `pending` call it."""
+    return _STORED_AS.get(state) or cast(State, state)
+
+
 def is_followed(state: Stage) -> bool:
     """Whether the key has a job, and the news of that job's end would settle it."""
     return state in FOLLOWED
@@ -265,7 +282,7 @@ def _moved(
         to = "waiting"  # so the note need only outlast the records that came before it
     fields = {
         **facts,
-        "state": _STORED_AS.get(to, to),
+        "state": word_for(to),
         "owner": owners.me if to in _OWNED else None,
         "label": None if record.operation else _label(record, to, facts),
         "updated": now,
@@ -280,7 +297,7 @@ def _label(record: Record, state: Stage, facts: Mapping[str, Any]) -> str | None
         return held_label
     if state == "failed":
         return failed_label
-    return open_label if state in ("sending", "waiting", "unanswered", "abandoned") else None
+    return open_label if state in ("sending", "waiting", "unanswered", *LEFT) else None
 
 
 def _facts_to_keep(record: Record, claimed: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sume_transport import pending
 from sume_transport.testing import faults
 
 from ..support import AUTH, Scripts, http, job_id
 
+JOURNAL = "SUME_TRANSPORT_JOURNAL"
 TEN = "for n in range(10): client.post(VIDEO, json=n)\n"
 
 
@@ -47,8 +49,11 @@ def test_ctrl_c_in_the_first_sleep_before_any_poll(sandbox, anywhere, script):
 
 def test_ten_submits_and_then_an_uncaught_exception(sandbox, anywhere):
     anywhere.run(TEN + "raise KeyError('a bug')", exit_code=1)
+    assert [key.state for key in pending(anywhere.environment[JOURNAL])] == ["abandoned"] * 10
     anywhere.run(TEN)
     assert sandbox.charges == 10
+    anywhere.run(TEN)  # the second run ended normally, and so had handed its jobs off
+    assert sandbox.charges == 20
 
 
 @pytest.mark.parametrize(
