@@ -7,8 +7,9 @@ excuse stays with that key until it is next claimed.
 It is told which key the journal gives to which caller. It never reads the state of a record.
 """
 
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LAST_MINUTES = 600  # seconds before a crash
 
@@ -22,6 +23,7 @@ class Key:
     since: tuple = (0, 0)  # the time, and how many writes its process had made, at that stage
     let_go: bool = False  # the library knows that its client has gone without the job
     failed: bool = False  # a caller has heard that its job is worth a retry
+    lost_polls: dict = field(default_factory=dict)  # by process, when it had been given the job
     awaited: bool = False  # it has been in a process that may have been waiting
     keepers: tuple = ()  # the processes that have looked after it since it was given
 
@@ -130,7 +132,9 @@ class Custody:
                 key.let_go = True
                 key.awaited |= process in self._may_be_waiting
                 self._learn(process, "let go", key, in_doubt=client.cancelled)
-            elif not poll_was_lost:
+            elif poll_was_lost:
+                key.lost_polls[process] = key.since[0]
+            else:
                 key.hidden = "poll loop gave up"
 
     def heard_passing_failure(self, client, job):
@@ -148,6 +152,7 @@ class Custody:
         self._unsaved[client.process].append(("waiting", client.process))
 
     def polls(self, client):
+        self._keys[client.job.key].lost_polls.clear()
         self._looks_after(client)
         self._polls[client.process, client.job.id] += 1
         if self._polls[client.process, client.job.id] == 2:
@@ -190,6 +195,10 @@ class Custody:
 
     def _lost_in_death(self, key, process, crashed):
         owed = ("let go", key) in self._unsaved[process]
+        waiting = ("waiting", process) in self._saved
+        rescued_since = self._loop.time - LAST_MINUTES if crashed else math.inf
+        if key.lost_polls.get(process, math.inf) < rescued_since and not waiting:
+            return "death before waiting"  # only the task that lost the poll could have had it
         if key.stage == "claimed" or (key.let_go and not owed):
             return None
         at, writes = key.since
@@ -199,8 +208,7 @@ class Custody:
             return "death on the way out"
         if process.troubled:
             return "journal away"
-        rescued = crashed and self._loop.time < at + LAST_MINUTES
-        if key.stage == "asked" or rescued or ("waiting", process) in self._saved:
+        if key.stage == "asked" or at > rescued_since or waiting:
             return None
         return "death before waiting"
 
