@@ -228,11 +228,14 @@ class Recovery:
         return result
 
     def _after_conflict(self, conflict: Reply, job_id: str) -> Flow[Result | Spent]:
-        """Bytes may differ between two sends of one request, as the order of JSON keys can."""
+        """Bytes may differ between two sends of one request, as a link or the order of keys can.
+
+        So a conflict does not show that this request did not make the job.
+        """
         what = self._what
         if not (what.name or self._inherited or self._call.unsure):
             return conflict
-        self._learn_of(job_id, self._earlier.without(what.fingerprint).request)
+        self._learn_of(job_id, self._earlier.request)
         read = yield from self._confirmed((yield from self._read(job_id)))
         if _is_gone(read) and self._may_buy_again:
             logger.warning("%s", _NOTHING_TO_READ)

@@ -31,11 +31,6 @@ class Fingerprint(NamedTuple):
         requests = {*self.request.split("+"), *other.request.split("+")} - {""}
         return Fingerprint(credential, "+".join(sorted(requests)))
 
-    def without(self, other: "Fingerprint") -> "Fingerprint":
-        """Of several requests, one that Sume has answered with a conflict did not make the job."""
-        rest = [request for request in self.request.split("+") if request != other.request]
-        return self._replace(request="+".join(rest)) if rest else self
-
     @classmethod
     def parse(cls, text: str) -> "Fingerprint":
         credential, _, request = text.partition(".")
