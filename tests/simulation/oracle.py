@@ -95,7 +95,7 @@ class Oracle:
             client.hints[request.path] = (now + request.retry_after, full_since)
         if request.status == 402:
             call.refused.append(request.key)
-        if body and request.status in (200, 202, 402):
+        if body and request.status in (200, 202, 402, 404):
             call.unanswered.discard(request.kind)
         if request.kind == "list":
             call.listed = request.at, request.status == 200 and body is not None

@@ -46,6 +46,21 @@ def test_but_an_operation_never_buys_it_again(sandbox, caller):
     assert sandbox.charges == 1
 
 
+def test_a_conflict_over_a_new_link_does_not_give_the_job_to_another_body(sandbox, caller):
+    def submit_a(animal):
+        body = {"prompt": animal, "image_url": directly(caller, b"photo")}
+        return caller.submit(json=body, operation="order-42", max_attempts=1)
+
+    for animal, fault in ("fox", faults.drop_request()), ("owl", faults.drop_reply()):
+        sandbox.play(fault)
+        with pytest.raises(http.TransportError):
+            submit_a(animal)
+    submit_a("owl")
+
+    assert submit_a("fox").status_code == 409
+    assert [job.body["prompt"] for job in sandbox.ledger] == ["owl"]
+
+
 def test_a_key_that_got_a_401_is_not_lent_to_the_clients_next_request(sandbox, skipping):
     client = enable(http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH))
     sandbox.play(faults.drop_reply(), faults.error("unauthorized"))
