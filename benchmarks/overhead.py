@@ -22,6 +22,9 @@ from .report import Row, duration, ratio_row
 from .timing import compare, interleave, timer
 
 MOST_FOR_A_SUBMIT = 1.5e-3  # seconds
+FIRST_ENABLE = (
+    "sume_transport.enable(httpx.Client(transport=httpx.MockTransport(id)), journal='memory')"
+)
 
 
 def measure(folder):
@@ -32,6 +35,7 @@ def measure(folder):
     yield from in_fresh_process(submits, folder)
     yield from transfers.measure(folder)
     yield ratio_row("Import, against httpx, wrapt and opentelemetry.trace", imports(folder), 1.3)
+    yield ratio_row("The same, with the first `enable`", imports(folder, FIRST_ENABLE))
 
 
 def poll(journal):
@@ -85,15 +89,15 @@ def sync_one_page(descriptor):
     getattr(os, "fdatasync", os.fsync)(descriptor)
 
 
-def imports(folder):
-    def seconds_to_import(modules):
+def imports(folder, then="pass"):
+    def seconds_for(statements):
         # httpx imports its command line if click is there, which would pad both sides.
         code = (
             "import sys, time; sys.modules['click'] = None; began = time.perf_counter();"
-            f" import {modules}; print(time.perf_counter() - began)"
+            f" {statements}; print(time.perf_counter() - began)"
         )
         command = [sys.executable, "-I", "-X", f"pycache_prefix={folder}", "-c", code]
         return float(subprocess.check_output(command))
 
-    sides = ("sume_transport", "httpx, wrapt, opentelemetry.trace")
-    return compare(*(partial(seconds_to_import, modules) for modules in sides), rounds=20)
+    sides = (f"import httpx, sume_transport; {then}", "import httpx, wrapt, opentelemetry.trace")
+    return compare(*(partial(seconds_for, side) for side in sides), rounds=20)

@@ -1,35 +1,42 @@
-"""`enable` and `install`, for whichever client library."""
+"""`enable` and `install`, for whichever client library. An adapter is imported when it is used."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import wrapt
 
 from ._adapter import installed
-from ._calls.guard import Guard
-from ._httpx import attach as httpx_adapter
+from ._httpx.errors import library_of
 from ._redaction.logs import start_redacting, stop_redacting
 from ._settings import Options, Settings
 
 if TYPE_CHECKING:
-    from ._adapter.hooks import Hooks
+    from ._calls.guard import Guard
 
 C = TypeVar("C")
 
-_hooked: set["Hooks"] = set()
-_for_unchanged_script: Guard | None = None  # what the script's own `uninstall` goes back to
+_unhooks: set[Callable[[], None]] = set()
+_for_unchanged_script: "Guard | None" = None  # what the script's own `uninstall` goes back to
 
 
 def enable(client: C, **settings: Unpack[Options]) -> C:
     """Make a client's Sume calls safe, in place, and return it.
 
-    The client is an httpx or httpx2 `Client` or `AsyncClient`, or a `requests.Session`. It keeps
-    its proxies, mounts, TLS and limits. Enabling it again changes only the settings that are given.
+    It keeps its proxies, mounts, TLS and limits. Enabling it again changes only the settings that
+    are given.
 
-    Raises `TypeError` for any other client, and `TypeError` or `ValueError` for a wrong setting.
+    Args:
+        client: An httpx or httpx2 `Client` or `AsyncClient`, or a `requests.Session`.
+        settings: Such as `journal`, `max_wait` and `raise_on`. See docs/settings.md.
+
+    Raises:
+        TypeError: The client is of another kind, or a setting is unknown or has the wrong type.
+        ValueError: A setting has a wrong value.
     """
-    if httpx_adapter.is_client(client):
+    if _is_httpx_client(client):
+        from ._httpx import attach as httpx_adapter
+
         httpx_adapter.enable(client, settings)
     elif is_session(client):
         from ._requests import attach as requests_adapter
@@ -50,7 +57,12 @@ def install(**settings: Unpack[Options]) -> None:
     That covers httpx, httpx2, requests and urllib. A client with settings of its own keeps them.
     Installing again replaces the settings.
 
-    Raises `TypeError` or `ValueError` for a wrong setting.
+    Args:
+        settings: As for `enable`.
+
+    Raises:
+        TypeError: A setting is unknown or has the wrong type.
+        ValueError: A setting has a wrong value.
     """
     _install(Settings(), settings)
 
@@ -70,9 +82,8 @@ def uninstall() -> None:
             start_redacting("install")
             return
         installed.guard = _for_unchanged_script = None
-        httpx_adapter.uninstall()
-        while _hooked:
-            _hooked.pop().uninstall()
+        while _unhooks:
+            _unhooks.pop()()
         stop_redacting("install")
 
 
@@ -81,34 +92,47 @@ def is_session(client: object) -> bool:
     return isinstance(session, type) and isinstance(client, session)
 
 
-def _install(settings: Settings, options: Mapping[str, Any]) -> Guard:
+def _is_httpx_client(client: object) -> bool:
+    library = library_of(client)
+    return library is not None and isinstance(client, library.Client | library.AsyncClient)
+
+
+def _install(settings: Settings, options: Mapping[str, Any]) -> "Guard":
+    from ._calls.guard import Guard
+
     with installed.lock:
         guard = installed.guard = Guard(settings, options, "install")
         if not guard.settings.redact_logs:
             stop_redacting("install")
     # Each runs at once if its library has been imported, and otherwise when it is.
-    wrapt.register_post_import_hook(httpx_adapter.install, "httpx")
-    wrapt.register_post_import_hook(httpx_adapter.install, "httpx2")
+    wrapt.register_post_import_hook(_install_in_httpx, "httpx")
+    wrapt.register_post_import_hook(_install_in_httpx, "httpx2")
     wrapt.register_post_import_hook(_install_in_requests, "requests")
     wrapt.register_post_import_hook(_install_in_urllib, "urllib.request")
     return guard
+
+
+def _install_in_httpx(library: Any) -> None:
+    from ._httpx import attach
+
+    _hook(lambda: attach.install(library), attach.uninstall)
 
 
 def _install_in_requests(module: Any) -> None:
     if hasattr(module, "Session"):  # and not an application's module of the same name
         from ._requests.attach import HOOKS
 
-        _hook(HOOKS)
+        _hook(HOOKS.install, HOOKS.uninstall)
 
 
 def _install_in_urllib(_module: Any) -> None:
     from ._urllib.attach import HOOKS
 
-    _hook(HOOKS)
+    _hook(HOOKS.install, HOOKS.uninstall)
 
 
-def _hook(hooks: "Hooks") -> None:
+def _hook(hook: Callable[[], None], unhook: Callable[[], None]) -> None:
     with installed.lock:
         if installed.guard:
-            hooks.install()
-            _hooked.add(hooks)
+            _unhooks.add(unhook)
+            hook()

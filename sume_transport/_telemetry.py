@@ -125,9 +125,9 @@ class Trace:
 
     @property
     def reference(self) -> str | None:
-        """How another call, in any process, can link to this one."""
+        """How another call, in any process, can link to this one. None if it is not exported."""
         ids = self._span.get_span_context()
-        return f"{ids.trace_id:032x}-{ids.span_id:016x}" if ids.is_valid else None
+        return f"{ids.trace_id:032x}-{ids.span_id:016x}" if ids.trace_flags.sampled else None
 
     def link(self, reference: str | None) -> None:
         if reference and self.recording:

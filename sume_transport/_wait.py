@@ -18,12 +18,19 @@ OnStatus = Callable[[str], object] | None
 
 
 def wait(client: Any, job: Any, *, timeout: Timeout = 1800, on_status: OnStatus = None) -> Job:
-    """Poll a job until it ends, and return it. `job` is its id, or the submit's response.
+    """Poll a job until it ends, and return it.
 
-    `client` is an enabled httpx `Client` or requests `Session`. `timeout` is in seconds, or None
-    for no limit. `on_status` is called with each new status.
+    Args:
+        client: An enabled `httpx.Client` or `requests.Session`.
+        job: The job's id, or the response to its submit.
+        timeout: In seconds, or None for no limit.
+        on_status: Called with each new status.
 
-    Raises `JobFailed`, `JobCanceled` or `WaitTimeout`, or `APIError` if Sume refuses a poll.
+    Raises:
+        JobFailed: The job failed.
+        JobCanceled: The job was canceled.
+        WaitTimeout: The time ran out. The job still runs, and still bills.
+        APIError: Sume refused a poll for good.
     """
     calls = _calls_of(client, "wait", timeout, on_status)
     return drive(calls.wait(job), calls.clock, calls.perform)
@@ -47,13 +54,22 @@ def run(
     operation: str | int | UUID | None = None,
     **request: Any,
 ) -> Job:
-    """Submit a job and wait for it, both within `timeout`. Other arguments are `client.post`'s.
+    """Submit a job, wait for it, and return it.
 
-    A job that fails in a way worth a retry is submitted again, at most `resubmits` times.
-    `operation` names the job, as a `with operation(...)` round the call would.
+    Args:
+        client: An enabled `httpx.Client` or `requests.Session`.
+        url: The route that takes the submit.
+        timeout: In seconds for the submit and the wait together, or None for no limit.
+        resubmits: How often a job that fails in a way worth a retry is submitted again.
+        on_status: Called with each new status.
+        operation: A name for the job, as a `with operation(...)` round the call would give it.
+        request: The arguments of `client.post`, such as `json`.
 
-    Raises what `wait` does, `APIError` for a refused submit, and the client library's own error for
-    one that gets no answer.
+    Raises:
+        APIError: Sume refused the submit.
+        JournalError: The journal cannot be used. Nothing was sent.
+
+    It also raises what `wait` does, and the client's own error for a submit that gets no answer.
     """
     calls = _calls_of(client, "run", timeout, on_status)
     return drive(calls.run(url, resubmits, operation, request), calls.clock, calls.perform)

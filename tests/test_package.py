@@ -25,7 +25,7 @@ def test_the_exported_names():
         *("redact", "replay", "run", "run_async", "uninstall", "upload", "upload_async"),
         *("wait", "wait_async"),
     ]
-    public = {name for name in vars(sume_transport) if not name.startswith("_")}
+    public = {name for name in dir(sume_transport) if not name.startswith("_")}
     assert public == {*sume_transport.__all__, "journals", "testing"}
     assert sume_transport.journals.__all__ == [
         *("BatchJournal", "CorruptRecord", "Found", "Journal", "Orphans", "Record", "State", "Swap")
@@ -68,3 +68,14 @@ def test_import_does_no_io_and_patches_nothing(scripts):
         assert not lazy & set(sys.modules)
         """
     assert scripts.run_plain(script).stdout == ""
+
+
+def test_a_program_on_requests_or_urllib_never_imports_httpx(scripts):
+    script = """
+        import sys, urllib.request, requests, sume_transport
+
+        sume_transport.install(journal="memory")
+        sume_transport.enable(requests.Session(), journal="memory")
+        print("httpx" in sys.modules)
+        """
+    assert scripts.run_plain(script).stdout == "False\n"

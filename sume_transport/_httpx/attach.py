@@ -37,11 +37,6 @@ class _Router:
         return Guarded(inner, guard, self._client) if guard else inner
 
 
-def is_client(client: object) -> bool:
-    library = library_of(client)
-    return library is not None and isinstance(client, library.Client | library.AsyncClient)
-
-
 def enable(client: Any, options: Mapping[str, Any]) -> None:
     _require(client.__class__, _ROUTES, _SENDS)
     _require(client, _TRANSPORT)
@@ -53,12 +48,11 @@ def enable(client: Any, options: Mapping[str, Any]) -> None:
 
 
 def install(library: Any) -> None:
-    with installed.lock:
-        for kind in (library.Client, library.AsyncClient):
-            if installed.guard and kind not in _patches:
-                _require(kind, _ROUTES, _SENDS)
-                _check_streams(library)
-                _patches[kind] = wrapt.wrap_function_wrapper(kind, _SENDS, _attach_and_send)
+    for kind in (library.Client, library.AsyncClient):
+        if kind not in _patches:
+            _require(kind, _ROUTES, _SENDS)
+            _check_streams(library)
+            _patches[kind] = wrapt.wrap_function_wrapper(kind, _SENDS, _attach_and_send)
 
 
 def uninstall() -> None:

@@ -9,10 +9,10 @@ from .._calls import origins, process
 from .._flow.drivers import drive, drive_async
 from .._flow.steps import Flow
 from .._httpx.errors import library_of
-from .httpx_client import AsyncHttpxClient, HttpxClient
 from .steps import Context, Open, Transfer, origin_of
 
 if TYPE_CHECKING:
+    from .httpx_client import AsyncHttpxClient, HttpxClient
     from .requests_client import RequestsClient
 
 T = TypeVar("T")
@@ -50,6 +50,8 @@ async def run_async(name: str, client: Any, start: Callable[[Context], Transfer[
 def _blocking_adapter(name: str, client: Any) -> "HttpxClient | RequestsClient":
     library = library_of(client)
     if library and isinstance(client, library.Client):
+        from .httpx_client import HttpxClient
+
         return HttpxClient(client)
     if is_session(client):
         from .requests_client import RequestsClient
@@ -61,9 +63,11 @@ def _blocking_adapter(name: str, client: Any) -> "HttpxClient | RequestsClient":
     )
 
 
-def _async_adapter(name: str, client: Any) -> AsyncHttpxClient:
+def _async_adapter(name: str, client: Any) -> "AsyncHttpxClient":
     library = library_of(client)
     if library and isinstance(client, library.AsyncClient):
+        from .httpx_client import AsyncHttpxClient
+
         return AsyncHttpxClient(client)
     raise TypeError(
         f"{name}_async() takes an httpx AsyncClient, not {type(client).__name__}. With a Client or"

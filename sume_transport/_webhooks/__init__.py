@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from functools import lru_cache
 from typing import Any, Unpack
 
-from .._calls import deliveries, process
+from .._adapter import installed
+from .._calls import process
 from .._flow.drivers import drive, drive_async
 from .._flow.steps import Flow
 from .._job import Job
@@ -13,15 +13,12 @@ from .._redaction.logs import start_redacting
 from .._settings import Options, Settings, seconds
 from .._sume.replies import job_in_webhook
 from .._sume.values import parse_json
-from .._telemetry import Telemetry
+from .._telemetry import telemetry_for
 from ..journals._open import open_journal
 from . import signature
 from .signature import Secrets
 
 MAX_WAIT = 3.0  # seconds for the journal, since Sume wants its answer within ten
-
-# OpenTelemetry keeps every meter that it hands out, so a server must not ask for one each time.
-_telemetry = lru_cache(16)(Telemetry)
 
 
 def read_webhook(
@@ -44,7 +41,8 @@ def read_webhook(
         secret: The signing secret, or a list of them. The default is `SUME_WEBHOOK_SECRET`, in
             which commas separate several.
         tolerance: The seconds by which the delivery's timestamp may differ from our clock.
-        settings: As for `enable`. Give the same `journal` as the client that submits.
+        settings: As for `enable`. The defaults are those of `install`, if it is in force. The
+            `journal` must be that of the client that submits.
 
     Raises:
         InvalidWebhook: The signature is missing or wrong, the timestamp is too far off, or the body
@@ -71,7 +69,10 @@ async def read_webhook_async(
 def _read(
     body: object, headers: Any, secret: Secrets, tolerance: object, options: Mapping[str, Any]
 ) -> Flow[Job]:
-    here, settings = process.current(), Settings().updated(options)
+    from .._calls import deliveries
+
+    here, guard = process.current(), installed.guard
+    settings = (guard.settings if guard else Settings()).updated(options)
     if settings.redact_logs:
         start_redacting("transport")
     secrets = signature.read_secrets(secret)
@@ -84,7 +85,7 @@ def _read(
     if not job.ended:
         return Job(job.id, job.status, event)
     writer = here.writer(open_journal(settings.journal))
-    telemetry = _telemetry(settings.tracer_provider, settings.meter_provider)
+    telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
     max_wait = min(settings.max_wait, MAX_WAIT)
     return (yield from deliveries.receive(job, here, writer, telemetry, max_wait))
 

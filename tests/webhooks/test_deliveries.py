@@ -7,6 +7,8 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import StatusCode
 
 import sume_transport
@@ -258,3 +260,28 @@ def test_a_file_that_is_no_journal_does_not_cost_the_event(sandbox, deliver, jou
     sandbox.client().post(VIDEO, json=HOOKED)
     assert deliver(sandbox.ledger[0].id).status == "completed"
     until(lambda: "not a sume_transport journal" in caplog.text)
+
+
+def test_the_settings_of_install_are_the_defaults(sandbox, scripts, tmp_path):
+    script = """
+        import math, sume_transport
+        from sume_transport.testing import Sandbox
+
+        sume_transport.install(journal={journal!r})
+        sandbox = Sandbox(job_seconds=math.inf)
+        job = sandbox.client().post({route!r}, json={body!r}).extensions["sume"].job_id
+        print(len(sume_transport.pending({journal!r})))
+        sandbox.finish(job)
+        sume_transport.read_webhook(*sandbox.webhook(job), secret=sandbox.webhook_secret)
+        print(len(sume_transport.pending({journal!r})))
+        """.format(journal=str(tmp_path / "other"), route=VIDEO, body=HOOKED)
+
+    assert scripts.run_plain(script).stdout.split() == ["1", "0"]
+
+
+def test_a_delivery_does_not_join_a_trace_that_was_not_sampled(connect, deliver, spans):
+    caller = connect(tracer_provider=TracerProvider(ALWAYS_OFF))
+    deliver(job_id(caller.submit(json=HOOKED)))
+
+    (span,) = named(spans, "sume.webhook")
+    assert span.parent is None
