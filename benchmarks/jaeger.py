@@ -60,26 +60,23 @@ def ask_until(url, enough):
 def screenshot(url):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1400, "height": 2400})
+        page = browser.new_page(viewport={"width": 1200, "height": 2400})
         page.goto(url)
         page.add_style_tag(content=".KeyValueTable { max-height: none !important }")
 
         def row(name):
             return page.locator(".span-row", has=page.get_by_text(name, exact=True))
 
-        for scene in ("kill -9", "A 402", "A log line"):
-            row(scene).locator(".SpanTreeOffset").click()
-        for wait in row("sume.wait").all():
-            wait.locator(".SpanTreeOffset").click()
-        row("sume.submit").nth(1).locator(".span-name").click()
-        page.locator(".AccordianLogs--header").click()
+        page.locator(".TimelineCollapser--btn").last.click()  # collapses every span
+        for name in ("demo", "A failed job"):
+            row(name).locator(".SpanTreeOffset").click()
         row("sume.wait").first.locator(".span-name").click()
-        page.locator(".detail-row").last.locator(".AccordianKeyValues--header").first.click()
+        page.locator(".detail-row .AccordianKeyValues--header").first.click()
         page.mouse.move(0, 0)
-        top = page.locator(".TimelineHeaderRow").bounding_box()["y"]
+        top = row("A failed job").bounding_box()["y"]
         last = page.locator("tr", has_text="sume.request_id").bounding_box()
         height = last["y"] + last["height"] - top
-        page.screenshot(path=PICTURE, clip={"x": 0, "y": top, "width": 1400, "height": height})
+        page.screenshot(path=PICTURE, clip={"x": 0, "y": top, "width": 1200, "height": height})
 
 
 def main():

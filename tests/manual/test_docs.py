@@ -60,6 +60,14 @@ def test_every_setting_is_on_the_settings_page():
     assert [name for name in Options.__annotations__ if f"`{name}`" not in page] == []
 
 
+def test_every_type_on_the_architecture_page_exists():
+    source = "".join(file.read_text() for file in ROOT.glob("sume_transport/**/*.py"))
+    defined = re.findall(r"^(?:class )?([A-Z]\w+)", source, re.MULTILINE)
+    named = re.findall(r"`([A-Z]\w+)`", (ROOT / "docs/architecture.md").read_text())
+    assert named
+    assert [name for name in named if name not in defined] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
