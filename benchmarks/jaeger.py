@@ -60,7 +60,7 @@ def ask_until(url, enough):
 def screenshot(url):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1200, "height": 2400})
+        page = browser.new_page(viewport={"width": 1500, "height": 2400})
         page.goto(url)
         page.add_style_tag(content=".KeyValueTable { max-height: none !important }")
 
@@ -76,7 +76,7 @@ def screenshot(url):
         top = row("A failed job").bounding_box()["y"]
         last = page.locator("tr", has_text="sume.request_id").bounding_box()
         height = last["y"] + last["height"] - top
-        page.screenshot(path=PICTURE, clip={"x": 0, "y": top, "width": 1200, "height": height})
+        page.screenshot(path=PICTURE, clip={"x": 0, "y": top, "width": 1500, "height": height})
 
 
 def main():

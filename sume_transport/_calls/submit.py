@@ -48,7 +48,10 @@ class _Submit:
             job = yield from call.with_reason(job_in(result))
             note = yield from self._settle(result, job)
             key = claims.key.record.key if claims.key and claims.key.record else None
-            return conclude(call, result, job, key, note, named=claims.what.name is not None)
+            outcome = conclude(call, result, job, key, note, named=claims.what.name is not None)
+            if job and job.id:  # last, so that a retry which is interrupted can be made again
+                call.process.lost_polls.discard(job.id)
+            return outcome
         except BaseException as error:
             # The caller gets no answer, so the key stays open even if we had one for it.
             sent = call.attempts or "job_id" in self._learned
@@ -89,7 +92,7 @@ class _Submit:
         if claim.by_name and claim.previous_state not in lifecycle.OPEN:
             return
         call.trace.took_over(record.key, previous.state, previous.trace)
-        news = explain.takeover(record.key, previous.state, record.job_id, record.operation)
+        news = explain.takeover(record.key, claim.previous_state, record.job_id, record.operation)
         if self._claims.run:
             logger.info("%s", news)  # that is what a replay is for
         elif not claim.by_name and call.process.first_time(explain.TRY_REPLAY):
@@ -182,7 +185,6 @@ class _Submit:
         known.pacer = call.pacer
         known.reported = None if job.ended else Event.READ
         known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)
-        call.process.lost_polls.discard(job_id)
         if not job.ended:
             call.process.submitted(job_id, replay.writers(call.writer))
 

@@ -173,12 +173,15 @@ def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
     return f"The job may exist (Idempotency-Key {key}). {advice}"
 
 
-def takeover(key: str, state: str, job_id: str | None, operation: str | None) -> str:
+def takeover(key: str, state: str | None, job_id: str | None, operation: str | None) -> str:
+    lost_poll = f"whose last poll raised a network error ({job_id})"
     earlier = {
         "failed": f"whose job failed ({job_id})",
-        "waiting": f"whose process ended while it waited ({job_id})",
-        "abandoned": f"whose wait was cut short ({job_id})",
-    }.get(state, "that got no answer")
+        "abandoned": f"that stopped before it had its result ({job_id})",
+        "crashed": f"whose program ended by an exception ({job_id})",
+        "accepted": lost_poll,
+        "waiting": lost_poll,
+    }.get(state or "", "that got no answer")
     submit = f"a submit of operation {operation!r}" if operation else "an identical submit"
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
 

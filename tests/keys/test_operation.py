@@ -128,14 +128,27 @@ def test_any_body_gets_the_earlier_job_back(sandbox, caller, journal_path, share
     assert sandbox.charges == 1
 
 
-@pytest.mark.parametrize("doubt", ["lost replies", "any_body"])
-def test_a_second_body_never_passes_for_the_one_that_made_the_job(sandbox, caller, doubt):
-    sandbox.play(faults.drop_reply(), *[faults.drop_request()] * (doubt == "lost replies"))
+def test_a_second_body_never_passes_for_the_one_that_made_the_job(sandbox, caller):
+    sandbox.play(faults.drop_reply())
     for body in (FOX, WOLF):
         with suppress(http.TransportError):
-            order(caller, json=body, any_body=doubt == "any_body", max_attempts=1)
+            order(caller, json=body, any_body=True, max_attempts=1)
     assert order(caller, json=WOLF).status_code == 409
     assert job_id(order(caller)) == sandbox.ledger[0].id
+
+
+def test_if_either_of_two_bodies_may_have_made_the_job_each_is_told_its_id(sandbox, caller):
+    sandbox.play(faults.drop_reply(), faults.drop_request())
+    for body in (FOX, WOLF):
+        with suppress(http.TransportError):
+            order(caller, json=body, max_attempts=1)
+    (job,) = sandbox.ledger
+
+    for body in (WOLF, FOX):
+        with pytest.raises(IdempotencyConflict, match=job.id):
+            order(caller, json=body).raise_for_status()
+    assert job_id(order(caller, any_body=True)) == job.id
+    assert sandbox.charges == 1
 
 
 def test_a_rerun_beside_a_living_call_is_no_takeover(sandbox, caller, caplog):

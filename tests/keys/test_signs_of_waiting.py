@@ -136,6 +136,10 @@ class TestAfterALostPoll:
         assert job_id(ThreadPoolExecutor().submit(caller.submit).result()) != lost
         assert job_id(caller.submit()) == lost
 
+    def test_the_log_says_why_the_retry_got_that_job(self, caller, lost, caplog):
+        caller.submit()
+        assert f"whose last poll raised a network error ({lost})" in caplog.text
+
     def test_so_does_another_request(self, caller, lost):
         assert job_id(caller.submit(json={})) != lost
 
