@@ -19,7 +19,7 @@ class Job:
             or "unknown" for an event of another kind.
         raw: Sume's own record, or the webhook's body. The repr leaves it out, for it has the
             prompt and the links.
-        replayed: Whether an earlier request made it, so that this one bought nothing.
+        replayed: Whether an earlier request made it, which may be this call's own first attempt.
         usd: What Sume kept for it, or else what it reserved. None if Sume has not said.
     """
 

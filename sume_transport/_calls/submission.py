@@ -1,9 +1,9 @@
 """Reading a submit: what it asks for, under which name, and whose key it goes with."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
-from uuid import UUID
 
 from .._errors import explain
 from .._flow.steps import Flow, ReadBody, Work
@@ -16,6 +16,7 @@ from .call import Call
 T = TypeVar("T")
 
 QUICK_BODY = 64 * 1024  # bytes; a larger body is worked on off the event loop
+_RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 
 
 def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
@@ -54,14 +55,13 @@ def _replaces(call: Call, key: str, replaying: bool) -> bool:
         return choice == "replace"
     if call.target.user_agent.startswith(SDK_USER_AGENT):
         return True
-    return (replaying or call.settings.unchanged_script) and _is_random_uuid(key)
-
-
-def _is_random_uuid(key: str) -> bool:
-    try:
-        return UUID(key).version == 4
-    except ValueError:
+    if not (replaying or call.settings.unchanged_script):
         return False
+    uuid = _RANDOM_UUID.search(key.lower())
+    is_uuid = uuid is not None and uuid[0] == key.lower()
+    if uuid and not is_uuid:  # "video-<uuid>" may be new each time, and "order-<uuid>" may not
+        call.process.warn_once(explain.UUID_IN_KEY)
+    return is_uuid
 
 
 def _work_on(body: Body, task: Callable[[], T]) -> Flow[T]:

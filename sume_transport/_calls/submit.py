@@ -32,13 +32,14 @@ def submit(call: Call) -> Flow[Outcome]:
         raise explain.run_has_ended(run.name)
     what = yield from read_submission(call, replaying=run is not None)
     call.resendable = what.whole
-    return (yield from _Submit(call, Claims(call, what, run)).run())
+    return (yield from _Submit(call, Claims(call, what, run), run).run())
 
 
 class _Submit:
-    def __init__(self, call: Call, claims: Claims) -> None:
+    def __init__(self, call: Call, claims: Claims, run: replay.Run | None) -> None:
         self._call = call
         self._claims = claims
+        self._run = run  # which counts this submit's cost, even if it does not name it
         self._learned: dict[str, Any] = {}  # of the key's job
 
     def run(self) -> Flow[Outcome]:
@@ -157,8 +158,10 @@ class _Submit:
             reports.append(claims.report(each, self._event_with_job(each, reply, job), facts))
         if job and job.id:
             self._remember(claim, reply, job.id, job)
-        if claims.run:
-            reports.append(self._tally(claims.run, claim, reply, job))
+        if claims.run and job is None:
+            call.process.warn_once(explain.RESULT_WITH_NO_JOB)
+        if self._run:
+            reports.append(self._tally(self._run, claim, reply, job))
         return reports
 
     def _event_with_job(self, claim: Claim, reply: Reply, job: JobView | None) -> Event:
@@ -192,8 +195,6 @@ class _Submit:
         self, run: replay.Run, claim: Claim, reply: Reply, job: JobView | None
     ) -> tuple[Writer, Entry]:
         assert claim.record
-        if job is None:
-            self._call.process.warn_once(explain.RESULT_WITH_NO_JOB)
         first_sent = claim.record.created if claim.previous or self._call.unsure else 0
         group = "replayed" if reply.replayed and first_sent < run.began else "bought"
         if job and job.refunded:

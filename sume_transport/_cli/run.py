@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import shlex
+import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -76,6 +77,8 @@ def _start(command: list[str], reports: Path) -> int:
     try:
         return supervise(command, environment_for(reports))
     except FileNotFoundError:
+        if shutil.which(command[0]):
+            raise Failure(f"{name}: the program on its #! line was not found{hint}", 126) from None
         raise Failure(f"{name}: command not found{hint}", 127) from None
     except OSError as error:
         raise Failure(f"{name}: {error.strerror}{hint}", 126) from None

@@ -50,9 +50,13 @@ KEY_IN_OPERATION = (
     "A submit inside operation() has its own Idempotency-Key, which is sent unchanged, so the"
     ' name does not protect it. Leave the header out, or set caller_keys="replace".'
 )
+UUID_IN_KEY = (
+    "An Idempotency-Key has a random UUID in it, but is more than that UUID, so it is sent"
+    " unchanged. If the UUID is new in each run, each run pays again: send it alone, or no key."
+)
 TRY_REPLAY = (
-    "If this program starts from the top each time, put it inside sume_transport.replay(name), and"
-    " its finished jobs come back free too."
+    "If this program starts from the top each time, put it inside sume_transport.replay(name) or"
+    " under `sume-transport run --replay NAME`, and its finished jobs come back free too."
 )
 UNSEEN_UPLOAD = (
     "An upload went through a client that is not enabled, and its link could not be fetched and"

@@ -320,6 +320,14 @@ def test_wrong_usage_is_one_line(run, words, exit_code, complaint):
     assert complaint in line
 
 
+def test_a_script_whose_interpreter_is_missing_is_not_called_missing_itself(run, tmp_path):
+    script = tmp_path / "make"
+    script.write_text("#!/no/such/python")
+    script.chmod(0o755)
+    _, said = run(script, exit_code=126)
+    assert said.endswith("the program on its #! line was not found\n")
+
+
 def test_replays_do_not_nest(run):
     _, said = run(*REPLAY, PYTHON, "-m", "sume_transport", "run", *REPLAY, "true", exit_code=2)
     assert "runs do not nest" in said.splitlines()[0]

@@ -3,7 +3,7 @@
 import logging
 import math
 from contextlib import suppress
-from uuid import uuid4
+from uuid import uuid1, uuid4
 
 import pytest
 
@@ -57,6 +57,18 @@ def test_it_ends_with_one_line_of_what_was_replayed_and_bought(sandbox, caller, 
         takes(caller, 5)
     assert caplog.messages == [
         "Replay 'catalogue': 2 replayed (1.98 USD, paid earlier), 3 bought (2.97 USD)."
+    ]
+
+
+def test_that_line_counts_the_jobs_that_the_run_does_not_name(caller, caplog):
+    for _ in range(2):
+        with caplog.at_level(logging.INFO, "sume_transport"), replay("catalogue"):
+            caller.submit(operation="order-42")
+            caller.submit(headers={"idempotency-key": "order-43"})
+            caller.submit(fresh=True)
+    assert caplog.messages == [
+        "Replay 'catalogue': 0 replayed (0.00 USD, paid earlier), 3 bought (2.97 USD).",
+        "Replay 'catalogue': 2 replayed (1.98 USD, paid earlier), 1 bought (0.99 USD).",
     ]
 
 
@@ -156,9 +168,15 @@ def test_a_random_uuid_is_replaced_and_twice_is_still_one_job(sandbox, caller, n
     assert sandbox.charges == 2
 
 
-def test_any_other_key_is_kept(sandbox, caller):
-    takes(caller, 2, headers={"idempotency-key": "order-42"})
-    assert (set(keys_sent(sandbox)), sandbox.charges) == ({"order-42"}, 1)
+@pytest.mark.parametrize(
+    ("key", "warnings"), [("order-42", 0), (str(uuid1()), 0), (f"video-{uuid4()}", 1)], ids=range(3)
+)
+def test_any_other_key_is_kept_with_a_warning_if_it_looks_random(
+    sandbox, caller, caplog, key, warnings
+):
+    takes(caller, 2, headers={"idempotency-key": key})
+    assert (set(keys_sent(sandbox)), sandbox.charges) == ({key}, 1)
+    assert caplog.text.count("each run pays again") == warnings
 
 
 # The bounds of a run
