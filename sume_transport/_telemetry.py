@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
 _SCOPE = "sume_transport"
-_NOTHING = Decimal(0)
 _SILENCE = context._SUPPRESS_HTTP_INSTRUMENTATION_KEY  # which every HTTP instrumentor obeys
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
@@ -97,7 +96,7 @@ class Telemetry:
 class Trace:
     """The INTERNAL span of one call, and all that is reported under it."""
 
-    __slots__ = ("_cost", "_for_caller", "_now", "_span", "_telemetry", "_tracer", "recording")
+    __slots__ = ("_for_caller", "_has_cost", "_now", "_span", "_telemetry", "_tracer", "recording")
 
     def __init__(
         self,
@@ -107,7 +106,7 @@ class Trace:
         now: Callable[[], float],
         for_caller: bool,
     ) -> None:
-        self._cost = _NOTHING
+        self._has_cost = False
         self._now = now
         self._for_caller = for_caller
         self._telemetry = telemetry
@@ -177,11 +176,18 @@ class Trace:
         facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
 
-    def count_cost(self, usd: Decimal) -> None:
-        self._cost += usd  # a page of the list may show many jobs
-        if self._span.is_recording():  # the journal's word may come after the call is over
-            self.describe(**{"cost.usd": float(self._cost)})
+    def count_cost(self, usd: Decimal, operation: str | None) -> None:
+        """Each job's cost is on one span, beside its name."""
         self._telemetry.cost.add(float(usd))
+        if not (self._tracer and self.recording):
+            return
+        facts = _attributes({"cost.usd": float(usd), "operation": operation})
+        if self._span.is_recording() and not self._has_cost:
+            self._has_cost = True
+            self._span.set_attributes(facts)
+        else:  # the journal's word came after the call was over, or a list showed many jobs
+            parent = trace.set_span_in_context(self._span)
+            self._tracer.start_span("sume.cost", parent, attributes=facts).end()
 
     def fail(self, error: BaseException, action: str | None = None) -> None:
         """`action` is the next step for an error that is not ours, and so has none."""

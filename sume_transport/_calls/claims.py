@@ -23,6 +23,7 @@ from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._redaction.text import printable
 from ..journals import Record
+from . import copies
 from .call import Call
 from .replay import Run
 
@@ -52,20 +53,17 @@ class Claims:
         self._call = call
         self._caller, self._continues = _continued(call, what)
         self._bound_to: str | None = None  # the record that a replaced key stands for
+        self._usual_take: int | None = None
 
     def acquire(self) -> Flow[bool]:
         """False if another call has our name to itself for as long as we can wait."""
         if self.what.callers_key:
             self._note_first_use(self.what.callers_key)
-        if self.run and not self.take:
-            if not (yield from self._claim_bound(self.run.writer)):
-                return False
-            assert self.take and self.take.record
-            parts = (self.run.name, self.what.fingerprint.request, self.take.record.key)
-            self.what = self.what._replace(name=Name(parts, False, {}, from_replay=True))
-        if self.run:
-            return (yield from self._claim(self._call.writer))
-        return (yield from self._claim_bound(self._call.writer))
+        if not self.run:
+            return (yield from self._claim_bound(self._call.writer))
+        if not (self.take or (yield from self._claim_take(self.run))):
+            return False
+        return (yield from self._claim(self._call.writer))
 
     def report(self, claim: Claim, event: Event, facts: dict[str, Any]) -> tuple[Writer, Report]:
         """Enqueue an event for one of the claims."""
@@ -91,6 +89,18 @@ class Claims:
         """If the same sender repeats the request next, it keeps its key whatever its credential."""
         request, senders = self.what.fingerprint.request, self._call.target.senders()
         _unauthorized.set(Unauthorized(self._caller, self.record_id, request, senders))
+
+    def _claim_take(self, run: Run) -> Flow[bool]:
+        """The take gives the submit its name."""
+        self._usual_take = yield from copies.usual_take(self._call, run, self.what)
+        if not (yield from self._claim_bound(run.writer)):
+            return False
+        assert self.take and self.take.record
+        number = self.take.record.key
+        yield from copies.note_take(self._call, run, self.what, number)
+        parts = (run.name, self.what.fingerprint.request, number)
+        self.what = self.what._replace(name=Name(parts, False, {}, from_replay=True))
+        return True
 
     def _claim_bound(self, writer: Writer) -> Flow[bool]:
         """Claim a record, and trade it for the one that the caller's key already stands for."""
@@ -145,6 +155,7 @@ class Claims:
         anyones = self.what.fingerprint._replace(credential="")
         claim = self._unnamed(self._draft(self._bound_to or "", "", anyones, names.LIFETIME))
         claim.numbered = not self._bound_to
+        claim.preferred_number = self._usual_take
         return claim
 
     def _unnamed(self, draft: Record) -> Claim:

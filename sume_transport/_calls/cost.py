@@ -1,6 +1,6 @@
 """Counting what each of a journal's jobs cost, once, in whichever process first sees it complete.
 
-    hold-<job id>       the price that its submit was told, or 0 if it could not be learned
+    hold-<job id>       the price that its submit was told, or 0, and then its operation's name
     counted-<job id>    a copy of that, which only the first to see the job complete gets to write
 
 A job with no hold is not this journal's, and is not counted. The count is made when the journal
@@ -25,15 +25,17 @@ LIFETIME = 7 * 24 * 3600.0  # seconds; the same for both, so that a hold never o
 def note_purchase(call: Call, claim: Claim, reply: Reply, job: JobView | None) -> Flow[None]:
     """For a submit that was accepted."""
     # A replay is new to the journal if it answers a request of ours that had no answer.
+    operation = claim.record.operation if claim.record else None
     is_new = not reply.replayed or call.unsure or lifecycle.was_unanswered(claim.previous_state)
     if is_new and job and job.id:
         hold = job.usd if reply.usd is None else reply.usd
         if hold is None and reply.replayed:  # which need not give the price
             read = job_in((yield from call.read_job(job.id)))
             hold = read.usd if read else None
-        call.writer.enqueue(Note(_hold_id(job.id), str(hold or 0), LIFETIME, first_wins=True))
+        value = f"{hold or 0} {operation or ''}"
+        call.writer.enqueue(Note(_hold_id(job.id), value, LIFETIME, first_wins=True))
     elif is_new and reply.usd and reply.is_result:  # with no job, it is never seen again
-        call.trace.count_cost(reply.usd)
+        call.trace.count_cost(reply.usd, operation)
     count(call.writer, call.trace, job)
 
 
@@ -50,14 +52,21 @@ def count(writer: Writer, trace: Trace, job: JobView | None) -> Note | None:
 
 def hold_in(note: Note) -> Decimal | None:
     """What the journal answered to `count`."""
-    return Decimal(note.standing or 0) or None
+    hold, _ = _parse(note.standing or "0")
+    return hold or None
 
 
 def _hold_id(job_id: str) -> str:
     return f"hold-{job_id}"
 
 
-def _add(trace: Trace, shown: Decimal | None, hold: str) -> None:
-    usd = Decimal(hold) if shown is None else shown
+def _parse(value: str) -> tuple[Decimal, str | None]:
+    hold, _, operation = value.partition(" ")
+    return Decimal(hold), operation or None
+
+
+def _add(trace: Trace, shown: Decimal | None, value: str) -> None:
+    hold, operation = _parse(value)
+    usd = hold if shown is None else shown
     if usd:
-        trace.count_cost(usd)
+        trace.count_cost(usd, operation)

@@ -38,10 +38,11 @@ def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
 
 
 def _read_other(call: Call) -> Flow[Outcome]:
+    source = yield from uploads.source_of(call)
     result = yield from call.send()
     if isinstance(result, Reply):
         if result.ok:
-            yield from uploads.take_note(call, result)
+            yield from uploads.take_note(call, result, source)
         yield from _take_note_of_list(call, result.listed_jobs)
     return conclude(call, result, None)
 
@@ -69,31 +70,23 @@ def _take_note(
         saw(call.process, job)
     if call.watch:  # wait and run report when they end
         if job and job.status == "completed":
-            yield from _count_for_wait(call, known, job)
+            yield from _count_for_wait(call, job)
         return
     event = _event_for(job, has_result=has_result)
     if event is not known.reported:
         cause = Cause(event, call.process.new_caller())  # lets the writer run, so do it first
-        counted = cost.count(call.writer, call.trace, job)
+        cost.count(call.writer, call.trace, job)
         yield from _report(call, job_id, known, cause)
-        if counted:
-            _name_operation(call, known)
     if event is Event.READ and call.target.route.name != "cancel":
         yield from _count_read(call, job_id)
 
 
-def _count_for_wait(call: Call, known: KnownJob, job: JobView) -> Flow[None]:
+def _count_for_wait(call: Call, job: JobView) -> Flow[None]:
     if call.target.route.name == "status" and not job.tells_its_end:
         return  # wait reads the job next, and that shows what was captured
     counted = cost.count(call.writer, call.trace, job)
     if counted and call.trace.recording:  # only a span has to stay open for it
         yield from call.patience.see_through([(call.writer, counted)])
-        _name_operation(call, known)
-
-
-def _name_operation(call: Call, known: KnownJob) -> None:
-    """So that a span with a cost says whose it is."""
-    call.trace.describe(operation=known.record.operation if known.record else None)
 
 
 def _event_for(job: JobView | None, *, has_result: bool) -> Event:

@@ -105,8 +105,13 @@ class Recovery:
         self._created = self._call.clock.now()
         self._job_id, self._earlier, self._unanswered = None, Fingerprint.parse(""), False
         self.learned.clear()
-        fingerprint = str(self._what.fingerprint)
-        facts = {"job_id": None, "created": self._created, "fingerprint": fingerprint}
+        facts = {
+            "job_id": None,
+            "request_id": None,
+            "created": self._created,
+            "fingerprint": str(self._what.fingerprint),
+            "trace": self._call.trace.reference,
+        }
         report = Report(Cause(Event.RESENDING, self._claim.caller, facts), claim=self._claim)
         yield from self._call.patience.commit(self._call.writer, report)
 

@@ -34,7 +34,7 @@ def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
     body: Body = yield ReadBody()
     content, names_webhook = yield from _work_on(body, partial(identity.canonical, body))
     found = yield from _work_on(body, partial(links.find, content))
-    hashes = yield from uploads.hashes_of(call, found)
+    hashes, source = yield from uploads.recognise(call, found)
     hashed = yield from _work_on(body, lambda: identity.digest(links.with_hashes(content, hashes)))
     request = identity.digest(target.root, target.path, target.query, hashed)
     return Submission(
@@ -45,6 +45,7 @@ def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
         whole=body.whole,
         names_webhook=names_webhook,
         uploads=tuple(hashes),
+        source=source,
     )
 
 

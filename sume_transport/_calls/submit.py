@@ -152,12 +152,15 @@ class _Submit:
         if call.watch:
             call.watch.job_id, call.watch.record_id = job_id, claims.record_id
             call.watch.claims = claims.held
-        facts = {**self._learned, "job_id": job_id, "request_id": reply.request_id}
+        # A job that was only read back keeps the id of the request that made it.
+        read_back = claim.record if not call.attempts else None
+        request_id = (read_back and read_back.request_id) or reply.request_id
+        facts = {**self._learned, "job_id": job_id, "request_id": request_id}
         reports: list[tuple[Writer, Entry]] = []
         for each in claims.held:
             reports.append(claims.report(each, self._event_with_job(each, reply, job), facts))
         if job and job.id:
-            self._remember(claim, reply, job.id, job)
+            self._remember(claim, reply, job.id, job, request_id)
         if claims.run and job is None:
             call.process.warn_once(explain.RESULT_WITH_NO_JOB)
         if self._run:
@@ -180,11 +183,13 @@ class _Submit:
             return Event.WAIT_STARTED
         return Event.ACCEPTED
 
-    def _remember(self, claim: Claim, reply: Reply, job_id: str, job: JobView) -> None:
+    def _remember(
+        self, claim: Claim, reply: Reply, job_id: str, job: JobView, request_id: str | None
+    ) -> None:
         call = self._call
         known = call.process.jobs.ensure(job_id, KnownJob)
         known.record = claim.record
-        known.submit_request_id = reply.request_id
+        known.submit_request_id = request_id
         known.pacer = call.pacer
         known.reported = None if job.ended else Event.READ
         known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)

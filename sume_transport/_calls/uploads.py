@@ -5,13 +5,17 @@ they go by, and note the hash in the journal, where any process can find it by t
 """
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from .._errors import explain
-from .._flow.steps import Flow, HashLink
+from .._flow.steps import Flow, HashLink, ReadBody
 from .._keys import links, names
 from .._keys.entries import Lookup, Note
+from .._keys.identity import Body, digest
+from .._keys.links import Upload
 from .._keys.writer import Writer
 from .._sume.replies import Reply
+from .._sume.routes import UPLOAD_TICKETS
 from ..journals import Record
 from . import origins, replay
 from .call import Call
@@ -21,7 +25,22 @@ RENEW_AFTER = 24 * 3600.0  # seconds, after which using a note renews it
 MOST_FETCHED = 256 * 1024 * 1024  # bytes of a link that `replay` fetches in order to hash it
 
 
-def take_note(call: Call, reply: Reply) -> Flow[None]:
+class Known(NamedTuple):
+    """The links of a body whose bytes we know."""
+
+    hashes: dict[str, str]  # the SHA-256 of each
+    source: str
+
+
+def source_of(call: Call) -> Flow[str]:
+    """What a request says of the file that it begins to upload. Ask before it is sent."""
+    if call.target.path not in UPLOAD_TICKETS:
+        return digest(call.target.query)
+    body: Body = yield ReadBody()
+    return digest(body.content)
+
+
+def take_note(call: Call, reply: Reply, source: str) -> Flow[None]:
     """Learn from a step of any of Sume's three ways to upload."""
     target, link = call.target, reply.uploaded_link
     if target.route.name == "upload":
@@ -32,12 +51,11 @@ def take_note(call: Call, reply: Reply) -> Flow[None]:
                 call, writer, {links.content_note(target.upload_url): reply.sent_sha256}
             )
     elif reply.upload_url:
-        yield from _note_ticket(call, reply, reply.upload_url)
+        yield from _note_ticket(call, reply, reply.upload_url, source)
     elif link and reply.sent_sha256:
-        content = links.content_note(link)
-        yield from _write(
-            call, call.writer, {content: reply.sent_sha256, links.link_note(link): content}
-        )
+        upload = Upload(links.content_note(link), source)
+        notes = {upload.content_note: reply.sent_sha256, links.link_note(link): str(upload)}
+        yield from _write(call, call.writer, notes)
     elif link and reply.asset_id:
         copy = Note(
             links.link_note(link), "", names.LIFETIME, copies=links.asset_note(reply.asset_id)
@@ -45,15 +63,16 @@ def take_note(call: Call, reply: Reply) -> Flow[None]:
         yield from call.patience.tell(call.writer, copy)
 
 
-def _note_ticket(call: Call, reply: Reply, upload_url: str) -> Flow[None]:
+def _note_ticket(call: Call, reply: Reply, upload_url: str, source: str) -> Flow[None]:
     with suppress(ValueError):
         upload_url = "".join(origins.split(upload_url))
     call.process.upload_urls.put(upload_url, call.writer, UPLOAD_URL_LIFETIME)
+    upload = Upload(links.content_note(upload_url), source)
     notes = {}
     if reply.uploaded_link:
-        notes[links.link_note(reply.uploaded_link)] = links.content_note(upload_url)
+        notes[links.link_note(reply.uploaded_link)] = str(upload)
     if reply.asset_id:
-        notes[links.asset_note(reply.asset_id)] = links.content_note(upload_url)
+        notes[links.asset_note(reply.asset_id)] = str(upload)
     yield from _write(call, call.writer, notes)
 
 
@@ -62,19 +81,20 @@ def _write(call: Call, writer: Writer, notes: dict[str, str]) -> Flow[None]:
     yield from call.patience.see_through((writer, entry) for entry in entries)
 
 
-def hashes_of(call: Call, found: dict[str, str]) -> Flow[dict[str, str]]:
-    """The SHA-256 of each of these links whose bytes are known. `found` is from `links.find`."""
+def recognise(call: Call, found: dict[str, str]) -> Flow[Known]:
+    """`found` is from `links.find`."""
     issued = yield from _look_up(call, list(found))
-    contents = yield from _look_up(call, [note.key for note in issued.values()])
+    uploads = {note: Upload.parse(note.key) for note in issued.values()}
+    contents = yield from _look_up(call, [upload.content_note for upload in uploads.values()])
     hashes, run = {}, replay.current_run()
-    for note in issued.values():
-        link, content = found[note.id], contents.get(note.key)
+    for note, upload in uploads.items():
+        link, content = found[note.id], contents.get(upload.content_note)
         if content:
             hashes[link] = content.key
             _renew(call, note, content)
         elif run and note.created >= run.began:
-            hashes |= yield from _fetch(call, link, note.key)
-    return hashes
+            hashes |= yield from _fetch(call, link, upload.content_note)
+    return Known(hashes, "".join(sorted(upload.source for upload in uploads.values())))
 
 
 def _look_up(call: Call, note_ids: list[str]) -> Flow[dict[str, Record]]:

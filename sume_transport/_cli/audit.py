@@ -106,9 +106,11 @@ def _upload_hashes(bodies: bytes, writer: Writer) -> dict[str, str]:
     """The SHA-256 of each link in them whose bytes the journal knows."""
     found = links.find(bodies)
     issued = _notes(writer, list(found))
-    contents = _notes(writer, [note.key for note in issued.values()])
-    known = (note for note in issued.values() if note.key in contents)
-    return {found[note.id]: contents[note.key].key for note in known}
+    content_notes = {
+        found[note.id]: links.Upload.parse(note.key).content_note for note in issued.values()
+    }
+    contents = _notes(writer, list(content_notes.values()))
+    return {link: contents[note].key for link, note in content_notes.items() if note in contents}
 
 
 def _notes(writer: Writer, note_ids: list[str]) -> dict[str, Record]:

@@ -6,7 +6,7 @@ a race with another process is simply run again.
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..journals import Record
@@ -84,6 +84,8 @@ class Batch:
             match entry:
                 case Claim():
                     ids.add(entry.draft.id if entry.by_name else entry.continues)
+                    if entry.preferred_number is not None:
+                        ids.add(_with_number(entry.draft, entry.preferred_number).id)
                     job_ids.update(entry.lost_polls)
                     if not entry.draft.operation:
                         wanted[_line_of(entry)] += 1
@@ -168,11 +170,18 @@ class Batch:
 
     def _numbered(self, claim: Claim) -> Record:
         """If another process has this number, the write loses its race and the next is tried."""
-        request = claim.draft.fingerprint
-        number = self._author.numbers[request] + self._numbers_tried[request]
-        self._numbers_tried[request] += 1
         claim.races_lost = 0
-        return changed(claim.draft, id=f"{request}-{number}", key=str(number))
+        drafts = (_with_number(claim.draft, number) for number in self._numbers_for(claim))
+        return next(draft for draft in drafts if not self._current(draft.id))
+
+    def _numbers_for(self, claim: Claim) -> Iterator[int]:
+        if claim.preferred_number is not None:
+            yield claim.preferred_number
+        request = claim.draft.fingerprint
+        while True:
+            number = self._author.numbers[request] + self._numbers_tried[request]
+            self._numbers_tried[request] += 1
+            yield number
 
     def _candidates(self, claim: Claim) -> Iterable[Record]:
         """The keys that a claim might take, best first."""
@@ -284,6 +293,10 @@ def _line_of(claim: Claim) -> tuple[str, float]:
     """Claims for one request share a line of open keys, if they have one `recovery_window`."""
     draft = claim.draft
     return draft.fingerprint, round(draft.expires - draft.updated, 3)
+
+
+def _with_number(draft: Record, number: int) -> Record:
+    return changed(draft, id=f"{draft.fingerprint}-{number}", key=str(number))
 
 
 def _record_id(report: Report) -> str | None:

@@ -38,6 +38,7 @@ class Claim(Question):
     continues: str | None = None  # the id of a record that this caller wrote last
     lost_polls: Collection[str] = ()  # jobs whose poll raised a network error for this caller
     numbered: bool = False  # a new record gets this request's lowest unused number as its key
+    preferred_number: int | None = None  # or this one, if it is unused
 
     record: Record | None = None
     previous: Record | None = None  # what the claim replaced

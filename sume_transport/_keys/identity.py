@@ -88,6 +88,9 @@ class Submission(NamedTuple):
     whole: bool  # the fingerprint covers all of the body
     names_webhook: bool
     uploads: tuple[str, ...]  # the links that stand for their content in the fingerprint
+    source: (
+        str  # tells those uploads from other copies of their files, and is empty if there are none
+    )
 
 
 def numbered_key(record_id: str, generation: int) -> str:

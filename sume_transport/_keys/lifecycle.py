@@ -304,12 +304,13 @@ def _facts_to_keep(record: Record, claimed: Mapping[str, Any]) -> Mapping[str, A
     """A claim brings the facts of its own request. Those of the key's past outrank them."""
     if record.state == "unused":
         return claimed
-    fingerprint = claimed["fingerprint"]
-    if record.operation and record.job_id:
-        fingerprint = record.fingerprint  # the job belongs to the request that made it
+    kept: dict[str, Any] = {"created": record.created}
+    if record.operation and record.job_id:  # the job belongs to the request that made it
+        kept |= {"fingerprint": record.fingerprint, "trace": record.trace}
     elif record.operation:
-        fingerprint = str(Fingerprint.parse(record.fingerprint) | Fingerprint.parse(fingerprint))
-    return {**claimed, "created": record.created, "fingerprint": fingerprint}
+        either = Fingerprint.parse(record.fingerprint) | Fingerprint.parse(claimed["fingerprint"])
+        kept["fingerprint"] = str(either)
+    return {**claimed, **kept}
 
 
 def _next_key(record: Record) -> Mapping[str, Any]:

@@ -1,6 +1,6 @@
 """Finding the links in a body, and the notes that say what each one holds.
 
-    link-<digest of the link>        the id of its content's note
+    link-<digest of the link>        an `Upload`: the id of its content's note, and its source
     asset-<digest of the asset id>   the same, until Sume has given the asset a link
     content-<digest of a URL>        the SHA-256 of the bytes that were last stored there
 
@@ -10,6 +10,7 @@ A link points to its content because the two are learned apart, perhaps by two p
 import json
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 from urllib.parse import unquote_plus
 
 from .identity import digest
@@ -19,6 +20,19 @@ _LINK = re.compile(
     rb"""https?://(?:[^\s"'<>\\]|\\u[0-9a-f]{4})++|https?%3A%2F%2F[^\s&+"]++""",
 )
 _PUNCTUATION = b".,;:!?)]}"  # that ends a sentence, and not a link
+
+
+class Upload(NamedTuple):
+    content_note: str
+    source: str  # a digest of the request that began it, which has the file's name if any has
+
+    def __str__(self) -> str:
+        return f"{self.content_note} {self.source}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Upload":
+        content_note, _, source = text.partition(" ")
+        return cls(content_note, source)
 
 
 def find(content: bytes) -> dict[str, str]:

@@ -19,13 +19,14 @@ MOST_UPLOADED = 2 * 1024**3  # bytes; Sume's limit
 class Source:
     """The bytes of an upload, as a file that can be read again for each attempt."""
 
-    def __init__(self, file: BinaryIO, name: str, suffix: str = "") -> None:
+    def __init__(self, file: BinaryIO, name: str, path: Path | None = None) -> None:
+        self.path = path
         self._file = file
         self._name = name
         self.size = file.seek(0, os.SEEK_END)
         self._version = self._current_version()
         file.seek(0)
-        self.content_type = content_type_of(file.read(HEAD_BYTES), suffix)
+        self.content_type = content_type_of(file.read(HEAD_BYTES), path.suffix if path else "")
         file.seek(0)
 
     def read(self, most: int = -1) -> bytes:
@@ -68,7 +69,7 @@ def open_source(file: object) -> Source:
     require_plain_file(path)
     name = printable(repr(str(path)))
     _check_size(name, path.stat().st_size)
-    return Source(path.open("rb"), name, path.suffix)
+    return Source(path.open("rb"), name, path)
 
 
 def require_plain_file(path: Path) -> None:

@@ -1,11 +1,13 @@
 """An upload: ask Sume for a ticket, and send the bytes where the ticket says."""
 
+import mimetypes
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 from .._errors.kinds import SumeError
 from .._flow.steps import Work
+from .._keys.identity import digest
 from .._sume.values import as_object, as_text, parse_json
 from .files import Source, open_source
 from .steps import Answer, Context, Open, Post, Transfer, origin_of
@@ -36,6 +38,10 @@ def upload(context: Context, file: object, content_type: str | None) -> Transfer
 
 def _ask_for_ticket(context: Context, source: Source) -> Transfer[Ticket]:
     description = {"content_type": source.content_type, "size_bytes": source.size}
+    if source.path:
+        # It tells `replay` which copy of a file this is, and tells Sume nothing of the path.
+        suffix = mimetypes.guess_extension(source.content_type) or ""
+        description["filename"] = digest(str(source.path)) + suffix
     reply: bytes = yield Post(context.root + TICKET_PATH, description)
     data = as_object(as_object(parse_json(reply)).get("data"))
     link, url = as_text(data.get("public_url")), as_text(data.get("upload_url")) or ""

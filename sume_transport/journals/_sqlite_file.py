@@ -92,7 +92,8 @@ def _create_or_recognise(path: Path) -> None:
 
     Only while disconnected, since closing the file here would drop SQLite's locks on it.
     """
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(FileExistsError):  # a file in the folder's place gets a truer error below
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
     if not path.is_file():

@@ -95,7 +95,7 @@ def test_a_page_of_the_list_counts_our_jobs_and_nobody_elses(sandbox, caller, me
     deliver(sandbox, theirs, meter)
 
     assert meter.usd == sandbox.spent_usd - PRICE == 2 * PRICE
-    assert costs(spans) == [("sume.list", 1.98)]
+    assert costs(spans) == [("sume.cost", 0.99), ("sume.list", 0.99)]
 
 
 @pytest.mark.parametrize(("captured", "counted"), [(71, "0.71"), (0, "0")])

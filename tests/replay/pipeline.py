@@ -34,7 +34,8 @@ def product(photo):
     ticket = reply.json()["data"]
     yield "PUT", ticket["upload_url"], {"content": content, "headers": ticket["upload_headers"]}
     image = yield from job("image", {"prompt": "on a beach", "image_url": ticket["public_url"]})
-    video = yield from job("video", {"prompt": PROMPT, "image_url": image})
+    prompt = PROMPT.format(product=photo.stem)
+    video = yield from job("video", {"prompt": prompt, "image_url": image})
     for suffix, link in {".still": image, ".mp4": video}.items():
         reply = yield "GET", link, {}
         photo.with_suffix(suffix).write_bytes(reply.content)

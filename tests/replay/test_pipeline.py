@@ -64,6 +64,15 @@ def test_three_kills_and_a_rerun_after_success_cost_nothing(sandbox, pipeline, h
     assert (sandbox.charges, pipeline.results()) == (16, results)
 
 
+@pytest.mark.parametrize("how", ["threads", "asyncio", "fork"])
+def test_products_with_one_photo_keep_their_own_images_in_any_order(sandbox, pipeline, how):
+    for photo in pipeline.folder.iterdir():
+        photo.write_bytes(b"a stock photo")
+    for _ in range(3):
+        pipeline.run(how, prompt="product {product}, turning")
+        assert (sandbox.charges, len(set(pipeline.results()))) == (16, 16)
+
+
 def test_only_what_has_changed_is_bought_again(sandbox, pipeline):
     pipeline.run("forkserver")
     pipeline.run("in turn", prompt="pull out")

@@ -85,16 +85,16 @@ def close_a_key_before_its_result_is_read(patch):
 
 
 def know_an_upload_by_its_link(patch):
-    hashes_of = uploads.hashes_of
-    patch.setattr(uploads, "hashes_of", lambda call, _: hashes_of(call, {}))
+    recognise = uploads.recognise
+    patch.setattr(uploads, "recognise", lambda call, _: recognise(call, {}))
 
 
 def know_an_upload_by_its_size(patch):
     take_note = uploads.take_note
 
-    def by_size(call, reply):
+    def by_size(call, reply, source):
         reply.sent_sha256 = reply.sent_sha256 and "11 bytes"
-        return take_note(call, reply)
+        return take_note(call, reply, source)
 
     patch.setattr(uploads, "take_note", by_size)
 

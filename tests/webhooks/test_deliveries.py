@@ -94,6 +94,22 @@ def test_a_failure_lands_in_the_submits_trace_from_another_process(
     assert (job.error["category"], job.usd, states()) == ("quota", None, [])
 
 
+@readings(failed_key_reruns=BOTH)
+def test_a_failure_goes_to_the_submit_that_made_the_job_and_not_to_a_second_click(
+    sandbox, caller, deliver, spans
+):
+    for _ in range(2):  # the second time, a job is bought in place of the failed one
+        spans.clear()
+        sandbox.fail_next("queue")
+        paid = caller.submit(json=HOOKED, operation="order-1").extensions["sume"]
+        caller.submit(json=HOOKED, operation="order-1")
+        deliver(paid.job_id)
+
+        (submit, _), (span,) = named(spans, "sume.submit"), named(spans, "sume.webhook")
+        assert span.parent.span_id == submit.context.span_id
+        assert span.attributes["sume.request_id"] == paid.request_id
+
+
 def test_a_canceled_job_is_no_failure(sandbox, caller, deliver, spans):
     submitted = job_id(caller.submit(json=HOOKED))
     sandbox.client().post(f"/v1/jobs/{submitted}/cancel")
@@ -238,10 +254,11 @@ class Unreliable(MemoryJournal):
 @pytest.mark.parametrize("portal", [None])
 @pytest.mark.parametrize("trouble", ["fails", "hangs"])
 def test_journal_trouble_costs_neither_the_event_nor_the_count(
-    sandbox, connect_in_real_time, deliver, meter, trouble
+    sandbox, connect_in_real_time, deliver, meter, spans, trouble
 ):
     journal = Unreliable()
-    submitted = job_id(connect_in_real_time(journal=journal).submit(json=HOOKED))
+    caller = connect_in_real_time(journal=journal)
+    submitted = job_id(caller.submit(json=HOOKED, operation="acme/order 1"))
     journal.broken = trouble == "fails"
     if trouble == "hangs":
         journal.answering.clear()
@@ -253,6 +270,8 @@ def test_journal_trouble_costs_neither_the_event_nor_the_count(
     journal.answering.set()
     assert sume_transport.pending(journal) == []
     assert meter.usd == sandbox.spent_usd == PRICE
+    (late,) = named(spans, "sume.cost")
+    assert dict(late.attributes) == {"sume.cost.usd": 0.99, "sume.operation": "acme/order 1"}
 
 
 def test_a_file_that_is_no_journal_does_not_cost_the_event(sandbox, deliver, journal_path, caplog):
