@@ -71,3 +71,51 @@ def test_a_key_that_a_death_would_open_can_be_found_by_its_label():
         after = advance(replace(RECORD, state=state, owner=owner), cause, OWNERS, 1)
         if after and state_of(after, Owners("other", (), {"me"})) in OPEN:
             assert after.label in labels(RECORD.fingerprint)
+
+
+@pytest.mark.parametrize(
+    ("event", "before", "after"),
+    [
+        (Event.CRASHED, ("accepted", "me"), ("abandoned", "me")),
+        (Event.CRASHED, ("accepted", "living"), None),
+        (Event.RESULT_ASKED, ("closed", "me"), ("waiting", "me")),
+        (Event.RESULT_ASKED, ("closed", "living"), None),
+        (Event.READ, ("waiting", "dead"), ("accepted", "me")),
+        (Event.READ, ("abandoned", "dead"), ("accepted", "me")),
+        (Event.READ, ("abandoned", "living"), None),
+        (Event.READ, ("abandoned", None), None),  # its caller gave up, and a retry may be coming
+        (Event.WAIT_STARTED, ("accepted", "living"), ("waiting", "me")),
+        (Event.WAIT_STARTED, ("waiting", "living"), None),
+        (Event.WAIT_CUT_SHORT, ("waiting", "me"), ("abandoned", None)),
+        (Event.WAIT_CUT_SHORT, ("waiting", "dead"), ("abandoned", None)),
+        (Event.WAIT_CUT_SHORT, ("waiting", "living"), None),
+        (Event.OWNER_GONE, ("accepted", "dead"), ("accepted", None)),
+        (Event.OWNER_GONE, ("accepted", None), None),
+    ],
+)
+def test_whose_key_it_is_decides_what_an_event_does(event, before, after):
+    record = replace(RECORD, state=before[0], owner=before[1])
+    moved = advance(record, Cause(event, "second"), OWNERS, 1)
+    assert (moved and (moved.state, moved.owner)) == after
+
+
+@pytest.mark.parametrize("event", [Event.ENDED, Event.HANDED_OFF, Event.SPENT])
+def test_a_key_that_no_submit_can_take_has_no_label(event):
+    assert advance(replace(RECORD, owner="me"), Cause(event, "first"), OWNERS, 1).label is None
+
+
+def test_a_key_is_labelled_for_the_credential_that_claimed_it_last():
+    cause = Cause(Event.CLAIMED, "second", {"fingerprint": "renewed.request"})
+    taken = advance(replace(RECORD, state="unanswered"), cause, OWNERS, 1)
+    assert taken.label in labels("renewed.request")
+
+
+def test_a_spent_key_is_followed_by_the_next_which_has_no_past():
+    """Sume remembers these keys, so a machine with no record must derive the same one."""
+    named = replace(RECORD, owner="me", operation="order-42", request_id="req")
+    spent = advance(named, Cause(Event.SPENT, "first"), OWNERS, 1)
+    assert (spent.key, spent.generation, spent.job_id, spent.request_id) == ("id-1", 1, None, None)
+
+    facts = {"fingerprint": "another.body", "created": 2}
+    taken = advance(spent, Cause(Event.CLAIMED, "second", facts, knows_name=True), OWNERS, 2)
+    assert (taken.fingerprint, taken.created) == ("another.body", 2)
