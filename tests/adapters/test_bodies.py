@@ -9,6 +9,7 @@ import tracemalloc
 import pytest
 
 import sume_transport
+from sume_transport import JobFailed, replay
 from sume_transport._adapter import bodies
 from sume_transport.testing import faults
 
@@ -66,6 +67,25 @@ def test_two_long_streams_that_start_alike_are_not_merged(sandbox, caller, small
     with pytest.raises(http.TransportError):
         submit(b"fox")
     assert submit(b"wolf").status_code == 409
+
+
+def test_nor_are_they_inside_a_replay(sandbox, caller, small_limit):
+    for ending, status in (b"fox", 202), (b"wolf", 409):
+        with replay("catalogue"):
+            response = caller.post(VIDEO, content=caller.stream(b"x" * 6000, ending))
+        assert response.status_code == status
+
+
+def test_a_long_stream_gets_the_failure_that_sume_says_is_its_own(sandbox, caller, small_limit):
+    def submit():
+        return caller.post(VIDEO, content=caller.stream(b"x" * 6000))
+
+    sandbox.fail_next("validation", at_once=True)
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        submit()
+    with pytest.raises(JobFailed):
+        submit()
 
 
 def test_bytes_past_the_limit_are_resent(sandbox, caller, small_limit):

@@ -7,14 +7,19 @@ import pytest
 
 from sume_transport._keys.lifecycle import (
     ANY,
+    DONE,
     OPEN,
     TABLE,
     Cause,
     Event,
     Owners,
     advance,
+    is_followed,
+    is_pending,
     labels,
     state_of,
+    was_awaited,
+    was_sent,
 )
 from sume_transport.journals import Record
 
@@ -119,3 +124,40 @@ def test_a_spent_key_is_followed_by_the_next_which_has_no_past():
     facts = {"fingerprint": "another.body", "created": 2}
     taken = advance(spent, Cause(Event.CLAIMED, "second", facts, knows_name=True), OWNERS, 2)
     assert (taken.fingerprint, taken.created) == ("another.body", 2)
+
+
+@pytest.mark.parametrize(
+    ("state", "owner", "job_id", "stage"),
+    [
+        ("sending", "dead", None, "unanswered"),
+        ("sending", "dead", "job", "abandoned"),
+        ("accepted", "dead", "job", "passed_on"),
+        ("abandoned", "dead", "job", "crashed"),
+    ],
+)
+def test_a_death_is_read_into_the_record(state, owner, job_id, stage):
+    assert state_of(replace(RECORD, state=state, owner=owner, job_id=job_id), OWNERS) == stage
+
+
+def test_what_the_flows_may_ask_of_a_stage():
+    assert set(filter(was_awaited, ANY)) == {"waiting", "abandoned"}
+    assert set(ANY) - set(filter(was_sent, ANY)) == {"unused"}
+    assert set(ANY) - set(filter(is_pending, ANY)) == {*DONE, "passed_on"}
+    assert set(ANY) - set(filter(is_followed, ANY)) == {*DONE, "sending", "unanswered"}
+
+
+def test_a_process_that_waits_writes_that_into_each_new_record():
+    waiter = OWNERS._replace(waiting={"me"})
+    accepted = advance(replace(RECORD, owner="me"), Cause(Event.ACCEPTED, "first"), waiter, 1)
+    assert accepted.state == "waiting"
+
+
+def test_a_name_is_never_in_line_for_an_identical_submit():
+    named = replace(RECORD, owner="me", operation="order-42")
+    assert advance(named, Cause(Event.NO_ANSWER, "first"), OWNERS, 1).label is None
+
+
+def test_a_name_remembers_each_request_that_may_have_made_its_job():
+    named = replace(RECORD, state="unanswered", operation="order-42", job_id=None)
+    cause = Cause(Event.CLAIMED, "second", {"fingerprint": "credential.other"})
+    assert advance(named, cause, OWNERS, 1).fingerprint == "credential.other+request"

@@ -47,6 +47,7 @@ def test_any_body_warns_when_it_brings_back_another_requests_job(sandbox, client
         with operation("order-42", any_body=True):
             run(client, prompt)
     assert (sandbox.charges, caplog.text.count("any_body=True")) == (1, 1)
+    assert caplog.messages[0].startswith(f"Operation 'order-42' gets {sandbox.ledger[0].id} back")
 
 
 def stream_of(client, order):

@@ -1,12 +1,14 @@
 """Getting an earlier key's answer, where Sume or the way to it is at its most awkward."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 
 import sume_transport
 from sume_transport import IdempotencyConflict, JobFailed, replay
 from sume_transport._calls import recover
+from sume_transport._calls.call import Call
 from sume_transport.testing import faults, isolated
 
 from ..support import BOTH, FOX, MUSIC, VIDEO, http, job_id, keys_sent, readings, skip, states
@@ -115,6 +117,12 @@ def test_a_call_that_outlasts_its_key_searches_before_it_resends(sandbox, connec
     sandbox.play(faults.drop_reply(), faults.error("overloaded", retry_after=700))
     assert job_id(connect(max_wait=1000).submit()) == sandbox.ledger[0].id
     assert (sandbox.charges, len(sandbox.submits)) == (1, 2)
+
+
+def test_a_search_that_finds_nothing_adds_no_attempt(sandbox, connect):
+    sandbox.play(faults.drop_request(), *[faults.error("overloaded", retry_after=700)] * 4)
+    assert connect(max_wait=9000, max_attempts=3).submit().status_code == 503
+    assert (len(sandbox.submits), count(sandbox, "list")) == (3, 1)
 
 
 @readings(key_lifetime=(601,))
@@ -230,4 +238,29 @@ def test_a_job_in_any_other_error_is_not_taken_for_the_keys(sandbox, caller):
     other = job_id(caller.submit(json=WOLF))
     sandbox.play(faults.error("invalid_request", details={"job_id": other}))
     assert caller.submit(**ORDER).status_code == 400
-    assert job_id(caller.submit(**ORDER)) != other
+    assert job_id(caller.submit(**ORDER)) == sandbox.ledger[1].id
+
+
+def test_a_conflict_with_a_refunded_failure_moves_on_to_the_next_key(sandbox, caller):
+    sandbox.fail_next("validation", at_once=True)
+    with isolated():  # on another machine
+        caller.submit(raise_on="never", **ORDER)
+    assert job_id(caller.submit(json=WOLF, **ORDER)) == sandbox.ledger[1].id
+
+
+def test_with_no_time_left_a_conflict_with_nothing_to_read_is_the_answer(sandbox, caller):
+    lose(faults.drop_request, sandbox, caller)
+    sandbox.play(faults.error("idempotency_conflict", details={"job_id": "job_gone"}))
+    assert [caller.submit(max_wait=0).status_code for _ in range(2)] == [409, 202]
+    assert len(set(keys_sent(sandbox))) == 2
+
+
+def test_a_job_that_a_submit_named_is_kept_if_the_next_read_is_interrupted(
+    sandbox, caller, monkeypatch
+):
+    sandbox.fail_next("queue", at_once=True)
+    lose(faults.drop_reply, sandbox, caller)
+    monkeypatch.setattr(Call, "read_job", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        caller.submit()
+    assert [key.job_id for key in sume_transport.pending()] == [sandbox.ledger[0].id]
