@@ -264,3 +264,11 @@ def test_a_job_that_a_submit_named_is_kept_if_the_next_read_is_interrupted(
     with pytest.raises(KeyboardInterrupt):
         caller.submit()
     assert [key.job_id for key in sume_transport.pending()] == [sandbox.ledger[0].id]
+
+
+def test_a_request_that_was_refused_is_not_taken_for_the_maker_of_a_later_job(sandbox, caller):
+    sandbox.play(faults.error("invalid_request"))
+    caller.submit(**ORDER)
+    with isolated():  # on another machine
+        caller.submit(json=WOLF, **ORDER)
+    assert caller.submit(**ORDER).status_code == 409
