@@ -1,10 +1,9 @@
 """One line makes an HTTP client safe for Sume: `client = sume_transport.enable(client)`."""
 
+import importlib as _importlib
 import typing as _typing
 
 from ._attach import enable, install, uninstall
-from ._calls.outcome import CallInfo
-from ._calls.replay import replay
 from ._errors.kinds import (
     APIError,
     IdempotencyConflict,
@@ -21,27 +20,38 @@ from ._errors.kinds import (
 )
 from ._job import Job
 from ._keys.names import operation
-from ._pending import OpenKey, pending
 from ._redaction.text import redact
 from ._sume.advice import next_step
-from ._transfers import download, download_async, upload, upload_async
 from ._wait import run, run_async, wait, wait_async
-from ._webhooks import read_webhook, read_webhook_async
+
+# Imported on first use, since they bring the journal's writer or httpx, and many a process that
+# imports this package never calls Sume.
+_LAZY = {
+    "._calls.outcome": ("CallInfo",),
+    "._calls.replay": ("replay",),
+    "._httpx.transports": ("AsyncSumeTransport", "SumeTransport"),
+    "._pending": ("OpenKey", "pending"),
+    "._transfers": ("download", "download_async", "upload", "upload_async"),
+    "._webhooks": ("read_webhook", "read_webhook_async"),
+}
 
 if _typing.TYPE_CHECKING:
+    from ._calls.outcome import CallInfo
+    from ._calls.replay import replay
     from ._httpx.transports import AsyncSumeTransport, SumeTransport
+    from ._pending import OpenKey, pending
+    from ._transfers import download, download_async, upload, upload_async
+    from ._webhooks import read_webhook, read_webhook_async
 else:
 
-    def __getattr__(name: str) -> type:
-        """The transports import httpx, which a program on requests or urllib has no use for."""
-        if name not in ("SumeTransport", "AsyncSumeTransport"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._httpx import transports
-
-        return getattr(transports, name)
+    def __getattr__(name: str) -> object:
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(_importlib.import_module(module, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), "SumeTransport", "AsyncSumeTransport"]
+        return list({*globals(), *__all__})
 
 
 __all__ = [

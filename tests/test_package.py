@@ -27,6 +27,7 @@ def test_the_exported_names():
     ]
     public = {name for name in dir(sume_transport) if not name.startswith("_")}
     assert public == {*sume_transport.__all__, "journals", "testing"}
+    assert all(getattr(sume_transport, name).__name__ == name for name in sume_transport.__all__)
     assert sume_transport.journals.__all__ == [
         *("BatchJournal", "CorruptRecord", "Found", "Journal", "Orphans", "Record", "State", "Swap")
     ]
