@@ -17,7 +17,8 @@ def transport():
         accepted = sume.post(VIDEO, json=FOX)
         unfinished = sume.get(accepted.json()["data"]["status_url"])
     first = accepted.json()["data"]["request_id"]
-    job_ids = itertools.chain([first], (f"job_{uuid.uuid4()}" for _ in itertools.count()))
+    # Not a generator, which threads cannot share.
+    job_ids = itertools.chain([first], iter(lambda: f"job_{uuid.uuid4()}", None))
 
     def answer(request):
         reply, content = unfinished, unfinished.content
