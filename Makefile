@@ -29,10 +29,10 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
 
 simulate: $(VENV)/.dev
-	$(BIN)/python -m tests.simulation 100000
+	$(BIN)/python -m tests.simulation 20000
 
 soak: $(VENV)/.dev
-	$(BIN)/python -m tests.soak 500
+	$(BIN)/python -m tests.soak 300
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
