@@ -18,8 +18,9 @@ from .support import AUTH, Caller, Scripts, http
 
 pytest_plugins = ["pytester"]
 
-# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+# A shell's background job ignores Ctrl-C, and nohup a hangup. So would the processes of the tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,8 @@ from .._adapter import installed
 from .._calls.guard import Guard
 from .._settings import Settings
 from .errors import library_of
+from .guarded import Guarded
 from .streams import SOURCE
-from .transports import Guarded
 
 # With SOURCE, these are all the private names of httpx that we use.
 _ROUTES, _SENDS, _TRANSPORT = "_transport_for_url", "_send_single_request", "_transport"

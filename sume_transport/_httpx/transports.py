@@ -1,57 +1,14 @@
-"""The two transports."""
+"""The two public transports."""
 
 import threading
 from typing import Any, Self, Unpack
 
 import httpx
 
-from .._adapter.submitted import SUBMITTED, Submitted
-from .._calls import process
 from .._calls.guard import Guard
-from .._flow.drivers import drive_async
 from .._settings import Options, Settings
 from .errors import library_of
-from .exchange import admit, deliver
-from .wire import Wire
-
-
-class Guarded:
-    """Any transport behind a guard. Cheap to make, and owns nothing."""
-
-    def __init__(self, inner: Any, guard: Guard, client: Any = None) -> None:
-        self.inner = inner
-        self.guard = guard
-        self._for_client = client
-
-    def handle_request(self, request: Any) -> Any:
-        inner = self.inner or self._default_inner(request, "Client")
-        admitted = admit(self.guard, inner, request)
-        if type(admitted) is not Wire:
-            return inner.handle_request(admitted)
-        response = admitted.call(self.guard, deliver)
-        return self._noted(response) if admitted.target.route.paid else response
-
-    async def handle_async_request(self, request: Any) -> Any:
-        inner = self.inner or self._default_inner(request, "AsyncClient")
-        admitted = admit(self.guard, inner, request)
-        if type(admitted) is not Wire:
-            return await inner.handle_async_request(admitted)
-        try:
-            flow = admitted.serve(self.guard)
-            outcome = await drive_async(flow, process.current().clock, admitted.perform_async)
-            response = deliver(outcome, request)
-        except BaseException:
-            await admitted.close_async()
-            raise
-        return self._noted(response) if admitted.target.route.paid else response
-
-    def _noted(self, response: Any) -> Any:
-        if self._for_client:
-            response.extensions[SUBMITTED] = Submitted(self._for_client, response.request, {})
-        return response
-
-    def _default_inner(self, request: Any, client_class: str) -> Any:
-        return self.inner
+from .guarded import Guarded
 
 
 class _Transport(Guarded):

@@ -225,6 +225,34 @@ def test_install_reaches_httpx2_without_importing_it(sandbox, scripts):
     assert keys_sent(sandbox) != [None]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "import httpx",
+        "import httpx2",
+        "import requests",
+        "import urllib.request",
+        "import sume_transport.testing",
+        "from sume_transport import SumeTransport",
+        "from sume_transport import *",
+    ],
+)
+def test_install_protects_every_library_whatever_is_imported_first(sandbox, scripts, first):
+    scripts.run_plain(
+        f"""
+        import os, sume_transport
+        sume_transport.install()
+        {first}
+        import httpx, httpx2, requests, urllib.request
+        url = os.environ["SUME_API_BASE_URL"] + {VIDEO!r}
+        for library in httpx, httpx2, requests:
+            library.post(url, headers={AUTH!r})
+        urllib.request.urlopen(urllib.request.Request(url, b"{{}}", {AUTH!r}))
+        """
+    )
+    assert [key is not None for key in keys_sent(sandbox)] == [True] * 4
+
+
 def test_an_application_that_aliases_httpx_to_httpx2(sandbox, scripts):
     sandbox.balance_usd = 0
     scripts.run_plain(

@@ -80,7 +80,7 @@ def test_it_totals_the_account_and_finds_what_was_bought_twice(sandbox, buy, aud
     assert {request.method for request in sandbox.requests[before:]} == {"GET"}
     assert not journal_path.exists()
     page = (ROOT / "docs/on-call.md").read_text()
-    assert [field for field in found if f"`{field}`" not in page] == ["note"]
+    assert [field for field in found if f"`{field}`" not in page] == []
 
 
 def test_the_text_has_ids_keys_and_times_and_no_prompt_or_link(sandbox, buy, audit):

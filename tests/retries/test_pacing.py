@@ -163,7 +163,9 @@ async def test_a_burst_is_spread_over_the_rate_limit(sandbox, skipping, limit_he
     client = connected(sandbox, http.AsyncClient, **UNHURRIED)
     await all_at_once([partial(client.post, VIDEO, json=FOX)] * 100)
     assert sandbox.charges == 100
-    assert refusals(sandbox) <= (0 if limit_headers else 100)
+    # With no figures, 80 may be refused at first. Each of the next three windows then has at most
+    # one more in flight than it has let through. With no pacing, 200 are refused.
+    assert refusals(sandbox) <= (0 if limit_headers else 80 + 3 * 21)
 
 
 @pytest.mark.anyio

@@ -39,6 +39,7 @@ def test_the_fixtures_come_only_when_asked_for(pytester, asked_for):
     pytester.makepyfile(
         """
         import sume_transport
+        from sume_transport._calls import process
 
         def test_a_video(sume_sandbox):
             sume_sandbox.job_seconds = 1000
@@ -47,10 +48,10 @@ def test_the_fixtures_come_only_when_asked_for(pytester, asked_for):
             assert sume_sandbox.charges == 1
 
         def test_isolated(sume_isolated):
-            assert sume_transport._calls.process.current().journal is not None
+            assert process.current().journal is not None
 
         def test_anything_else():
-            assert sume_transport._calls.process.current().journal is None
+            assert process.current().journal is None
         """
     )
     outcome = {"passed": 3} if asked_for else {"passed": 1, "errors": 2}
