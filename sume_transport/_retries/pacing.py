@@ -29,13 +29,13 @@ class Hold(NamedTuple):
 class Turn:
     """One request's standing. It keeps its number, and so its place, from attempt to attempt."""
 
-    __slots__ = ("in_flight", "in_line", "lines_up", "mark", "number", "sent_at", "wakeup", "write")
+    __slots__ = ("in_line", "lines_up", "mark", "number", "sent_at", "wakeup", "write")
 
     def __init__(self, number: int, *, write: bool, lines_up: bool) -> None:
         self.number = number
         self.write = write
         self.lines_up = lines_up  # needs a place in Sume's queue
-        self.in_line = self.in_flight = False
+        self.in_line = False
         self.wakeup: Wakeup | None = None
         self.sent_at = 0.0
         self.mark = (0, 0)
@@ -51,7 +51,7 @@ class Pacer:
         self._rate = RateWindow()
         self._queue = JobQueue()
         self._line: list[tuple[int, Turn]] = []
-        self._in_flight = 0
+        self._in_flight: set[Turn] = set()  # not a count, which a signal could leave one out
         self._last_sent = -math.inf
         self._heard = False
 
@@ -67,11 +67,11 @@ class Pacer:
             return self._rate_hold(True, turn.sent_at)
         with self._lock:
             turn.wakeup = None
-            if not (turn.in_line or turn.in_flight):
+            if not (turn.in_line or turn in self._in_flight):
                 turn.in_line = True
                 heapq.heappush(self._line, (turn.number, turn))
             hold = self._advance_line()
-            if hold is None or turn.in_flight:
+            if hold is None or turn in self._in_flight:
                 return None
             turn.wakeup = Wakeup()
             if self._line[0][1] is turn or hold.certain:
@@ -90,14 +90,14 @@ class Pacer:
                 self._held_until[turn.write] = max(self._held_until[turn.write], now + hold)
             if not turn.write:
                 return
-            self._land(turn)
+            self._in_flight.discard(turn)
             self._rate.answered(limits, turn.sent_at, now, ok=reply.ok)
             if refusal is Retry.AFTER_HINT:
                 self._rate.refused(limits, self._held_until[True])
             elif refusal is Retry.WITH_ROOM:
                 self._queue.refused(turn.mark, hold, now)
             elif reply.ok and turn.lines_up and not reply.replayed:
-                self._queue.joined(limits, turn.mark, self._in_flight, now)
+                self._queue.joined(limits, turn.mark, len(self._in_flight), now)
             if reply.ok and (job := reply.job) and job.id and not job.ended:
                 self._queue.own.add(job.id)
             self._heard |= turn.lines_up
@@ -108,20 +108,16 @@ class Pacer:
             self._advance_line()
 
     def leave(self, turn: Turn) -> None:
-        if turn.in_line or turn.in_flight:
+        if turn.in_line or turn in self._in_flight:
             with self._lock:
                 turn.in_line = False
-                self._land(turn)
+                self._in_flight.discard(turn)
                 self._advance_line()
 
     def job_ended(self, job_id: str) -> None:
         with self._lock:
             self._queue.ended(job_id, self._clock.monotonic())
             self._advance_line()
-
-    def _land(self, turn: Turn) -> None:
-        self._in_flight -= turn.in_flight
-        turn.in_flight = False
 
     def _advance_line(self) -> Hold | None:
         """Let go all who may, in order. Gives what holds the rest."""
@@ -131,9 +127,9 @@ class Pacer:
             if turn.in_line:
                 hold = self._line_hold(now)
                 if not hold:
-                    turn.in_line, turn.in_flight = False, True
+                    turn.in_line = False
                     turn.sent_at, turn.mark = now, self._queue.mark()
-                    self._in_flight += 1
+                    self._in_flight.add(turn)
                     self._last_sent = now
                 if turn.wakeup:  # to go, or to set its timer afresh: the first keeps time for all
                     turn.wakeup.set()
@@ -147,7 +143,7 @@ class Pacer:
         return Hold("rate_limited", until, certain=True) if now < until else None
 
     def _line_hold(self, now: float) -> Hold | None:
-        rate, queue, in_flight = self._rate, self._queue, self._in_flight
+        rate, queue, in_flight = self._rate, self._queue, len(self._in_flight)
         rate_room = rate.room(now)
         if hold := self._rate_hold(True, now):
             return hold

@@ -75,19 +75,22 @@ class Sandbox(Knobs):
     @property
     def ledger(self) -> list[Job]:
         """Every job made, oldest first."""
-        with self._present():
+        with self._lock:
+            self._advance()
             return list(self._ledger.entries)
 
     @property
     def charges(self) -> int:
         """How many jobs were made and not refunded."""
-        with self._present():
+        with self._lock:
+            self._advance()
             return self._ledger.charges
 
     @property
     def spent_usd(self) -> Decimal:
         """What was captured. A job that is still running has only a hold, and adds nothing."""
-        with self._present():
+        with self._lock:
+            self._advance()
             return self._ledger.spent_usd
 
     @property
@@ -103,7 +106,8 @@ class Sandbox(Knobs):
     @property
     def deliveries(self) -> list[Delivery]:
         """Every attempt at a webhook that is over, and every webhook that will never be dialled."""
-        with self._present():
+        with self._lock:
+            self._advance()
             return list(self._outbox.attempts)
 
     def webhook(self, job_id: str) -> Webhook:
@@ -111,7 +115,8 @@ class Sandbox(Knobs):
 
         Raises `KeyError` if there is no such job, and `ValueError` if it has not ended.
         """
-        with self._present():
+        with self._lock:
+            self._advance()
             job = self._ledger.jobs[job_id]
             if not job.ended:
                 raise ValueError(f"{job_id} has not ended, so it has no webhook. Call finish().")
@@ -147,7 +152,8 @@ class Sandbox(Knobs):
 
     def finish(self, job_id: str | None = None) -> None:
         """End one unfinished job now, or all of them."""
-        with self._present() as now:
+        with self._lock:
+            now = self._advance()
             for job in self._ledger.entries if job_id is None else [self._ledger.jobs[job_id]]:
                 self._ledger.finish(job, now)
 
@@ -157,11 +163,13 @@ class Sandbox(Knobs):
         It stays in the ledger, and its key is remembered for `readings.key_lifetime`.
         Raises `KeyError` if there is no such job to read.
         """
-        with self._present():
+        with self._lock:
+            self._advance()
             del self._ledger.jobs[job_id]
 
     def top_up(self, usd: float) -> None:
-        with self._present():
+        with self._lock:
+            self._advance()
             self._ledger.credit(usd)
 
     # Ways in
@@ -210,7 +218,8 @@ class Sandbox(Knobs):
         if kind == "upload" and not isinstance(body, Intake):
             body = Intake.of(headers, [body])
         kept = b"" if isinstance(body, Intake) else body
-        with self._present() as now:
+        with self._lock:
+            now = self._advance()
             request = Request(
                 method, origin, parts.path, query, headers, kept, len(body), now, kind
             )
@@ -310,13 +319,15 @@ class Sandbox(Knobs):
     def _next_parcel(self) -> _courier.Parcel | None:
         if not self._ledger.expects_webhooks:  # most sandboxes need never be woken
             return None
-        with self._present() as now:
+        with self._lock:
+            now = self._advance()
             delivery = self._outbox.take(now)
         if delivery is None or delivery.address is None:
             return None
 
         def settle(status: int | None) -> None:
-            with self._present() as later:
+            with self._lock:
+                later = self._advance()
                 self._outbox.settle(delivery, status, later)
 
         webhook = _webhooks.sign(delivery.body, self, self._clock.now())
@@ -324,13 +335,11 @@ class Sandbox(Knobs):
 
     # Time and chance
 
-    @contextmanager
-    def _present(self) -> Iterator[float]:
-        """Take the lock, bring every job up to date, and give the time."""
-        with self._lock:
-            now = self._clock.monotonic()
-            self._ledger.advance(now)
-            yield now
+    def _advance(self) -> float:
+        """Bring every job up to date, and give the time. The caller holds the lock."""
+        now = self._clock.monotonic()
+        self._ledger.advance(now)
+        return now
 
     @property
     def _clock(self) -> Clock:

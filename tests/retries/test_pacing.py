@@ -12,6 +12,7 @@ import pytest
 import sume_transport
 from sume_transport import QueueFull, RateLimited
 from sume_transport._calls import process
+from sume_transport._retries.limits import JobQueue
 from sume_transport.testing import faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id, now, skip, states, until
@@ -137,6 +138,20 @@ async def test_a_waiter_that_is_cancelled_or_out_of_time_leaves_the_line(sandbox
 
 
 def test_at_most_eight_are_out_before_the_first_reply(sandbox):
+    assert out_before_the_first_reply(sandbox) == 8
+
+
+def test_an_interrupt_inside_the_pacer_does_not_change_that(sandbox, monkeypatch):
+    def interrupt(_queue):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(JobQueue, "mark", interrupt)
+        connected(sandbox).post(VIDEO)
+    assert out_before_the_first_reply(sandbox) == 8
+
+
+def out_before_the_first_reply(sandbox):
     arrived, release = [], threading.Event()
 
     def slow(request):
@@ -150,10 +165,11 @@ def test_at_most_eight_are_out_before_the_first_reply(sandbox):
             pool.submit(client.post, API + VIDEO)
         try:
             until(lambda: len(arrived) + in_line() == 20)
-            assert len(arrived) == 8
+            out = len(arrived)
         finally:
             release.set()
     assert sandbox.charges == 20
+    return out
 
 
 @pytest.mark.anyio
