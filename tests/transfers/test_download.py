@@ -13,6 +13,7 @@ import pytest
 
 import sume_transport
 from sume_transport import Job, SumeError
+from sume_transport._flow.clock import Clock
 from sume_transport.testing import Sandbox, faults
 
 from ..support import AUTH, FOX, VIDEO, http, until
@@ -242,6 +243,7 @@ def test_downloads_to_one_path_at_once_never_mix(sandbox, mover, job, clip):
 
 def test_the_next_download_removes_what_a_killed_one_left(sandbox, scripts, job, clip):
     script = "sume_transport.download(client, *sys.argv[1:])"
+    sandbox.clock = Clock()  # the test's own would skip the hang
     sandbox.play(faults.hang(1e9), on="download")
     with scripts.started(script, job.artifacts[0]["url"], clip):
         until(lambda: downloads(sandbox))
