@@ -108,6 +108,7 @@ def response_of(file: Any, status: int, reason: str, headers: Any) -> Any:
     response.reason = response.msg = reason
     response.headers, response.version = headers, 11
     response.chunked, response.length, response.will_close = False, None, True
+    response.flush = lambda: None  # closing flushes the file, which the collector may have closed
     return response
 
 

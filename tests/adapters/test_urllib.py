@@ -111,3 +111,17 @@ def test_vcr_records_and_replays_underneath_us(sandbox, skipping, submit, tmp_pa
 def test_enable_points_an_opener_to_install():
     with pytest.raises(TypeError, match=r"For urllib.*install\(\)"):
         sume_transport.enable(build_opener())
+
+
+def test_an_unread_response_is_collected_in_silence(scripts):
+    script = f"""
+import gc, os, urllib.request, sume_transport
+sume_transport.install()
+request = urllib.request.Request(os.environ["SUME_API_BASE_URL"] + "/v1/jobs", None, {AUTH!r})
+cycle = [urllib.request.urlopen(request)]
+cycle.append(cycle)
+del cycle
+gc.collect()
+"""
+    # Before Python 3.13, only development mode shows an error in a file's finalizer.
+    assert "closed file" not in scripts.python("-X", "dev", "-c", script).stderr
