@@ -15,7 +15,7 @@ import pytest
 
 import sume_transport
 from sume_transport._calls import process
-from sume_transport.testing import Sandbox
+from sume_transport.testing import Sandbox, faults
 
 http = importlib.import_module(os.environ.get("SUME_TEST_LIBRARY", "httpx"))
 
@@ -79,6 +79,12 @@ def job_id(response):
 
 def keys_sent(sandbox):
     return [request.key for request in sandbox.submits]
+
+
+def lose_a_submit(sandbox, caller, path=VIDEO, *, fault=faults.drop_reply, **options):
+    sandbox.play(fault())
+    with pytest.raises(http.TransportError):
+        caller.submit(path, max_attempts=1, **options)
 
 
 def states():

@@ -25,6 +25,7 @@ from ..support import (
     http,
     job_id,
     keys_sent,
+    lose_a_submit,
     readings,
     skip,
     states,
@@ -36,13 +37,6 @@ LOST_ANSWERS = {
     "cut short": faults.cut_reply(),
     "gateway": faults.reply(502, "<h1>Bad Gateway</h1>", after_accepting=True),
 }
-
-
-def lose_a_submit(sandbox, caller, path=VIDEO, **options):
-    sandbox.play(faults.drop_reply())
-    with pytest.raises(http.TransportError) as lost:
-        caller.submit(path, max_attempts=1, **options)
-    return lost.value
 
 
 def test_a_submit_says_what_it_came_to(sandbox, caller):

@@ -11,19 +11,25 @@ from sume_transport._calls import recover
 from sume_transport._calls.call import Call
 from sume_transport.testing import faults, isolated
 
-from ..support import BOTH, FOX, MUSIC, VIDEO, http, job_id, keys_sent, readings, skip, states
+from ..support import (
+    BOTH,
+    FOX,
+    MUSIC,
+    VIDEO,
+    http,
+    job_id,
+    keys_sent,
+    lose_a_submit,
+    readings,
+    skip,
+    states,
+)
 
 WOLF = {"prompt": "a wolf"}
 ORDER = {"operation": "order-42"}
 OWN_KEY = {"headers": {"idempotency-key": "order-42"}}
 
 pytestmark = pytest.mark.parametrize("portal", ["sync"], indirect=True)
-
-
-def lose(fault, sandbox, caller, path=VIDEO, **options):
-    sandbox.play(fault())
-    with pytest.raises(http.TransportError):
-        caller.submit(path, max_attempts=1, **options)
 
 
 def count(sandbox, kind):
@@ -131,7 +137,7 @@ def test_such_a_job_is_withheld_if_another_body_may_have_made_it(
     sandbox, connect, earlier_body, status
 ):
     caller = connect(max_wait=1000)
-    lose(faults.drop_request, sandbox, caller, json=earlier_body, **ORDER)
+    lose_a_submit(sandbox, caller, fault=faults.drop_request, json=earlier_body, **ORDER)
     sandbox.play(faults.drop_reply(), faults.error("overloaded", retry_after=700))
     assert caller.submit(**ORDER).status_code == status
     assert caller.submit(json=earlier_body, **ORDER).status_code == status
@@ -140,7 +146,7 @@ def test_such_a_job_is_withheld_if_another_body_may_have_made_it(
 
 @readings(dedupes_all_routes=(False,))
 def test_a_job_that_the_search_finds_belongs_to_the_body_that_was_sent(sandbox, caller):
-    lose(faults.drop_reply, sandbox, caller, MUSIC, **ORDER)
+    lose_a_submit(sandbox, caller, MUSIC, **ORDER)
     assert caller.submit(MUSIC, json=WOLF, **ORDER).status_code == 409
     assert job_id(caller.submit(MUSIC, **ORDER)) == sandbox.ledger[0].id
     assert sandbox.charges == 1
@@ -148,21 +154,21 @@ def test_a_job_that_the_search_finds_belongs_to_the_body_that_was_sent(sandbox, 
 
 @readings(dedupes_all_routes=(False,))
 def test_the_callers_own_key_is_found_too(sandbox, caller):
-    lose(faults.drop_reply, sandbox, caller, MUSIC, **OWN_KEY)
+    lose_a_submit(sandbox, caller, MUSIC, **OWN_KEY)
     assert job_id(caller.submit(MUSIC, **OWN_KEY)) == sandbox.ledger[0].id
     assert sandbox.charges == 1
 
 
 @readings(dedupes_all_routes=(False,))
 def test_a_page_is_retried(sandbox, caller):
-    lose(faults.drop_reply, sandbox, caller, MUSIC)
+    lose_a_submit(sandbox, caller, MUSIC)
     sandbox.play(faults.drop_reply(), on="list")
     caller.submit(MUSIC)
     assert sandbox.charges == 1
 
 
 def test_the_key_is_sent_if_every_try_at_a_page_is_lost(sandbox, caller):
-    lose(faults.drop_request, sandbox, caller, MUSIC)
+    lose_a_submit(sandbox, caller, MUSIC, fault=faults.drop_request)
     sandbox.play(faults.drop_reply(), on="list")
     assert caller.submit(MUSIC, max_attempts=1).status_code == 202
 
@@ -174,7 +180,7 @@ def test_the_search_ends_at_its_limits(sandbox, caller, monkeypatch, limit, page
         others.post(VIDEO)
         if limit == "age" and number == 150:  # so that only the second page's last job is old
             skip(400)
-    lose(faults.drop_request, sandbox, caller, MUSIC)
+    lose_a_submit(sandbox, caller, MUSIC, fault=faults.drop_request)
     if limit == "jobs":
         monkeypatch.setattr(recover, "MOST_LISTED", 200)
     caller.submit(MUSIC, max_wait=0 if limit == "time" else 600)
@@ -182,7 +188,7 @@ def test_the_search_ends_at_its_limits(sandbox, caller, monkeypatch, limit, page
 
 
 def test_a_key_that_goes_again_for_a_job_that_is_gone_is_not_looked_for(sandbox, caller):
-    lose(faults.drop_reply, sandbox, caller, MUSIC)
+    lose_a_submit(sandbox, caller, MUSIC)
     sandbox.play(faults.reply(404, {"error": {"code": "not_found"}}), on="job")
     sandbox.play(faults.error("overloaded"))
     assert caller.submit(MUSIC).is_success
@@ -213,7 +219,7 @@ def test_a_death_after_the_key_goes_again_does_not_leave_the_old_job_in_the_jour
 @pytest.mark.parametrize("name", [{}, ORDER], ids=["inherited", "named"])
 def test_a_conflict_that_names_no_job_is_retried_if_the_key_may_be_in_use(sandbox, caller, name):
     if not name:
-        lose(faults.drop_reply, sandbox, caller)
+        lose_a_submit(sandbox, caller)
     sandbox.play(faults.error("idempotency_conflict"))
     assert caller.submit(**name).is_success
     assert (len(set(keys_sent(sandbox))), sandbox.charges) == (1, 1)
@@ -249,7 +255,7 @@ def test_a_conflict_with_a_refunded_failure_moves_on_to_the_next_key(sandbox, ca
 
 
 def test_with_no_time_left_a_conflict_with_nothing_to_read_is_the_answer(sandbox, caller):
-    lose(faults.drop_request, sandbox, caller)
+    lose_a_submit(sandbox, caller, fault=faults.drop_request)
     sandbox.play(faults.error("idempotency_conflict", details={"job_id": "job_gone"}))
     assert [caller.submit(max_wait=0).status_code for _ in range(2)] == [409, 202]
     assert len(set(keys_sent(sandbox))) == 2
@@ -259,7 +265,7 @@ def test_a_job_that_a_submit_named_is_kept_if_the_next_read_is_interrupted(
     sandbox, caller, monkeypatch
 ):
     sandbox.fail_next("queue", at_once=True)
-    lose(faults.drop_reply, sandbox, caller)
+    lose_a_submit(sandbox, caller)
     monkeypatch.setattr(Call, "read_job", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         caller.submit()

@@ -20,6 +20,7 @@ from ..support import (
     http,
     job_id,
     keys_sent,
+    lose_a_submit,
     readings,
     skip,
     states,
@@ -37,12 +38,6 @@ def lists_read(sandbox):
 def in_process(sandbox, kind=http.Client, headers=AUTH, **settings):
     client = kind(transport=sandbox.transport(http), base_url=API, headers=headers)
     return enable(client, **settings)
-
-
-def lose_a_reply(sandbox, caller, path=VIDEO, **overrides):
-    sandbox.play(faults.drop_reply())
-    with pytest.raises(http.TransportError):
-        caller.submit(path, max_attempts=1, **overrides)
 
 
 # No bounded cache or queue decides a charge
@@ -165,7 +160,7 @@ def test_an_end_that_we_do_not_know_is_an_error_and_not_a_timeout(sandbox, calle
 @readings(dedupes_all_routes=(False,))
 @pytest.mark.parametrize("newer_jobs", [0, 1000])
 def test_a_retry_finds_the_job_on_a_route_that_ignores_keys(sandbox, caller, newer_jobs):
-    lose_a_reply(sandbox, caller, MUSIC)
+    lose_a_submit(sandbox, caller, MUSIC)
     others = sandbox.client()
     for _ in range(newer_jobs):
         others.post(VIDEO)
@@ -175,7 +170,7 @@ def test_a_retry_finds_the_job_on_a_route_that_ignores_keys(sandbox, caller, new
 
 @readings(key_lifetime=(601,))
 def test_a_late_retry_finds_the_job_whose_key_sume_has_forgotten(sandbox, caller):
-    lose_a_reply(sandbox, caller)
+    lose_a_submit(sandbox, caller)
     skip(602)
     caller.submit()
     assert sandbox.charges == 1
@@ -183,13 +178,13 @@ def test_a_late_retry_finds_the_job_whose_key_sume_has_forgotten(sandbox, caller
 
 @readings(key_scope=("credential",))
 def test_an_operation_finds_the_job_that_another_credential_made(sandbox, caller):
-    lose_a_reply(sandbox, caller, operation="order-42")
+    lose_a_submit(sandbox, caller, operation="order-42")
     caller.submit(headers=bearer("rotated"), operation="order-42")
     assert sandbox.charges == 1
 
 
 def test_the_list_is_not_read_while_sume_is_sure_to_know_the_key(sandbox, caller):
-    lose_a_reply(sandbox, caller)
+    lose_a_submit(sandbox, caller)
     skip(500)
     caller.submit()
     assert (sandbox.charges, lists_read(sandbox)) == (1, 0)
@@ -209,7 +204,7 @@ def test_the_search_goes_back_five_minutes_past_the_key(sandbox, caller, age, pa
 
 
 def test_the_key_is_sent_if_the_list_cannot_be_had(sandbox, caller):
-    lose_a_reply(sandbox, caller, MUSIC)
+    lose_a_submit(sandbox, caller, MUSIC)
     sandbox.play(faults.error("insufficient_scope"), on="list")
     caller.submit(MUSIC)
     assert (len(set(keys_sent(sandbox))), len(sandbox.submits)) == (1, 2)
@@ -261,7 +256,7 @@ def test_another_request_after_a_401_gets_a_key_of_its_own(sandbox, skipping):
 
 
 def test_a_short_recovery_window_passes_over_an_older_key_and_leaves_it(sandbox, caller):
-    lose_a_reply(sandbox, caller)
+    lose_a_submit(sandbox, caller)
     skip(100)
     assert job_id(caller.submit(recovery_window=10)) == sandbox.ledger[1].id
     assert job_id(caller.submit()) == sandbox.ledger[0].id
@@ -275,7 +270,7 @@ def test_a_corrupt_record_costs_no_other_submit(sandbox, caller, journal_path):
     journal.close()
     sandbox.finish()
     assert caller.get(f"/v1/jobs/{damaged}").status_code == 200
-    lose_a_reply(sandbox, caller)
+    lose_a_submit(sandbox, caller)
     caller.submit()
     assert sandbox.charges == 2
 

@@ -7,7 +7,7 @@ import pytest
 from sume_transport import JobFailed, replay
 from sume_transport.testing import faults
 
-from ..support import VIDEO, Scripts, http, job_id, until
+from ..support import VIDEO, Scripts, http, job_id, lose_a_submit, until
 
 FACTS = {"content_type": "image/png", "size_bytes": 5, "filename": "photo.png"}
 
@@ -44,15 +44,9 @@ def body(link):
     return {"prompt": f"Like {link}.", "input_references": [{"image_url": {"url": link}}]}
 
 
-def lose_a_reply(sandbox, caller, link):
-    sandbox.play(faults.drop_reply())
-    with pytest.raises(http.TransportError):
-        caller.submit(json=body(link), max_attempts=1)
-
-
 @pytest.mark.parametrize("upload", [by_ticket, by_streamed_ticket, as_asset, directly])
 def test_the_same_bytes_are_the_same_request_and_a_name_and_size_are_not(sandbox, caller, upload):
-    lose_a_reply(sandbox, caller, upload(caller, b"photo"))
+    lose_a_submit(sandbox, caller, json=body(upload(caller, b"photo")))
     assert job_id(caller.submit(json=body(upload(caller, b"other")))) == sandbox.ledger[1].id
     assert job_id(caller.submit(json=body(by_ticket(caller, b"photo")))) == sandbox.ledger[0].id
     assert sandbox.charges == 2
@@ -63,7 +57,7 @@ def test_the_last_upload_that_succeeded_counts(sandbox, caller):
     for content in (b"first", b"photo", b"too long to be accepted"):
         headers = ticket["upload_headers"]
         caller.request("PUT", ticket["upload_url"], content=content, headers=headers)
-    lose_a_reply(sandbox, caller, ticket["public_url"])
+    lose_a_submit(sandbox, caller, json=body(ticket["public_url"]))
     caller.submit(json=body(by_ticket(caller, b"photo")))
     assert sandbox.charges == 1
 
