@@ -24,8 +24,8 @@ LIFETIME = 7 * 24 * 3600.0  # seconds; the same for both, so that a hold never o
 
 def note_purchase(call: Call, claim: Claim, reply: Reply, job: JobView | None) -> Flow[None]:
     """For a submit that was accepted."""
-    # A replay is new to the journal if it answers a request of ours that had no answer.
     operation = claim.record.operation if claim.record else None
+    # A replay is new to the journal if it answers a request of ours that had no answer.
     is_new = not reply.replayed or call.unsure or lifecycle.was_unanswered(claim.previous_state)
     if is_new and job and job.id:
         hold = job.usd if reply.usd is None else reply.usd

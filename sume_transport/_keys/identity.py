@@ -88,9 +88,7 @@ class Submission(NamedTuple):
     whole: bool  # the fingerprint covers all of the body
     names_webhook: bool
     uploads: tuple[str, ...]  # the links that stand for their content in the fingerprint
-    source: (
-        str  # tells those uploads from other copies of their files, and is empty if there are none
-    )
+    source: str  # tells those uploads from other copies of their files; empty with no uploads
 
 
 def numbered_key(record_id: str, generation: int) -> str:

@@ -12,7 +12,8 @@ CREDENTIAL_HEADERS = ("authorization", "x-api-key")
 KEY_HEADER = "idempotency-key"
 SDK_USER_AGENT = "sume-client-py/"
 DIRECT_UPLOAD = "/v1/files/upload"
-UPLOAD_TICKETS = ("/v1/files/generate-upload-url", "/v1/assets/upload-url")
+FILE_TICKET = "/v1/files/generate-upload-url"
+UPLOAD_TICKETS = (FILE_TICKET, "/v1/assets/upload-url")
 
 # Nothing that would change the meaning of a URL, a header or a log line.
 ID = re.compile(r"[\w-][\w.:-]{0,199}", re.ASCII)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from .._errors.kinds import SumeError
 from .._flow.steps import Work
 from .._keys.identity import digest
+from .._sume.routes import FILE_TICKET
 from .._sume.values import as_object, as_text, parse_json
 from .files import Source, open_source
 from .steps import Answer, Context, Open, Post, Transfer, origin_of
-
-TICKET_PATH = "/v1/files/generate-upload-url"
 
 
 class Ticket(NamedTuple):
@@ -42,7 +41,7 @@ def _ask_for_ticket(context: Context, source: Source) -> Transfer[Ticket]:
         # It tells `replay` which copy of a file this is, and tells Sume nothing of the path.
         suffix = mimetypes.guess_extension(source.content_type) or ""
         description["filename"] = digest(str(source.path)) + suffix
-    reply: bytes = yield Post(context.root + TICKET_PATH, description)
+    reply: bytes = yield Post(context.root + FILE_TICKET, description)
     data = as_object(as_object(parse_json(reply)).get("data"))
     link, url = as_text(data.get("public_url")), as_text(data.get("upload_url")) or ""
     if not (link and origin_of(url)):

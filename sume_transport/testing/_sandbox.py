@@ -336,7 +336,10 @@ class Sandbox(Knobs):
     # Time and chance
 
     def _advance(self) -> float:
-        """Bring every job up to date, and give the time. The caller holds the lock."""
+        """Bring every job up to date, and give the time.
+
+        The caller holds the lock. A generator that took it could be left holding it by a signal.
+        """
         now = self._clock.monotonic()
         self._ledger.advance(now)
         return now
