@@ -125,11 +125,11 @@ def describe(
         credential += digest
     target = Target(seen.method, *place, credential)
     if place.route.transfer:
-        return target._replace(upload_url=seen.origin + seen.path), {}
+        target.upload_url = seen.origin + seen.path
+        return target, {}
     if place.route.paid:
-        target = target._replace(
-            query=seen.query, callers_key=callers_key, senders=senders, user_agent=user_agent
-        )
+        target.query, target.senders = seen.query, senders
+        target.callers_key, target.user_agent = callers_key, user_agent
     return target, changes
 
 

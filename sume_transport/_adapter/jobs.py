@@ -205,9 +205,9 @@ class ClientCalls(ABC):
         """The arguments that set a submit apart from its client's other calls."""
         request = response.request
         submitted = getattr(response, "extensions", {}).get(SUBMITTED)
-        submitted = submitted or Submitted(self._client, request, {})
+        submitted = submitted or Submitted(self._client, {})
         same_client = submitted.client() is self._client
-        inherited = submitted.inherited if same_client else ()
+        inherited = submitted.inherited_by(request) if same_client else ()
         # The client adds its own parameters again, as they are by then.
         params = _params_of(request.url)
         own = dict(self._client.params or {}) if same_client else {}

@@ -7,7 +7,7 @@ adapter's subclass supplies the abstract methods, which only translate.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -63,7 +63,7 @@ class Wire(ABC):
     ) -> None:
         """`rewind` is None for a body that can be read only once."""
         self.request = request
-        self.target = target if rewind or target.route.paid else target._replace(resendable=False)
+        self.target = target if rewind or target.route.paid else replace(target, resendable=False)
         self.unread: Incoming | None = None  # handed on while it is still open
         self._changes = changes
         self._rewind = None if target.route.paid else rewind  # a submit's body is held
@@ -185,7 +185,7 @@ class Wire(ABC):
         return self._copy(step, None, {**changes, KEY_HEADER: step.key} if step.key else changes)
 
     def _body(self, held: Held, chunks: Any) -> Body:
-        headers = {name.lower(): value for name, value in self._request_headers()}
+        headers = self._request_headers()
         content, content_type = held.content, str(headers.get("content-type", ""))
         if self._replace_body(content, None if held.whole else chunks):
             body = Body(content, content_type)
@@ -196,8 +196,9 @@ class Wire(ABC):
             self._watch.body = body
         return body
 
-    def _request_headers(self) -> Any:
-        return self.request.headers.items()
+    def _request_headers(self) -> Mapping[str, Any]:
+        """With names in lower case."""
+        return {name.lower(): value for name, value in self.request.headers.items()}
 
     def _is_finished_with(self, step: Send, held: Held | None) -> bool:
         """Nobody reads the rest of a reply that is to us, or to `wait` or `run`."""

@@ -7,7 +7,6 @@ of its key.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from .._flow.steps import Flow, Lost, Received, Result, Send, Wakeup
 from .._keys.entries import Claim
@@ -36,7 +35,8 @@ _OUT_OF_TIME = {
 StillNeeded = Callable[[], Flow[bool]]
 
 
-class Target(NamedTuple):
+@dataclass(slots=True)
+class Target:
     """A request, as far as the rules need to know it."""
 
     method: str

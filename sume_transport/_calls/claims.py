@@ -9,7 +9,6 @@
 A key of the caller's that we replace still binds: a note ties it to the first record that it got.
 """
 
-import socket
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -180,7 +179,7 @@ class Claims:
             fingerprint=str(fingerprint),
             origin=target.root,
             route=printable(target.path),
-            machine=socket.gethostname(),
+            machine=self._call.process.machine,
             created=now,
             updated=now,
             expires=now + lifetime,

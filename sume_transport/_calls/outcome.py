@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NamedTuple
 
 from .._errors.kinds import APIError, JobFailed, SumeError
 from .._flow.steps import Result
@@ -27,7 +26,8 @@ class CallInfo:
     usd: Decimal | None
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     result: Result
     info: CallInfo | None = None
     job: JobView | None = None

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from dataclasses import dataclass
 from random import Random, SystemRandom
 
@@ -47,6 +48,7 @@ class Process:
         self.clock = clock or Clock()
         self.random = random or SystemRandom()  # a seeded application must not repeat its keys
         self.journal = journal  # if set, stands in for every transport's own
+        self.machine = socket.gethostname()
         self.waiting = False  # it has shown that it waits for its jobs
         self.jobs: Recent[str, KnownJob] = Recent(10_000)
         self.read_once: Expiring[str, bool] = Expiring(self.clock.monotonic)  # until it is waiting

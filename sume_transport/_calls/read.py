@@ -101,10 +101,11 @@ def saw(process: Process, job: JobView) -> None:
     """A job that has ended frees a place in the line."""
     if not (job.id and job.ended):
         return
-    known, run = process.jobs.get(job.id), replay.current_run()
+    known = process.jobs.get(job.id)
     if known and known.pacer:
         known.pacer.job_ended(job.id)
-    if run and job.refunded and not run.ended:
+    run = replay.current_run() if job.refunded else None
+    if run and not run.ended:
         run.writer.enqueue(run.tally(job.id, "refunded"))
 
 

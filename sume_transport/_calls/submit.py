@@ -161,6 +161,8 @@ class _Submit:
             reports.append(claims.report(each, self._event_with_job(each, reply, job), facts))
         if job and job.id:
             self._remember(claim, reply, job.id, job, request_id)
+            if not job.ended:
+                call.process.submitted(job.id, [writer for writer, _ in reports])
         if claims.run and job is None:
             call.process.warn_once(explain.RESULT_WITH_NO_JOB)
         if self._run:
@@ -193,8 +195,6 @@ class _Submit:
         known.pacer = call.pacer
         known.reported = None if job.ended else Event.READ
         known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)
-        if not job.ended:
-            call.process.submitted(job_id, replay.writers(call.writer))
 
     def _tally(
         self, run: replay.Run, claim: Claim, reply: Reply, job: JobView | None

@@ -51,7 +51,6 @@ async def drive_async(
 ) -> T:
     result: object
     try:
-        await event_loops.stagger()
         step = next(flow)
         while True:
             try:

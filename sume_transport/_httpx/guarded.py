@@ -8,6 +8,7 @@ from typing import Any
 from .._adapter.submitted import SUBMITTED, Submitted
 from .._calls import process
 from .._calls.guard import Guard
+from .._flow import event_loops
 from .._flow.drivers import drive_async
 from .exchange import admit, deliver
 from .wire import Wire
@@ -34,6 +35,8 @@ class Guarded:
         admitted = admit(self.guard, inner, request)
         if type(admitted) is not Wire:
             return await inner.handle_async_request(admitted)
+        if admitted.target.route.paid:
+            await event_loops.stagger()
         try:
             flow = admitted.serve(self.guard)
             outcome = await drive_async(flow, process.current().clock, admitted.perform_async)
@@ -45,7 +48,7 @@ class Guarded:
 
     def _noted(self, response: Any) -> Any:
         if self._for_client:
-            response.extensions[SUBMITTED] = Submitted(self._for_client, response.request, {})
+            response.extensions[SUBMITTED] = Submitted(self._for_client, {})
         return response
 
     def _default_inner(self, request: Any, client_class: str) -> Any:

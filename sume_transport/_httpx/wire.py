@@ -37,6 +37,8 @@ class Wire(wire.Wire):
         if isinstance(step, HashLink):
             return await self._hash_async(step)
         if not isinstance(step, Send):
+            if isinstance(self.request.stream, self.library.ByteStream):  # nothing to wait for
+                return self.perform(step)
             chunks = aiter(self.request.stream)
             return self._body(await Held().fill_async(chunks), chunks)
         try:
@@ -93,6 +95,9 @@ class Wire(wire.Wire):
     def _request_chunks(self) -> Iterator[bytes]:
         chunks: Iterator[bytes] = iter(self.request.stream)
         return chunks
+
+    def _request_headers(self) -> dict[str, str]:
+        return _as_text(self.request.headers)
 
     def _replace_body(self, content: bytes, rest: Any) -> bool:
         # On the caller's own request, for a redirect or an auth flow may send it again.
@@ -177,11 +182,14 @@ def _incoming(response: Any, iterate: Callable[[Any], Any], close: Any) -> Incom
     chunks = iterate(
         library_of(response).ByteStream(response.content) if decoded else response.stream
     )
-    headers = {}  # httpx would search all of its own at each lookup, and we make many
-    for name, value in response.headers.raw:
-        headers[name.lower().decode("latin-1")] = value.decode("latin-1")
+    headers = _as_text(response.headers)
     protocol = _PROTOCOLS.get(response.extensions.get("http_version"))
     return Incoming(response, response.status_code, headers, protocol, chunks, close, decoded)
+
+
+def _as_text(headers: Any) -> dict[str, str]:
+    """httpx would search all of its own at each lookup, and we make many."""
+    return {name.lower().decode("latin-1"): value.decode("latin-1") for name, value in headers.raw}
 
 
 def _package(transport: object) -> str:

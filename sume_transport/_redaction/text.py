@@ -68,7 +68,9 @@ def redact_text(text: str) -> str:
 def printable(text: object, limit: int = 300) -> str:
     """Someone else's text, made fit for one line of a log or a terminal."""
     clean = redact_text(next(_printed_forms(text), ""))
-    line = "".join(c if c.isprintable() else " " for c in clean[:limit])
+    line = clean[:limit]
+    if not line.isprintable():
+        line = "".join(c if c.isprintable() else " " for c in line)
     return line + "..." if len(clean) > limit else line
 
 

@@ -116,7 +116,7 @@ class _Guarded(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
         response.connection = self  # through which an auth hook sends again
         if place.route.paid:
             for_polls = {**options, "stream": False, "extensions": extensions}
-            response.extensions[SUBMITTED] = Submitted(session, request, for_polls)
+            response.extensions[SUBMITTED] = Submitted(session, for_polls)
         return response
 
 

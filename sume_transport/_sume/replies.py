@@ -25,7 +25,7 @@ ENDINGS = ("completed", "failed", "canceled")
 _STATUS_SPELLINGS = {"in_queue": "queued", "in_progress": "processing", "cancelled": "canceled"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class JobView:
     """A job as one reply shows it. `id` is None for a result that came with no job."""
 
