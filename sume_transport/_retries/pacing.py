@@ -41,6 +41,9 @@ class Turn:
         self.mark = (0, 0)
 
 
+_ANY_READ = Turn(0, write=False, lines_up=False)  # a read keeps no standing, so all share one
+
+
 class Pacer:
     def __init__(self, clock: Clock) -> None:
         self.budget = RetryBudget()
@@ -56,7 +59,7 @@ class Pacer:
         self._heard = False
 
     def turn(self, *, write: bool, lines_up: bool) -> Turn:
-        return Turn(next(self._numbers), write=write, lines_up=lines_up)
+        return Turn(next(self._numbers), write=True, lines_up=lines_up) if write else _ANY_READ
 
     def ask(self, turn: Turn) -> Hold | None:
         """None if the request may leave now. Otherwise ask again after the hold, or when woken."""

@@ -168,7 +168,7 @@ class Reply:
     @property
     def request_id(self) -> str | None:
         # Not data.request_id: despite its name, that is the job id.
-        return as_id(self.error.get("request_id")) or as_id(self.headers.get("x-sume-request-id"))
+        return as_id(self.error.get("request_id"), self.headers.get("x-sume-request-id"))
 
     @property
     def replayed(self) -> bool:
@@ -289,8 +289,9 @@ def job_in_webhook(event: dict[str, Any]) -> JobView:
 def _job(
     raw: dict[str, Any], job_id: object = None, status: object = None, terminal: bool = False
 ) -> JobView | None:
-    known_id = as_id(raw.get("id")) or as_id(job_id)
-    word = as_id(raw.get("status")) or as_id(status) or ("unknown" if terminal else None)
+    known_id = as_id(raw.get("id"), job_id)
+    word = as_id(raw.get("status"), status, "unknown" if terminal else None)
     if known_id is None or word is None:
         return None
-    return JobView(known_id, _STATUS_SPELLINGS.get(word.lower(), word.lower()), raw, terminal)
+    word = word.lower()
+    return JobView(known_id, _STATUS_SPELLINGS.get(word, word), raw, terminal)

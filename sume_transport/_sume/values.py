@@ -32,8 +32,12 @@ def as_text(value: object) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def as_id(value: object) -> str | None:
-    return value if isinstance(value, str) and ID.fullmatch(value) else None
+def as_id(*values: object) -> str | None:
+    """The first value that is fit to be an id."""
+    for value in values:
+        if isinstance(value, str) and ID.fullmatch(value):
+            return value
+    return None
 
 
 def as_amount(*values: object) -> float | None:
