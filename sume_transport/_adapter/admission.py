@@ -123,13 +123,9 @@ def describe(
         if digest is None:
             raise errors.bad_credential(name)
         credential += digest
-    target = Target(seen.method, *place, credential)
     if place.route.transfer:
-        target.upload_url = seen.origin + seen.path
-        return target, {}
-    if place.route.paid:
-        target.query, target.senders = seen.query, senders
-        target.callers_key, target.user_agent = callers_key, user_agent
+        return Target(seen.method, *place, credential, upload_url=seen.origin + seen.path), {}
+    target = Target(seen.method, *place, credential, seen.query, callers_key, senders, user_agent)
     return target, changes
 
 

@@ -35,7 +35,7 @@ _OUT_OF_TIME = {
 StillNeeded = Callable[[], Flow[bool]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)  # a query may hold a secret
 class Target:
     """A request, as far as the rules need to know it."""
 
@@ -45,13 +45,13 @@ class Target:
     path: str
     route: Route
     credential: str  # a digest
-    resendable: bool = True
     query: bytes = b""
     callers_key: str | None = None
     # Who is sending it. Two requests have one in common if the second only renews the credential.
     senders: Callable[[], Collection[object]] = tuple
     user_agent: str = ""
     upload_url: str = ""  # of an upload: its origin and path, which `path` hides
+    resendable: bool = True
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from .._keys.identity import Body, digest
 from .._keys.links import Upload
 from .._keys.writer import Writer
 from .._sume.replies import Reply
-from .._sume.routes import UPLOAD_TICKETS
+from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS
 from ..journals import Record
 from . import origins, replay
 from .call import Call
@@ -34,8 +34,10 @@ class Known(NamedTuple):
 
 def source_of(call: Call) -> Flow[str]:
     """What a request says of the file that it begins to upload. Ask before it is sent."""
-    if call.target.path not in UPLOAD_TICKETS:
+    if call.target.path == DIRECT_UPLOAD:
         return digest(call.target.query)
+    if call.target.path not in UPLOAD_TICKETS:
+        return ""
     body: Body = yield ReadBody()
     return digest(body.content)
 

@@ -109,6 +109,13 @@ def test_a_failure_raises_even_if_its_reason_cannot_be_fetched(sandbox, caller, 
     assert (raised.value.category, raised.value.action) == (None, "support")
 
 
+def test_the_read_for_a_failures_reason_has_the_query_of_its_poll(sandbox, caller):
+    sandbox.fail_next("quota")
+    with pytest.raises(JobFailed, match="quota"):
+        caller.get(f"/v1/jobs/{job_id(caller.submit())}/status?code=sesame")
+    assert [read.query for read in sandbox.requests if read.kind == "job"] == [{"code": "sesame"}]
+
+
 def test_not_completed_with_a_failed_status_is_a_failure(sandbox, caller):
     sandbox.fail_next("quota")
     sandbox.play(faults.error("job_not_completed", details={"status": "failed"}), on="result")

@@ -8,43 +8,14 @@ from sume_transport import JobFailed, replay
 from sume_transport.testing import faults
 
 from ..support import VIDEO, Scripts, http, job_id, lose_a_submit, until
-
-FACTS = {"content_type": "image/png", "size_bytes": 5, "filename": "photo.png"}
-
-
-def by_ticket(caller, content, storage=None):
-    ticket = caller.post("/v1/files/generate-upload-url", json=FACTS).json()["data"]
-    headers = ticket["upload_headers"]
-    (storage or caller).request("PUT", ticket["upload_url"], content=content, headers=headers)
-    return ticket["public_url"]
-
-
-def by_streamed_ticket(caller, content):
-    ticket = caller.post("/v1/files/generate-upload-url", json=FACTS).json()["data"]
-    headers = {**ticket["upload_headers"], "content-length": "5"}
-    stream = caller.stream(content[:2], content[2:])
-    caller.request("PUT", ticket["upload_url"], content=stream, headers=headers)
-    return ticket["public_url"]
-
-
-def as_asset(caller, content):
-    data = caller.post("/v1/assets/upload-url", json=FACTS).json()["data"]
-    caller.request("PUT", data["upload"]["url"], content=content, headers=data["upload"]["headers"])
-    done = caller.post(f"/v1/assets/{data['asset']['id']}/complete", json={"size_bytes": 5})
-    return done.json()["data"]["asset"]["url"]
-
-
-def directly(caller, content):
-    headers = {"content-type": "image/png"}
-    reply = caller.post("/v1/files/upload?filename=photo.png", content=content, headers=headers)
-    return reply.json()["data"]["public_url"]
+from ..uploads import FACTS, WAYS, by_ticket
 
 
 def body(link):
     return {"prompt": f"Like {link}.", "input_references": [{"image_url": {"url": link}}]}
 
 
-@pytest.mark.parametrize("upload", [by_ticket, by_streamed_ticket, as_asset, directly])
+@pytest.mark.parametrize("upload", WAYS)
 def test_the_same_bytes_are_the_same_request_and_a_name_and_size_are_not(sandbox, caller, upload):
     lose_a_submit(sandbox, caller, json=body(upload(caller, b"photo")))
     assert job_id(caller.submit(json=body(upload(caller, b"other")))) == sandbox.ledger[1].id

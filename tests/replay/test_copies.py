@@ -9,6 +9,7 @@ import sume_transport
 from sume_transport import replay
 
 from ..support import job_id
+from ..uploads import WAYS
 
 pytestmark = pytest.mark.parametrize("portal", ["sync"], indirect=True)
 
@@ -35,6 +36,20 @@ def test_each_gets_its_own_job_in_any_order_and_alone(sandbox, run):
     assert run("c", "a", "b") == [c, a, b]
     assert run("b") == [b]
     assert sandbox.charges == 3
+
+
+@pytest.mark.parametrize("upload", WAYS)
+def test_a_programs_own_uploads_are_told_apart_by_their_names(sandbox, caller, upload):
+    def run(*products):
+        with replay("catalogue"):
+            for product in products:
+                link = upload(caller, b"photo", name=f"{product}.png")
+                image = caller.run(json={"image_url": link}).artifacts[0]["url"]
+                caller.run(json={"image_url": image, "prompt": f"product {product}, turning"})
+
+    run("a", "b")
+    run("b", "a")
+    assert sandbox.charges == 4
 
 
 def test_several_takes_of_each_stay_in_their_order(sandbox, run):

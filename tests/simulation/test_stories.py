@@ -10,8 +10,8 @@ from sume_transport import IdempotencyConflict, enable, replay, run
 from sume_transport._calls import process, submit
 from sume_transport.testing import faults
 
-from ..keys.test_uploads import directly
 from ..support import API, AUTH, FOX, VIDEO, http, job_id
+from ..uploads import directly
 from .schedule import IMAGES
 
 
