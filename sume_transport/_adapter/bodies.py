@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
+from inspect import iscoroutinefunction
 from typing import Any
 
 from .._sume.replies import Reply
@@ -179,4 +180,6 @@ def nothing_to_rewind() -> None:
 
 
 def is_seekable(file: Any) -> bool:
+    if iscoroutinefunction(getattr(file, "seek", None)):  # a rewind awaits nothing
+        return False
     return hasattr(file, "read") and hasattr(file, "seekable") and file.seekable() is True

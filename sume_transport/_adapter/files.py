@@ -74,7 +74,7 @@ class Remainder(io.RawIOBase):
 
 
 def as_file(held: bytes, rest: Iterator[bytes] | None, close: Callable[[], object]) -> Any:
-    return io.BytesIO(held) if rest is None else io.BufferedReader(Remainder(held, rest, close))
+    return io.BufferedReader(io.BytesIO(held) if rest is None else Remainder(held, rest, close))
 
 
 def changed(headers: Iterable[tuple[str, Any]], changes: Changes) -> dict[str, Any]:

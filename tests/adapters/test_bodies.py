@@ -6,6 +6,7 @@ import json
 import pickle
 import tracemalloc
 
+import anyio
 import pytest
 
 import sume_transport
@@ -150,6 +151,14 @@ def test_an_upload_is_resent_from_where_its_file_stood(sandbox, url, skipping, t
     assert response.status_code == 200
     assert uploads(sandbox) == [900] * 3
     assert states() == []
+
+
+@pytest.mark.parametrize("portal", ["asyncio", "trio"], indirect=True)
+def test_an_async_file_is_never_resent_empty(sandbox, caller):
+    sandbox.play(faults.reply(503), on="upload")
+    file, headers = anyio.wrap_file(io.BytesIO(b"abcd")), PNG | {"content-length": "4"}
+    response = caller.request("PUT", upload_url(caller), content=file, headers=headers)
+    assert (response.status_code, uploads(sandbox)) == (503, [4])
 
 
 def test_an_upload_is_resent_only_if_its_body_can_be(sandbox, caller):

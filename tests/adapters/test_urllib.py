@@ -31,6 +31,7 @@ def test_the_response_is_urllibs_own_kind(sandbox, url, submit):
             url + VIDEO,
         )
         assert response.getheader("X-Sume-Request-Id") == response.extensions["sume"].request_id
+        assert response.peek().startswith(b"{")
         assert json.load(response)["data"]["job"]["id"] == sandbox.ledger[0].id
 
 
