@@ -87,22 +87,29 @@ def test_a_clients_own_base_url_will_do(sandbox):
     assert keys_sent(sandbox) != [None]
 
 
+def test_so_will_the_url_of_one_of_sumes_routes(sandbox):
+    client_of(sandbox, base_url=API + VIDEO).post(API + VIDEO)
+    assert keys_sent(sandbox) != [None]
+
+
 def test_a_wrong_variable_names_itself(monkeypatch):
     monkeypatch.setenv("SUME_API_BASE_URL", "sume.test")
     with pytest.raises(ValueError, match="SUME_API_BASE_URL"):
         SumeTransport()
 
 
-def test_a_gateway_may_put_a_path_before_v1(sandbox):
+@pytest.mark.parametrize("prefix", ["/sume", "/api/v1/sume", "/v1/account/sume"])
+@pytest.mark.parametrize("ending", ["", "/v1"])
+def test_a_gateway_may_put_a_path_before_v1(sandbox, prefix, ending):
     def gateway(request):
-        assert request.url.path.startswith("/sume/")
-        request.url = request.url.copy_with(path=request.url.path.removeprefix("/sume"))
+        assert request.url.path.startswith(f"{prefix}/v1/")
+        request.url = request.url.copy_with(path=request.url.path.removeprefix(prefix))
         return sandbox.transport(http).handle_request(request)
 
-    root = "https://gateway.test/sume"
+    root = "https://gateway.test" + prefix
     client = http.Client(transport=http.MockTransport(gateway), base_url=root, headers=AUTH)
     sandbox.play(faults.drop_reply())
-    assert sume_transport.run(enable(client, base_url=f"{root}/v1"), VIDEO).status == "completed"
+    assert sume_transport.run(enable(client, base_url=root + ending), VIDEO).status == "completed"
     assert sandbox.charges == 1
 
 

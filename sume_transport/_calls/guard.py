@@ -54,7 +54,7 @@ class Guard:
 
     def warn_of_unprotected(self, origin: str, path: str) -> None:
         """For a request that has a Sume key, and that `origins` does not know."""
-        prefix, under_v1, _ = path.partition("/v1/")
+        prefix, under_v1, _ = path.rpartition("/v1/")
         if under_v1:
             process.current().warn_once(explain.unprotected(origin + printable(prefix)))
         elif self.origins.root_of(origin) is None:

@@ -94,4 +94,6 @@ def _root(setting: str, text: str) -> tuple[str, str]:
         shown = printable(text.rpartition("@")[2], 80)
         problem = f"{setting} must be a URL such as https://api.sume.com, not {shown!r}"
         raise ValueError(problem) from None
-    return origin, f"{path.rstrip('/')}/".partition("/v1/")[0].rstrip("/")
+    if origin in routes.API_ORIGINS:  # which is no gateway, so it may be a whole route's URL
+        path = path.partition("/v1/")[0]
+    return origin, path.rstrip("/").removesuffix("/v1").rstrip("/")

@@ -123,7 +123,9 @@ def test_other_hosts_pass_untouched_and_unbuffered():
     assert read == []
 
 
-@pytest.mark.parametrize("root", ["https://gateway.test", API + "/gateway"])
+@pytest.mark.parametrize(
+    "root", ["https://gateway.test", API + "/gateway", "https://a.test/v1/sume"]
+)
 @pytest.mark.parametrize("headers", [AUTH, {"x-api-key": Sandbox.API_KEY}])
 def test_a_sume_key_sent_elsewhere_warns_once(sandbox, caplog, headers, root):
     client = enable(http.Client(transport=sandbox.transport(http), headers=headers))
