@@ -52,7 +52,7 @@ class Claims:
         self._call = call
         self._caller, self._continues = _continued(call, what)
         self._bound_to: str | None = None  # the record that a replaced key stands for
-        self._usual_take: int | None = None
+        self._habit = copies.Habit()
 
     def acquire(self) -> Flow[bool]:
         """False if another call has our name to itself for as long as we can wait."""
@@ -91,12 +91,12 @@ class Claims:
 
     def _claim_take(self, run: Run) -> Flow[bool]:
         """The take gives the submit its name."""
-        self._usual_take = yield from copies.usual_take(self._call, run, self.what)
+        self._habit = yield from copies.habit_of(self._call, run, self.what)
         if not (yield from self._claim_bound(run.writer)):
             return False
         assert self.take and self.take.record
         number = self.take.record.key
-        yield from copies.note_take(self._call, run, self.what, number)
+        yield from copies.note_take(self._call, run, self.what, self._habit, number)
         parts = (run.name, self.what.fingerprint.request, number)
         self.what = self.what._replace(name=Name(parts, False, {}, from_replay=True))
         return True
@@ -151,10 +151,11 @@ class Claims:
         return claim
 
     def _new_take_claim(self) -> Claim:
-        anyones = self.what.fingerprint._replace(credential="")
-        claim = self._unnamed(self._draft(self._bound_to or "", "", anyones, names.LIFETIME))
+        # Its files stand for its sender, so a take that one copy left open goes to no other.
+        by_files = self.what.fingerprint._replace(credential=self.what.source)
+        claim = self._unnamed(self._draft(self._bound_to or "", "", by_files, names.LIFETIME))
         claim.numbered = not self._bound_to
-        claim.preferred_number = self._usual_take
+        claim.usual_number, claim.spare_numbers = self._habit.usual, self._habit.spares()
         return claim
 
     def _unnamed(self, draft: Record) -> Claim:

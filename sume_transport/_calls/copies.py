@@ -5,7 +5,14 @@ them in either order. If they swapped results between runs, the next request of 
 and would be bought. So a take is noted under its upload's *source*, which includes the file's name,
 and the next run asks for that take first. This only orders the takes: it never decides whether two
 requests are the same.
+
+A name that is new may be an old file that has moved, so it gets the lowest free take, whoever had
+that before. The file that it pushes out counts down from the request's last take. To count up would
+push out the next file in line, and that one the next.
 """
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._flow.steps import Flow
 from .._keys import names
@@ -15,26 +22,40 @@ from .call import Call
 from .replay import Run
 
 
-def usual_take(call: Call, run: Run, what: Submission) -> Flow[int | None]:
-    """The number of the first take that this request's files had in their last run."""
+class Habit(NamedTuple):
+    """What earlier runs say of a request's takes."""
+
+    usual: int | None = None  # the first that these files had in their last run
+    last: int = 0  # the highest that any files have had
+
+    def spares(self) -> Iterator[int]:
+        return iter(range(self.last, self.usual or 0, -1))
+
+
+def habit_of(call: Call, run: Run, what: Submission) -> Flow[Habit]:
     if not what.source:
-        return None
-    note_id = _note_id(run, what)
-    lookup = yield from call.patience.ask(call.writer, Lookup([note_id]))
-    note = lookup.notes.get(note_id)
-    return int(note.key) if note else None
+        return Habit()
+    note_ids = _usual_id(run, what), _last_id(run, what)
+    lookup = yield from call.patience.ask(call.writer, Lookup(note_ids))
+    usual, last = map(lookup.notes.get, note_ids)
+    return Habit(int(usual.key) if usual else None, int(last.key) if last else 0)
 
 
-def note_take(call: Call, run: Run, what: Submission, number: str) -> Flow[None]:
-    """Keep the take's number for the next run, if it is these files' first in this one."""
+def note_take(call: Call, run: Run, what: Submission, habit: Habit, number: str) -> Flow[None]:
+    """Keep what the next run needs to know of this take."""
     if not what.source:
         return
-    note_id = _note_id(run, what)
-    first = Note(note_id, number, names.LIFETIME, first_wins=True)
+    if int(number) >= max(habit.last, 1):
+        call.writer.enqueue(Note(_last_id(run, what), number, names.LIFETIME))
+    first = Note(_usual_id(run, what), number, names.LIFETIME, first_wins=True)
     yield from call.patience.commit(run.writer, first)
     if first.written:
-        call.writer.enqueue(Note(note_id, number, names.LIFETIME))
+        call.writer.enqueue(Note(first.id, number, names.LIFETIME))
 
 
-def _note_id(run: Run, what: Submission) -> str:
+def _usual_id(run: Run, what: Submission) -> str:
     return "take-" + digest(run.name, what.fingerprint.request, what.source)
+
+
+def _last_id(run: Run, what: Submission) -> str:
+    return "last-take-" + digest(run.name, what.fingerprint.request)

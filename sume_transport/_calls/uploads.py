@@ -6,16 +6,18 @@ they go by, and note the hash in the journal, where any process can find it by t
 
 from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import parse_qsl
 
 from .._errors import explain
 from .._flow.steps import Flow, HashLink, ReadBody
 from .._keys import links, names
 from .._keys.entries import Lookup, Note
-from .._keys.identity import Body, digest
+from .._keys.identity import Body
 from .._keys.links import Upload
 from .._keys.writer import Writer
 from .._sume.replies import Reply
 from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS
+from .._sume.values import as_object, as_text, parse_json
 from ..journals import Record
 from . import origins, replay
 from .call import Call
@@ -33,13 +35,15 @@ class Known(NamedTuple):
 
 
 def source_of(call: Call) -> Flow[str]:
-    """What a request says of the file that it begins to upload. Ask before it is sent."""
+    """Which copy of a file the request begins to upload, if any. Ask before it is sent."""
     if call.target.path == DIRECT_UPLOAD:
-        return digest(call.target.query)
-    if call.target.path not in UPLOAD_TICKETS:
+        fields = dict(parse_qsl(call.target.query.decode("latin-1")))
+    elif call.target.path in UPLOAD_TICKETS:
+        body: Body = yield ReadBody()
+        fields = as_object(parse_json(body.content))
+    else:
         return ""
-    body: Body = yield ReadBody()
-    return digest(body.content)
+    return links.source(as_text(fields.get("filename")) or "")
 
 
 def take_note(call: Call, reply: Reply, source: str) -> Flow[None]:

@@ -13,6 +13,7 @@ from ..journals import Record
 from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans, changed
 from . import lifecycle
 from .entries import Claim, Entry, Listing, Lookup, Note, Report, Waiting
+from .identity import Fingerprint
 from .lifecycle import Cause, Event, Owners
 
 _CLAIMED_FIELDS = ("fingerprint", "machine", "created", "expires", "trace")
@@ -84,8 +85,8 @@ class Batch:
             match entry:
                 case Claim():
                     ids.add(entry.draft.id if entry.by_name else entry.continues)
-                    if entry.preferred_number is not None:
-                        ids.add(_with_number(entry.draft, entry.preferred_number).id)
+                    if entry.usual_number is not None:
+                        ids.add(_with_number(entry.draft, entry.usual_number).id)
                     job_ids.update(entry.lost_polls)
                     if not entry.draft.operation:
                         wanted[_line_of(entry)] += 1
@@ -175,9 +176,12 @@ class Batch:
         return next(draft for draft in drafts if not self._current(draft.id))
 
     def _numbers_for(self, claim: Claim) -> Iterator[int]:
-        if claim.preferred_number is not None:
-            yield claim.preferred_number
-        request = claim.draft.fingerprint
+        if claim.usual_number is not None:
+            yield claim.usual_number
+            holder = self._current(_with_number(claim.draft, claim.usual_number).id)
+            if holder and holder.fingerprint != claim.draft.fingerprint:
+                yield from claim.spare_numbers or ()
+        request = Fingerprint.parse(claim.draft.fingerprint).request
         while True:
             number = self._author.numbers[request] + self._numbers_tried[request]
             self._numbers_tried[request] += 1
@@ -296,7 +300,9 @@ def _line_of(claim: Claim) -> tuple[str, float]:
 
 
 def _with_number(draft: Record, number: int) -> Record:
-    return changed(draft, id=f"{draft.fingerprint}-{number}", key=str(number))
+    """All who send one request draw on the same numbers."""
+    request = Fingerprint.parse(draft.fingerprint).request
+    return changed(draft, id=f"{request}-{number}", key=str(number))
 
 
 def _record_id(report: Report) -> str | None:

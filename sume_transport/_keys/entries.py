@@ -1,6 +1,6 @@
 """What a call can put in the writer's queue. The writer fills in the answer, and sets `done`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from .._flow.steps import Wakeup
@@ -38,7 +38,8 @@ class Claim(Question):
     continues: str | None = None  # the id of a record that this caller wrote last
     lost_polls: Collection[str] = ()  # jobs whose poll raised a network error for this caller
     numbered: bool = False  # a new record gets this request's lowest unused number as its key
-    preferred_number: int | None = None  # or this one, if it is unused
+    usual_number: int | None = None  # or this one, if it is unused
+    spare_numbers: Iterator[int] | None = None  # or one of these, if another sender has that
 
     record: Record | None = None
     previous: Record | None = None  # what the claim replaced

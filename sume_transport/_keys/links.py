@@ -7,24 +7,23 @@
 A link points to its content because the two are learned apart, perhaps by two processes.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
-from urllib.parse import unquote_plus
+from urllib.parse import quote, unquote_to_bytes
 
 from .identity import digest
 
-# As JSON, a multipart field or prose writes one, and as a form does.
-_LINK = re.compile(
-    rb"""https?://(?:[^\s"'<>\\]|\\u[0-9a-f]{4})++|https?%3A%2F%2F[^\s&+"]++""",
-)
-_PUNCTUATION = b".,;:!?)]}"  # that ends a sentence, and not a link
+# It ends where prose or markup may begin. A link with more to it is known by this much, and the
+# rest of it stays in the body as text.
+_LINK = re.compile(rb"https?://[\w.~:/%@=-]+(?:\?[\w.~:/%@=&+-]+)?(?<![.:])")
+_ESCAPED = re.compile(rb"https?%3A%2F%2F[\w.~%-]+")  # in a form: a link, and what follows it
+_TEMPORARY_NAME = re.compile(r"\btmp[a-z0-9_]{8}\b")  # as `tempfile` makes them
 
 
 class Upload(NamedTuple):
     content_note: str
-    source: str  # a digest of the request that began it, which has the file's name if any has
+    source: str  # a digest of the file's name
 
     def __str__(self) -> str:
         return f"{self.content_note} {self.source}"
@@ -35,25 +34,35 @@ class Upload(NamedTuple):
         return cls(content_note, source)
 
 
+def source(filename: str) -> str:
+    """What tells one copy of a file from another. A name that is new each time does not."""
+    return digest(_TEMPORARY_NAME.sub("", filename))
+
+
 def find(content: bytes) -> dict[str, str]:
     """The links in a body, by the id of each one's note."""
-    links = {_read(written.rstrip(_PUNCTUATION)) for written in set(_LINK.findall(content))}
+    texts = [content, *map(unquote_to_bytes, _ESCAPED.findall(content))]
+    links = {link.decode() for text in texts for link in _LINK.findall(text)}
     return {link_note(link): link for link in links}
 
 
 def with_hashes(content: bytes, hashes: Mapping[str, str]) -> bytes:
     """The body, with each link whose bytes are known standing for their hash."""
 
-    def stand_in(match: re.Match[bytes]) -> bytes:
-        written = match[0].rstrip(_PUNCTUATION)
-        sha256 = hashes.get(_read(written))
-        return b"\0%b%b" % (sha256.encode(), match[0][len(written) :]) if sha256 else match[0]
+    def stand_in(link: re.Match[bytes]) -> bytes:
+        sha256 = hashes.get(link[0].decode())
+        return b"\0" + sha256.encode() if sha256 else link[0]
 
-    return _LINK.sub(stand_in, content) if hashes else content
+    def stand_in_escaped(escaped: re.Match[bytes]) -> bytes:
+        text = _LINK.sub(stand_in, unquote_to_bytes(escaped[0]))
+        return quote(text, safe="\0").encode()
+
+    return _LINK.sub(stand_in, _ESCAPED.sub(stand_in_escaped, content)) if hashes else content
 
 
 def link_note(link: str) -> str:
-    return "link-" + digest(link)
+    as_found = _LINK.match(link.encode(errors="replace"))
+    return "link-" + digest(as_found[0] if as_found else link)
 
 
 def asset_note(asset_id: str) -> str:
@@ -62,10 +71,3 @@ def asset_note(asset_id: str) -> str:
 
 def content_note(url: str) -> str:
     return "content-" + digest(url)
-
-
-def _read(written: bytes) -> str:
-    text = written.decode(errors="replace")
-    if "://" not in text:
-        return unquote_plus(text)
-    return json.loads(f'"{text}"', strict=False) if "\\" in text else text

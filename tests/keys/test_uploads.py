@@ -1,5 +1,6 @@
 """An upload is known by its content, whatever its link."""
 
+import json
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from sume_transport import JobFailed, replay
 from sume_transport.testing import faults
 
 from ..support import VIDEO, Scripts, http, job_id, lose_a_submit, until
-from ..uploads import FACTS, WAYS, by_ticket
+from ..uploads import FACTS, WAYS, by_ticket, directly
 
 
 def body(link):
@@ -21,6 +22,46 @@ def test_the_same_bytes_are_the_same_request_and_a_name_and_size_are_not(sandbox
     assert job_id(caller.submit(json=body(upload(caller, b"other")))) == sandbox.ledger[1].id
     assert job_id(caller.submit(json=body(by_ticket(caller, b"photo")))) == sandbox.ledger[0].id
     assert sandbox.charges == 2
+
+
+@pytest.mark.parametrize("encoding", ["json", "data"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{0}",
+        "Like {0}, then {1}: slowly",
+        "Like {0}... or {1}?",
+        "{0},{1}",
+        "{0}|{1}\nslowly",
+        '["{0}", "{1}"]',
+        "\u201c{0}\u201d and \u53c2\u8003{1}\u3002",
+        "`{0}` and **![photo]({1})**",
+        "{0}'s colours & {1}&more",
+    ],
+)
+def test_a_link_is_known_whatever_is_written_round_it(sandbox, caller, encoding, text):
+    for first in (b"photo", b"photo", b"other"):
+        prompt = text.format(by_ticket(caller, first), by_ticket(caller, b"style"))
+        with replay("catalogue"):
+            caller.post(VIDEO, **{encoding: {"prompt": prompt}})
+        assert sandbox.charges == (1 if first == b"photo" else 2)
+
+
+@pytest.mark.parametrize("ending", ["/caf\u00e9 (1),2.png", "?token=a+b&v=1"])
+def test_so_is_a_link_of_an_unusual_shape(sandbox, caller, ending):
+    for number, content in enumerate((b"photo", b"photo", b"other")):
+        link = f"https://media.sume.com/assets/asset_{number}{ending}"
+        sandbox.play(faults.reply(200, {"data": {"public_url": link}}), on="upload")
+        assert directly(caller, content) == link
+        with replay("catalogue"):
+            caller.submit(json=body(link))
+    assert sandbox.charges == 2
+
+
+def test_text_that_only_looks_like_a_link_is_sent_as_it_is(sandbox, caller):
+    prompt = 'Show "https%3A%2F%2Fa.test=https://a.test", "https%3A%2F%2F%FF" and "http://."'
+    assert job_id(caller.submit(json={"prompt": prompt, "image_url": by_ticket(caller, b"photo")}))
+    assert json.loads(sandbox.submits[0].body)["prompt"] == prompt
 
 
 def test_the_last_upload_that_succeeded_counts(sandbox, caller):

@@ -2,31 +2,36 @@
 
 import json
 import re
+from tempfile import NamedTemporaryFile
 
 import pytest
 
 import sume_transport
-from sume_transport import replay
+from sume_transport import JobFailed, WaitTimeout, replay
 
-from ..support import job_id
-from ..uploads import WAYS
+from ..support import job_id, lose_a_submit
+from ..uploads import WAYS, by_ticket
 
 pytestmark = pytest.mark.parametrize("portal", ["sync"], indirect=True)
 
 
 @pytest.fixture
-def run(caller, tmp_path):
+def body_for(caller, tmp_path):
+    def body_for(product):
+        """Each product has the same photo, in a folder of its own."""
+        photo = tmp_path / product / "photo.png"
+        photo.parent.mkdir(exist_ok=True)
+        photo.write_bytes(b"a stock photo")
+        return {"image_url": sume_transport.upload(caller.client, photo)}
+
+    return body_for
+
+
+@pytest.fixture
+def run(caller, body_for):
     def run(*products):
-        """Each product has the same photo, in a folder of its own. Gives their jobs."""
-        jobs = []
         with replay("catalogue"):
-            for product in products:
-                photo = tmp_path / product / "photo.png"
-                photo.parent.mkdir(exist_ok=True)
-                photo.write_bytes(b"a stock photo")
-                link = sume_transport.upload(caller.client, photo)
-                jobs.append(job_id(caller.submit(json={"image_url": link})))
-        return jobs
+            return [job_id(caller.submit(json=body_for(product))) for product in products]
 
     return run
 
@@ -69,6 +74,75 @@ def test_two_that_have_each_had_one_take_never_share_it(sandbox, run):
     first, second = run("a", "b")
     assert first != second
     assert run("b", "a") == [second, first]
+
+
+@pytest.mark.parametrize(("new", "moved"), [("x", "af"), ("xy", "abef")])
+def test_new_copies_at_the_front_do_not_shift_all_the_rest(sandbox, run, new, moved):
+    before = dict(zip("abcdef", run(*"abcdef"), strict=True))
+    products = new + "abcdef"
+    after = dict(zip(products, run(*products), strict=True))
+    assert [product for product in before if before[product] != after[product]] == list(moved)
+    assert run(*products) == list(after.values())
+    assert sandbox.charges == len(set(after.values())) == len(products)
+
+
+def test_a_copy_that_is_renamed_and_comes_first_is_free(sandbox, run):
+    a, b, c = run("a", "b", "c")
+    assert run("c renamed", "a", "b") == [a, c, b]
+    assert sandbox.charges == 3
+
+
+def test_one_whose_wait_timed_out_keeps_its_job_from_the_next(sandbox, caller, body_for):
+    def left_running(product):
+        with pytest.raises(WaitTimeout) as raised:
+            caller.run(json=body_for(product), timeout=30)
+        return raised.value.job_id
+
+    sandbox.job_seconds = 1000
+    with replay("catalogue"):
+        a, b, a_again = map(left_running, "aba")
+    assert a == a_again != b
+    assert sandbox.charges == 2
+
+
+def test_one_whose_reply_was_lost_keeps_its_job_from_the_next(sandbox, caller, body_for):
+    with replay("catalogue"):
+        lose_a_submit(sandbox, caller, json=body_for("a"))
+        b, a = (job_id(caller.submit(json=body_for(product))) for product in "ba")
+    assert [a, b] == [job.id for job in sandbox.ledger]
+
+
+def test_one_that_failed_moves_no_other_in_the_rerun(sandbox, caller, body_for, run):
+    sandbox.fail_next("generation_unavailable")
+    with replay("catalogue"):
+        with pytest.raises(JobFailed):
+            caller.run(json=body_for("a"), resubmits=0)
+        others = [caller.run(json=body_for(product)).id for product in "bc"]
+    assert run("a", "b", "c")[1:] == others
+    assert sandbox.charges == 3
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_retry_from_another_temporary_file_is_the_same_take(sandbox, caller, by_hand):
+    def body():
+        with NamedTemporaryFile(suffix=".png", buffering=0) as file:
+            file.write(b"photo")
+            if by_hand:
+                return {"image_url": by_ticket(caller, b"photo", name=file.name)}
+            return {"image_url": sume_transport.upload(caller.client, file.name)}
+
+    with replay("catalogue"):
+        lose_a_submit(sandbox, caller, json=body())
+        caller.submit(json=body())
+    assert sandbox.charges == 1
+
+
+@pytest.mark.parametrize("upload", WAYS)
+def test_so_is_a_retry_that_uploads_the_file_in_another_way(sandbox, caller, upload):
+    with replay("catalogue"):
+        lose_a_submit(sandbox, caller, json={"image_url": by_ticket(caller, b"photo", name="é 1")})
+        caller.submit(json={"image_url": upload(caller, b"photo", name="é 1")})
+    assert sandbox.charges == 1
 
 
 def test_sume_is_not_told_the_path(sandbox, run):
