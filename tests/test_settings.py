@@ -102,14 +102,16 @@ def test_a_wrong_variable_names_itself(monkeypatch):
 @pytest.mark.parametrize("ending", ["", "/v1"])
 def test_a_gateway_may_put_a_path_before_v1(sandbox, prefix, ending):
     def gateway(request):
-        assert request.url.path.startswith(f"{prefix}/v1/")
+        assert request.url.path.startswith(f"{prefix}/v1/") or request.method == "PUT"
         request.url = request.url.copy_with(path=request.url.path.removeprefix(prefix))
         return sandbox.transport(http).handle_request(request)
 
     root = "https://gateway.test" + prefix
     client = http.Client(transport=http.MockTransport(gateway), base_url=root, headers=AUTH)
     sandbox.play(faults.drop_reply())
-    assert sume_transport.run(enable(client, base_url=root + ending), VIDEO).status == "completed"
+    enable(client, base_url=["https://gateway.test/another/account", root + ending])
+    assert sume_transport.run(client, VIDEO).status == "completed"
+    assert sume_transport.upload(client, b"photo") == sandbox.uploads[0].url
     assert sandbox.charges == 1
 
 

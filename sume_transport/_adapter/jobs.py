@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 from .._calls import origins, process
 from .._calls.follow import Follower, as_job, finished_without_job
@@ -25,7 +24,7 @@ from .._sume.routes import KEY_HEADER, Route
 from .._sume.values import as_id, parse_json
 from .bodies import inspectable
 from .errors import Errors
-from .submitted import SUBMITTED, Submitted
+from .submitted import SUBMITTED, Submitted, params_of
 from .wire import BODY_HEADERS, WATCH
 
 _BODY_OPTIONS = ("content", "data", "files", "json")
@@ -122,8 +121,8 @@ class ClientCalls(ABC):
         if guard is None:
             raise TypeError(f"{self._name}() needs a client that has been through enable(client)")
         # Polls go to the submit's origin, never to a status_url, which could name any host.
-        origin = origins.split(url)[0] if url else None
-        self._root = guard.origins.root_of(origin) if origin else guard.origins.default_root
+        origin, path = origins.split(url) if url else ("", "")
+        self._root = guard.origins.root_of(origin, path) if origin else guard.origins.default_root
         if self._root is None:
             raise ValueError(
                 f"{origin} is not known as Sume. If it is, name it in base_url= or"
@@ -187,7 +186,7 @@ class ClientCalls(ABC):
         options = {name: it for name, it in self._options.items() if name not in _BODY_OPTIONS}
         options["headers"] = _without(options.get("headers"), _NOT_FOR_POLLS)
         if self._url and not options.get("params"):
-            options["params"] = _params_of(self._url) or None
+            options["params"] = params_of(self._url) or None
         return options
 
     def _for_a_submit(self) -> dict[str, Any]:
@@ -207,14 +206,15 @@ class ClientCalls(ABC):
         submitted = getattr(response, "extensions", {}).get(SUBMITTED)
         submitted = submitted or Submitted(self._client, {})
         same_client = submitted.client() is self._client
-        inherited = submitted.inherited_by(request) if same_client else ()
-        # The client adds its own parameters again, as they are by then.
-        params = _params_of(request.url)
-        own = dict(self._client.params or {}) if same_client else {}
+        # The client adds its own again, as they are by then.
+        inherited_headers = submitted.headers_inherited_by(request) if same_client else ()
+        inherited_params = submitted.params_inherited_by(request) if same_client else ()
+        sent = params_of(request.url)
+        params = {name: values for name, values in sent.items() if name not in inherited_params}
         return {
             **submitted.options,
-            "headers": _without(request.headers, inherited),
-            "params": [(name, value) for name, value in params if name not in own] or None,
+            "headers": _without(request.headers, inherited_headers),
+            "params": params or None,
         }
 
 
@@ -225,10 +225,6 @@ def _job_id(job: object) -> str:
         shown = printable(repr(given), 80)
         raise ValueError(f"job must be a job id or a submit's response, not {shown}")
     return job_id
-
-
-def _params_of(url: object) -> list[tuple[str, str]]:
-    return parse_qsl(urlsplit(str(url)).query, keep_blank_values=True)
 
 
 def _overriding(options: Mapping[str, Any], **settings: object) -> dict[str, Any]:

@@ -34,11 +34,18 @@ class Origins:
             roots = [_root("SUME_API_BASE_URL", from_environment)]
         roots += [(origin, "") for origin in routes.API_ORIGINS]
         self.default_root = "".join(roots[0])
-        self._prefixes = dict(reversed(roots))
+        self._prefixes: dict[str, list[str]] = {}
+        for origin, prefix in sorted(roots, key=lambda root: -len(root[1])):  # the longest first
+            self._prefixes.setdefault(origin, []).append(prefix)
         self._submit_paths = tuple(submit_paths)
 
-    def root_of(self, origin: str) -> str | None:
-        return origin + self._prefixes[origin] if origin in self._prefixes else None
+    def root_of(self, origin: str, path: str = "") -> str | None:
+        """Of an origin's roots, the longest that the path is under, or else the longest of all."""
+        if origin not in self._prefixes:
+            return None
+        prefixes = self._prefixes[origin]
+        above = (prefix for prefix in prefixes if f"{path}/".startswith(f"{prefix}/"))
+        return origin + next(above, prefixes[0])
 
     def knows(self, origin: str) -> bool:
         """Whether a read of this origin can be Sume's."""
@@ -48,8 +55,9 @@ class Origins:
         self, method: str, origin: str, path: str, upload_urls: Container[str] = ()
     ) -> Place | None:
         """None for traffic that is not ours to touch. `path` has its escapes decoded."""
-        prefix = self._prefixes.get(origin)
-        if prefix is not None and path.startswith(prefix):
+        for prefix in self._prefixes.get(origin, ()):
+            if not path.startswith(prefix):
+                continue
             inner = path.removeprefix(prefix)
             place = _in_api(method, origin, prefix, inner, self._submit_paths)
             if place:

@@ -39,7 +39,7 @@ class Account:
     def get(self, root: str, path: str) -> Reply:
         """Sume's answer, which may be a 404. Any other error raises `Failure`."""
         # Others may write to a journal, so its word alone does not decide where the key goes.
-        if self._origins.root_of(split(root)[0]) != root:
+        if self._origins.root_of(*split(root)) != root:
             raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
         try:
             response = self._client.get(root + path)

@@ -5,6 +5,7 @@ from typing import Any
 import requests
 
 from .._adapter.jobs import ClientCalls
+from .._adapter.submitted import params_of
 from .._calls.guard import Guard
 from .._flow.steps import Flow
 from .._job import Job
@@ -43,4 +44,7 @@ class SessionCalls(ClientCalls):
 
     def _for_a_poll(self) -> dict[str, Any]:
         options = super()._for_a_poll()
+        if self._url:  # requests adds `params` to a URL's own query, where httpx replaces it
+            submit = requests.Request("POST", self._url, params=self._options.get("params"))
+            options["params"] = params_of(submit.prepare().url)
         return {**options, "timeout": options.get("timeout") or SILENCE}

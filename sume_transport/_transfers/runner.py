@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+from urllib.parse import urlsplit
 
 from .._attach import is_session
 from .._calls import origins, process
@@ -83,7 +84,8 @@ def _traced(
     if guard is None:
         raise TypeError(f"{name}() needs a client that has been through enable(client)")
     origin = origin_of(adapter.base_url)
-    root = guard.origins.root_of(origin) if origin else guard.origins.default_root
+    path = urlsplit(adapter.base_url).path
+    root = guard.origins.root_of(origin, path) if origin else guard.origins.default_root
     if root is None and name == "upload":
         raise ValueError(
             f"{origin} is not known as Sume. If it is, name it in base_url= or SUME_API_BASE_URL."

@@ -145,6 +145,18 @@ def test_polls_carry_what_the_submit_needed_and_nothing_of_its_body(sandbox, cli
     assert polls(sandbox)
 
 
+@pytest.mark.parametrize("way", ["run", "wait"])
+@pytest.mark.parametrize("query", ["", "?code=sesame"])
+def test_polls_have_the_whole_query_that_the_submit_had(sandbox, client, way, query):
+    client.own.params = {"tenant": "mine", "workspace": "usual"}
+    if way == "run":
+        client.run(VIDEO + query, params={"workspace": "other"})
+    else:
+        client.wait(client.submit(VIDEO + (query or "?") + "&workspace=other").response)
+    assert polls(sandbox)[0].query == sandbox.submits[0].query
+    assert sandbox.submits[0].query["tenant"] == "mine"
+
+
 def test_another_client_waits_with_the_submits_credential(sandbox, url, make):
     other = make(url)
     del other.own.headers["authorization"]
