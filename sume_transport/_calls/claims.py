@@ -9,21 +9,21 @@
 A key of the caller's that we replace still binds: a note ties it to the first record that it got.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from .._flow.steps import Flow, Wakeup
 from .._keys import identity, names
-from .._keys.entries import Claim, Note, Report
+from .._keys.entries import Claim, Note, Report, Series
 from .._keys.identity import Fingerprint, Name, Submission
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._redaction.text import printable
 from ..journals import Record
-from . import copies
 from .call import Call
+from .habits import Habits, series_of
 from .replay import Run
 
 FIRST_LOOK = 0.02  # seconds until the next look at a name that another call is sending; doubles
@@ -52,7 +52,7 @@ class Claims:
         self._call = call
         self._caller, self._continues = _continued(call, what)
         self._bound_to: str | None = None  # the record that a replaced key stands for
-        self._habit = copies.Habit()
+        self._usual_takes: Iterator[int] = iter(())
 
     def acquire(self) -> Flow[bool]:
         """False if another call has our name to itself for as long as we can wait."""
@@ -91,15 +91,29 @@ class Claims:
 
     def _claim_take(self, run: Run) -> Flow[bool]:
         """The take gives the submit its name."""
-        self._habit = yield from copies.habit_of(self._call, run, self.what)
+        request, source = self.what.fingerprint.request, self.what.source
+        series = series_of(run.name, request)
+        habits = (yield from self._habits(run, series)) if source else Habits({})
+        self._usual_takes = habits.numbers_for(source)
         if not (yield from self._claim_bound(run.writer)):
             return False
         assert self.take and self.take.record
         number = self.take.record.key
-        yield from copies.note_take(self._call, run, self.what, self._habit, number)
-        parts = (run.name, self.what.fingerprint.request, number)
-        self.what = self.what._replace(name=Name(parts, False, {}, from_replay=True))
+        if source:
+            holder = habits.note_for(int(number), source)
+            self._call.writer.enqueue(Note(series + number, holder, names.LIFETIME))
+        name = Name((run.name, request, number), False, {}, from_replay=True)
+        self.what = self.what._replace(name=name)
         return True
+
+    def _habits(self, run: Run, series: str) -> Flow[Habits]:
+        """Each process reads them once in a run, and its submits share them."""
+        call = self._call
+        habits = call.process.habits.get((run, series))
+        if habits:
+            return habits
+        notes = yield from call.patience.ask(call.writer, Series(series))
+        return call.process.habits.ensure((run, series), Habits, notes.values)
 
     def _claim_bound(self, writer: Writer) -> Flow[bool]:
         """Claim a record, and trade it for the one that the caller's key already stands for."""
@@ -155,7 +169,7 @@ class Claims:
         by_files = self.what.fingerprint._replace(credential=self.what.source)
         claim = self._unnamed(self._draft(self._bound_to or "", "", by_files, names.LIFETIME))
         claim.numbered = not self._bound_to
-        claim.usual_number, claim.spare_numbers = self._habit.usual, self._habit.spares()
+        claim.usual_numbers = self._usual_takes
         return claim
 
     def _unnamed(self, draft: Record) -> Claim:
@@ -204,6 +218,8 @@ def _continued(call: Call, what: Submission) -> tuple[str, str | None]:
         _unauthorized.set(None)
         same_sender = any(sender in refused.senders for sender in call.target.senders())
         if same_sender and refused.request == what.fingerprint.request:
+            if call.watch:  # or the resubmit of `run` would not know this key for its own
+                call.watch.caller = refused.caller
             return refused.caller, refused.record_id
     if call.watch:
         return call.watch.caller, call.watch.record_id

@@ -19,6 +19,7 @@ from .._retries.pacing import Pacer
 from ..journals import Record
 from ..journals._protocol import Store
 from ..journals._unbatched import batched
+from .habits import Habits
 from .patience import Patience
 from .signs import LostPolls, ended_by_exception
 
@@ -55,6 +56,7 @@ class Process:
         self.lost_polls = LostPolls()
         self.upload_urls: Expiring[str, Writer] = Expiring(self.clock.monotonic)
         self.unfetchable: Expiring[str, bool] = Expiring(self.clock.monotonic)  # links
+        self.habits: Recent[object, Habits] = Recent(1024)  # by run and request
         self._latest_jobs: Expiring[str, list[Writer]] = Expiring(self.clock.monotonic)
         self._pacers: Recent[tuple[str, str], Pacer] = Recent(1024)
         self._writers: dict[int, Writer] = {}  # by the id of the store, which each keeps alive

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from ..journals import Record
 from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans, changed
 from . import lifecycle
-from .entries import Claim, Entry, Listing, Lookup, Note, Report, Waiting
+from .entries import Claim, Entry, Listing, Lookup, Note, Report, Series, Waiting
 from .identity import Fingerprint
 from .lifecycle import Cause, Event, Owners
+
+PAGE = 16  # notes of a series that are read at once
 
 _CLAIMED_FIELDS = ("fingerprint", "machine", "created", "expires", "trace")
 
@@ -55,6 +57,7 @@ class Batch:
         self._given_jobs: dict[str, list[str]] = {}  # the changed records of each job
         self._questions: dict[tuple[str, float], list[Orphans]] = {}
         self._lines: dict[tuple[str, float], deque[Record]] = {}
+        self._series: dict[str, dict[int, str]] = {}
         self._numbers_tried: Counter[str] = Counter()
         self._owners = Owners("", (), ())
 
@@ -85,8 +88,6 @@ class Batch:
             match entry:
                 case Claim():
                     ids.add(entry.draft.id if entry.by_name else entry.continues)
-                    if entry.usual_number is not None:
-                        ids.add(_with_number(entry.draft, entry.usual_number).id)
                     job_ids.update(entry.lost_polls)
                     if not entry.draft.operation:
                         wanted[_line_of(entry)] += 1
@@ -95,6 +96,8 @@ class Batch:
                     job_ids.add(entry.job_id)
                 case Lookup():
                     ids.update(entry.note_ids)
+                case Series():
+                    ids.update(_page(entry.prefix, 0))
                 case Note():
                     ids.update((entry.id, entry.copies))
                 case Waiting():
@@ -124,6 +127,17 @@ class Batch:
         waiting = {note_ids[note_id] for note_id in notes}
         return Owners(me, living | {me}, waiting | {me} if self._author.waiting else waiting)
 
+    def _read_series(self, prefix: str) -> dict[int, str]:
+        values: dict[int, str] = {}
+        for first in itertools.count(0, PAGE):
+            page = _page(prefix, first)
+            found = self._store.look_up(page, (), ()) if first else self._found
+            notes = [note for note in map(found.by_id.get, page) if isinstance(note, Record)]
+            values |= {page[note.id]: note.key for note in notes if note.expires > self._now}
+            if len(notes) < PAGE // 2:
+                break
+        return values
+
     def _current(self, record_id: str) -> Record | None:
         return self._changed.get(record_id) or self._stored.get(record_id)
 
@@ -142,6 +156,10 @@ class Batch:
             case Lookup():
                 notes = filter(None, map(self._fresh_note, entry.note_ids))
                 entry.notes = {note.id: note for note in notes}
+            case Series():
+                if entry.prefix not in self._series:
+                    self._series[entry.prefix] = self._read_series(entry.prefix)
+                entry.values = self._series[entry.prefix]
             case Listing():
                 records = [record for record in self._store.records() if record.expires > self._now]
                 owners = self._look_up_owners(self._owners.me, records)
@@ -172,15 +190,11 @@ class Batch:
     def _numbered(self, claim: Claim) -> Record:
         """If another process has this number, the write loses its race and the next is tried."""
         claim.races_lost = 0
-        drafts = (_with_number(claim.draft, number) for number in self._numbers_for(claim))
+        numbers = itertools.chain(claim.usual_numbers, self._lowest_numbers(claim))
+        drafts = (_with_number(claim.draft, number) for number in numbers)
         return next(draft for draft in drafts if not self._current(draft.id))
 
-    def _numbers_for(self, claim: Claim) -> Iterator[int]:
-        if claim.usual_number is not None:
-            yield claim.usual_number
-            holder = self._current(_with_number(claim.draft, claim.usual_number).id)
-            if holder and holder.fingerprint != claim.draft.fingerprint:
-                yield from claim.spare_numbers or ()
+    def _lowest_numbers(self, claim: Claim) -> Iterator[int]:
         request = Fingerprint.parse(claim.draft.fingerprint).request
         while True:
             number = self._author.numbers[request] + self._numbers_tried[request]
@@ -303,6 +317,10 @@ def _with_number(draft: Record, number: int) -> Record:
     """All who send one request draw on the same numbers."""
     request = Fingerprint.parse(draft.fingerprint).request
     return changed(draft, id=f"{request}-{number}", key=str(number))
+
+
+def _page(prefix: str, first: int) -> dict[str, int]:
+    return {f"{prefix}{number}": number for number in range(first, first + PAGE)}
 
 
 def _record_id(report: Report) -> str | None:

@@ -1,6 +1,6 @@
 """What a call can put in the writer's queue. The writer fills in the answer, and sets `done`."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .._flow.steps import Wakeup
@@ -38,8 +38,7 @@ class Claim(Question):
     continues: str | None = None  # the id of a record that this caller wrote last
     lost_polls: Collection[str] = ()  # jobs whose poll raised a network error for this caller
     numbered: bool = False  # a new record gets this request's lowest unused number as its key
-    usual_number: int | None = None  # or this one, if it is unused
-    spare_numbers: Iterator[int] | None = None  # or one of these, if another sender has that
+    usual_numbers: Iterable[int] = ()  # or the first of these that is unused
 
     record: Record | None = None
     previous: Record | None = None  # what the claim replaced
@@ -53,6 +52,14 @@ class Lookup(Question):
 
     note_ids: Collection[str] = ()
     notes: dict[str, Record] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Series(Question):
+    """Asks for the notes whose ids are a prefix and a number from zero up, with few gaps."""
+
+    prefix: str
+    values: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)

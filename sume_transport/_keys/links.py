@@ -18,7 +18,7 @@ from .identity import digest
 # rest of it stays in the body as text.
 _LINK = re.compile(rb"https?://[\w.~:/%@=-]+(?:\?[\w.~:/%@=&+-]+)?(?<![.:])")
 _ESCAPED = re.compile(rb"https?%3A%2F%2F[\w.~%-]+")  # in a form: a link, and what follows it
-_TEMPORARY_NAME = re.compile(r"\btmp[a-z0-9_]{8}\b")  # as `tempfile` makes them
+_TEMPORARY_NAME = re.compile(r"(.*[/\\])?tmp[a-z0-9_]{8}(\.\w+)?")  # as `tempfile` makes them
 
 
 class Upload(NamedTuple):
@@ -36,7 +36,7 @@ class Upload(NamedTuple):
 
 def source(filename: str) -> str:
     """What tells one copy of a file from another. A name that is new each time does not."""
-    return digest(_TEMPORARY_NAME.sub("", filename))
+    return digest("" if _TEMPORARY_NAME.fullmatch(filename) else filename)
 
 
 def find(content: bytes) -> dict[str, str]:

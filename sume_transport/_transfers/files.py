@@ -4,6 +4,8 @@ import errno
 import io
 import os
 import stat
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +22,7 @@ class Source:
     """The bytes of an upload, as a file that can be read again for each attempt."""
 
     def __init__(self, file: BinaryIO, name: str, path: Path | None = None) -> None:
-        self.path = path
+        self.lasting_path = _lasting(path) if path else ""
         self._file = file
         self._name = name
         self.size = file.seek(0, os.SEEK_END)
@@ -79,6 +81,19 @@ def require_plain_file(path: Path) -> None:
         raise IsADirectoryError(errno.EISDIR, "Expected a file, not a folder", str(path))
     if not stat.S_ISREG(mode):
         raise OSError(errno.EINVAL, "Expected a file, not a pipe or a device", str(path))
+
+
+def _lasting(path: Path) -> str:
+    """The path, less any file or folder that `tempfile` made, whose name is new each time.
+
+    Those are told from the program's own names in the temporary folder by being private.
+    """
+    with suppress(OSError, ValueError):  # there is no such folder, or the file is not in it
+        folder = Path(tempfile.gettempdir())
+        first, *rest = path.relative_to(folder).parts
+        if os.name == "nt" or not (folder / first).stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            return "/".join(rest)
+    return str(path)
 
 
 def _check_size(name: str, size: int) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._errors.kinds import SumeError
 from .._flow.steps import Work
-from .._keys import links
+from .._keys.identity import digest
 from .._sume.routes import FILE_TICKET
 from .._sume.values import as_object, as_text, parse_json
 from .files import Source, open_source
@@ -37,10 +37,10 @@ def upload(context: Context, file: object, content_type: str | None) -> Transfer
 
 def _ask_for_ticket(context: Context, source: Source) -> Transfer[Ticket]:
     description = {"content_type": source.content_type, "size_bytes": source.size}
-    if source.path:
+    if source.lasting_path:
         # It tells `replay` which copy of a file this is, and tells Sume nothing of the path.
         suffix = mimetypes.guess_extension(source.content_type) or ""
-        description["filename"] = links.source(str(source.path)) + suffix
+        description["filename"] = digest(source.lasting_path) + suffix
     reply: bytes = yield Post(context.root + FILE_TICKET, description)
     data = as_object(as_object(parse_json(reply)).get("data"))
     link, url = as_text(data.get("public_url")), as_text(data.get("upload_url")) or ""

@@ -1,8 +1,10 @@
 """Copies of one file are takes of one request, and each keeps its own from run to run."""
 
 import json
+import random
 import re
-from tempfile import NamedTemporaryFile
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -57,9 +59,36 @@ def test_a_programs_own_uploads_are_told_apart_by_their_names(sandbox, caller, u
     assert sandbox.charges == 4
 
 
-def test_several_takes_of_each_stay_in_their_order(sandbox, run):
-    assert run("a", "a", "b", "b") == run("a", "a", "b", "b")
+def test_several_takes_of_each_stay_with_it_in_any_order(sandbox, run):
+    a1, a2, b1, b2 = run(*"aabb")
+    assert run(*"bbaa") == [b1, b2, a1, a2]
+    assert run(*"baba") == [b1, a1, b2, a2]
+    assert run(*"bb") == [b1, b2]
     assert sandbox.charges == 4
+
+
+def test_so_do_more_takes_than_are_read_at_once(run):
+    jobs = run(*"ab" * 20)
+    assert run(*"b" * 20) == jobs[1::2]
+
+
+def test_one_that_wants_more_takes_leaves_the_others_theirs(sandbox, run):
+    a, b = run(*"ab")
+    assert run(*"aabb")[::2] == [a, b]
+    assert sandbox.charges == 4
+
+
+def test_a_file_that_goes_by_two_paths_in_turn_is_free(sandbox, run):
+    jobs = run(*"aaa")
+    run("b")
+    assert sorted(run(*"aaa")) == sorted(jobs)
+    assert sandbox.charges == 3
+
+
+def test_the_takes_of_a_moved_file_keep_their_order_through_a_stop(sandbox, run):
+    jobs = run(*"aaaa")
+    assert run(*"bb") == jobs[:2]
+    assert run(*"bbbb") == jobs
 
 
 def test_a_file_that_is_moved_is_free_and_keeps_its_job_from_then_on(sandbox, run):
@@ -92,6 +121,25 @@ def test_a_copy_that_is_renamed_and_comes_first_is_free(sandbox, run):
     assert sandbox.charges == 3
 
 
+def test_so_is_one_among_copies_with_several_takes(sandbox, run):
+    assert sorted(run(*"aab")) == sorted(run(*"caa"))
+    assert sandbox.charges == 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whatever_came_before_a_run_is_free_to_repeat_in_any_order(sandbox, run, seed):
+    def jobs_of(products):
+        return sorted(zip(products, run(*products), strict=True))
+
+    chance = random.Random(seed)
+    for _ in range(6):
+        products = chance.choices("abcde", k=chance.randint(1, 6))
+        jobs, charges = jobs_of(products), sandbox.charges
+        assert len({job for _, job in jobs}) == len(products)
+        chance.shuffle(products)
+        assert (jobs_of(products), sandbox.charges) == (jobs, charges)
+
+
 def test_one_whose_wait_timed_out_keeps_its_job_from_the_next(sandbox, caller, body_for):
     def left_running(product):
         with pytest.raises(WaitTimeout) as raised:
@@ -122,14 +170,19 @@ def test_one_that_failed_moves_no_other_in_the_rerun(sandbox, caller, body_for, 
     assert sandbox.charges == 3
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_a_retry_from_another_temporary_file_is_the_same_take(sandbox, caller, by_hand):
+@pytest.mark.parametrize("how", ["file", "folder", "by hand"])
+def test_a_retry_from_another_temporary_file_is_the_same_take(sandbox, caller, how):
     def body():
-        with NamedTemporaryFile(suffix=".png", buffering=0) as file:
-            file.write(b"photo")
-            if by_hand:
-                return {"image_url": by_ticket(caller, b"photo", name=file.name)}
-            return {"image_url": sume_transport.upload(caller.client, file.name)}
+        affixes = {"prefix": "mug-", "suffix": "_small.png"} if how == "file" else {}
+        with (
+            tempfile.NamedTemporaryFile(buffering=0, **affixes) as file,
+            tempfile.TemporaryDirectory(prefix="render-") as folder,
+        ):
+            path = Path(folder, "mug.png") if how == "folder" else Path(file.name)
+            path.write_bytes(b"photo")
+            if how == "by hand":
+                return {"image_url": by_ticket(caller, b"photo", name=path.name)}
+            return {"image_url": sume_transport.upload(caller.client, path)}
 
     with replay("catalogue"):
         lose_a_submit(sandbox, caller, json=body())
@@ -143,6 +196,25 @@ def test_so_is_a_retry_that_uploads_the_file_in_another_way(sandbox, caller, upl
         lose_a_submit(sandbox, caller, json={"image_url": by_ticket(caller, b"photo", name="é 1")})
         caller.submit(json={"image_url": upload(caller, b"photo", name="é 1")})
     assert sandbox.charges == 1
+
+
+@pytest.mark.parametrize("folder", ["", "work"])
+def test_a_name_that_only_looks_temporary_is_kept(caller, tmp_path, monkeypatch, folder):
+    def run(*names):
+        with replay("catalogue"):
+            links = [
+                sume_transport.upload(caller.client, tmp_path / folder / name) for name in names
+            ]
+            return [job_id(caller.submit(json={"image_url": link})) for link in links]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    names = "tmp_shoe_01.png", "tmp_shoe_02.png"
+    (tmp_path / "work").mkdir()
+    for name in names:
+        (tmp_path / folder / name).write_bytes(b"photo")
+    for path in tmp_path / "work", *tmp_path.glob("*.png"):
+        path.chmod(0o755)
+    assert run(*names) == run(*names[::-1])[::-1]
 
 
 def test_sume_is_not_told_the_path(sandbox, run):

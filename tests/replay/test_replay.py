@@ -7,7 +7,7 @@ from uuid import uuid1, uuid4
 
 import pytest
 
-from sume_transport import JobCanceled, JobFailed, WaitTimeout, operation, replay
+from sume_transport import APIError, JobCanceled, JobFailed, WaitTimeout, operation, replay
 from sume_transport.testing import Readings, faults
 
 from ..support import BOTH, FOX, http, job_id, keys_sent, readings, skip
@@ -116,6 +116,19 @@ def test_a_refunded_failure_is_tried_again_and_its_successor_is_kept(sandbox, ca
     with replay("catalogue"), pytest.raises(JobFailed):
         caller.run(resubmits=0)
     assert takes(caller, 1) == takes(caller, 1) == [sandbox.ledger[1].id]
+
+
+def test_so_it_is_after_a_401_and_a_new_token(sandbox, caller):
+    sandbox.play(faults.error("unauthorized"))
+    sandbox.fail_next("generation_unavailable")
+    with replay("catalogue"):
+        with pytest.raises(APIError):
+            caller.run()
+        caller.client.headers["authorization"] = "Bearer renewed"
+        job = caller.run()
+    with replay("catalogue"):
+        assert caller.run().id == job.id
+    assert sandbox.charges == 1
 
 
 def test_any_other_failure_comes_back_for_nothing(sandbox, caller):
