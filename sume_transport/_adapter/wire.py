@@ -185,7 +185,7 @@ class Wire(ABC):
         return self._copy(step, None, {**changes, KEY_HEADER: step.key} if step.key else changes)
 
     def _body(self, held: Held, chunks: Any) -> Body:
-        headers = self._request_headers()
+        headers = {name.lower(): value for name, value in self._request_headers()}
         content, content_type = held.content, str(headers.get("content-type", ""))
         if self._replace_body(content, None if held.whole else chunks):
             body = Body(content, content_type)
@@ -196,9 +196,8 @@ class Wire(ABC):
             self._watch.body = body
         return body
 
-    def _request_headers(self) -> Mapping[str, Any]:
-        """With names in lower case."""
-        return {name.lower(): value for name, value in self.request.headers.items()}
+    def _request_headers(self) -> Any:
+        return self.request.headers.items()
 
     def _is_finished_with(self, step: Send, held: Held | None) -> bool:
         """Nobody reads the rest of a reply that is to us, or to `wait` or `run`."""

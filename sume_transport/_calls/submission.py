@@ -1,7 +1,7 @@
 """Reading a submit: what it asks for, under which name, and whose key it goes with."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -32,9 +32,9 @@ def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
         name = None
 
     body: Body = yield ReadBody()
-    content, names_webhook, found = yield from _work_on(body, _inspect, body)
-    hashes, source = (yield from uploads.recognise(call, found)) if found else ({}, "")
-    hashed = yield from _work_on(body, _digest, content, hashes)
+    content, names_webhook, found = yield from _work_on(body, partial(_inspect, body))
+    hashes, source = yield from uploads.recognise(call, found)
+    hashed = yield from _work_on(body, lambda: identity.digest(links.with_hashes(content, hashes)))
     request = identity.digest(target.root, target.path, target.query, hashed)
     return Submission(
         Fingerprint(target.credential, request),
@@ -64,18 +64,11 @@ def _replaces(call: Call, key: str, replaying: bool) -> bool:
     return is_uuid
 
 
-def _work_on(body: Body, task: Callable[..., T], *arguments: object) -> Flow[T]:
-    if len(body.content) <= QUICK_BODY:
-        return task(*arguments)
-    result: T = yield Work(partial(task, *arguments))
-    return result
+def _work_on(body: Body, task: Callable[[], T]) -> Flow[T]:
+    return task() if len(body.content) <= QUICK_BODY else (yield Work(task))
 
 
 def _inspect(body: Body) -> tuple[bytes, bool, dict[str, str]]:
     """Its canonical form, whether it names a webhook, and its links."""
     content, names_webhook = identity.canonical(body)
     return content, names_webhook, links.find(content)
-
-
-def _digest(content: bytes, hashes: Mapping[str, str]) -> str:
-    return identity.digest(links.with_hashes(content, hashes))

@@ -39,7 +39,7 @@ async def sleep(seconds: float, wakeup: Wakeup | None) -> None:
 async def stagger() -> None:
     """Let only so many of an asyncio loop's tasks go on in one pass of the loop.
 
-    A loop runs every ready task before it looks for a reply. So if thousands start a call at once,
+    A loop runs every ready task before it looks for a reply. So if thousands submit at once,
     the first would have its answer only once the last had its key.
     """
     loop = _asyncio_loop()

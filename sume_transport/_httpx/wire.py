@@ -96,9 +96,6 @@ class Wire(wire.Wire):
         chunks: Iterator[bytes] = iter(self.request.stream)
         return chunks
 
-    def _request_headers(self) -> dict[str, str]:
-        return _as_text(self.request.headers)
-
     def _replace_body(self, content: bytes, rest: Any) -> bool:
         # On the caller's own request, for a redirect or an auth flow may send it again.
         request, library = self.request, self.library

@@ -222,7 +222,6 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 
 @lru_cache(MAX_CREDENTIALS)
-@lru_cache(64)  # each request asks
 def _is_known_by_shape(credential: str) -> bool:
     return bool(compiled(r"(sume_live|mcp_at)_[\w-]{16,}").fullmatch(credential))
 

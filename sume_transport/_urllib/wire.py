@@ -35,8 +35,8 @@ class Wire(FileWire):
         self._open_once = open_once
         self._headers = headers_of(request)
 
-    def _request_headers(self) -> dict[str, Any]:
-        return {name.lower(): value for name, value in self._headers.items()}
+    def _request_headers(self) -> Any:
+        return self._headers.items()
 
     def _replace_body(self, content: bytes, rest: Any) -> bool:
         again = super()._replace_body(content, rest)

@@ -61,6 +61,7 @@ def test_a_programs_own_uploads_are_told_apart_by_their_names(sandbox, caller, u
 
 def test_several_takes_of_each_stay_with_it_in_any_order(sandbox, run):
     a1, a2, b1, b2 = run(*"aabb")
+    assert run(*"aabb") == [a1, a2, b1, b2]
     assert run(*"bbaa") == [b1, b2, a1, a2]
     assert run(*"baba") == [b1, a1, b2, a2]
     assert run(*"bb") == [b1, b2]
