@@ -67,10 +67,11 @@ def install(**settings: Unpack[Options]) -> None:
     _install(Settings(), settings)
 
 
-def install_for_unchanged_script() -> None:
+def install_for_unchanged_script(*, resume: bool = False) -> None:
     """`install`, for a script that knows nothing of us, and so can handle none of our errors."""
     global _for_unchanged_script
-    _for_unchanged_script = _install(Settings(unchanged_script=True, raise_on="never"), {})
+    settings = Settings(unchanged_script=True, raise_on="never", resume=resume)
+    _for_unchanged_script = _install(settings, {})
 
 
 def uninstall() -> None:

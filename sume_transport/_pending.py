@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ._calls import process
 from ._keys import lifecycle
 from ._keys.entries import Entry, Listing, Report
-from ._keys.lifecycle import Cause, Event, Stage
+from ._keys.lifecycle import Cause, Event
 from .journals import Record, State
 from .journals._open import Where, missing_file, open_journal
 
@@ -53,12 +53,12 @@ def record_of(job_id: str, journal: Where = None) -> Record | None:
     return next((record for record, _ in _records(journal) if record.job_id == job_id), None)
 
 
-def _pending_records(journal: Where) -> list[tuple[Record, Stage]]:
-    records = [pair for pair in _records(journal) if lifecycle.is_pending(pair[1])]
+def _pending_records(journal: Where) -> list[tuple[Record, State]]:
+    records = [pair for pair in _records(journal) if pair[1] not in lifecycle.DONE]
     return sorted(records, key=lambda pair: pair[0].created)
 
 
-def _records(journal: Where) -> list[tuple[Record, Stage]]:
+def _records(journal: Where) -> list[tuple[Record, State]]:
     if process.current().journal is None and missing_file(journal):
         return []
     listing = Listing()
@@ -71,7 +71,7 @@ def _commit(journal: Where, entry: Entry) -> None:
     here.commit(here.writer(open_journal(journal)), entry)
 
 
-def _open_key(record: Record, state: Stage) -> OpenKey:
+def _open_key(record: Record, state: State) -> OpenKey:
     fields = {name: getattr(record, name) for name in OpenKey.__slots__ if name != "age"}
     age = max(0.0, process.current().clock.now() - record.created)
-    return OpenKey(**{**fields, "age": age, "state": lifecycle.word_for(state)})
+    return OpenKey(**{**fields, "age": age, "state": state})

@@ -44,7 +44,7 @@ class Settings:
     max_attempts: int = 6
     max_wait: float = 600.0
     caller_keys: CallerKeys | None = None
-    resume: bool = True
+    resume: bool = False
     recovery_window: float = 24 * 3600.0
     submit_paths: tuple[str, ...] = ()
     redact_logs: bool = True

@@ -128,8 +128,6 @@ class ClientCalls(ABC):
                 f"{origin} is not known as Sume. If it is, name it in base_url= or"
                 " SUME_API_BASE_URL."
             )
-        overrides = (self._options.get("extensions") or {}).get("sume")
-        resume = guard.settings.for_request(overrides).resume
         writer = self._process.writer(guard.journal)
         with guard.telemetry.start(self._name, self.clock.monotonic) as trace, trace.as_parent():
             self._follower = Follower(
@@ -138,7 +136,6 @@ class ClientCalls(ABC):
                 trace,
                 self._timeout,
                 self.errors.with_response,
-                resume=resume,
             )
             yield guard
 

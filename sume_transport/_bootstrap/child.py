@@ -15,12 +15,12 @@ import wrapt
 from .._attach import install_for_unchanged_script
 from .._log import logger
 from .._redaction.text import printable
-from .launch import VARIABLE, why_unprotected
+from .launch import RESUME, VARIABLE, why_unprotected
 
 
 @cache  # two copies of the hook may be on the path
 def protect() -> None:
-    install_for_unchanged_script()
+    install_for_unchanged_script(resume=RESUME in os.environ)
     show_log()
     wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", _check_child)
     _report("protected", "")

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 VARIABLE = "SUME_TRANSPORT_COMMAND"  # the hook and the .pth file spell it out
+RESUME = "SUME_TRANSPORT_COMMAND_RESUMES"  # set by --resume
 HOOK = str(Path(__file__).with_name("hook"))
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
@@ -16,9 +17,10 @@ _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _OPTIONS = re.compile(r"-(?P<flags>[^-cmWX]*)(?P<option>[cmWX]?)(?P<value>.*)", re.DOTALL)
 
 
-def environment_for(reports: Path) -> dict[str, str]:
+def environment_for(reports: Path, *, resume: bool) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [HOOK, os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, VARIABLE: str(reports)}
+    environment = {**os.environ, "PYTHONPATH": path, VARIABLE: str(reports)}
+    return {**environment, RESUME: "1"} if resume else environment
 
 
 def why_unprotected(command: Sequence[str], environment: Mapping[str, str]) -> str | None:

@@ -60,6 +60,7 @@ class Watch:
 
     caller: str
     job_id: str | None = None
+    id_given: bool = False  # some caller has had that id, so the job is open to no other
     record_id: str | None = None  # that a resubmit carries on from
     claims: Sequence[Claim] = ()  # of its last submit that was accepted
     body: Body | None = None  # of its submit

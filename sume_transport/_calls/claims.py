@@ -14,14 +14,16 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from .._errors import explain
 from .._flow.steps import Flow, Wakeup
 from .._keys import identity, names
-from .._keys.entries import Claim, Note, Report, Series
+from .._keys.entries import Claim, Lookup, Note, Report, Series
 from .._keys.identity import Fingerprint, Name, Submission
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._redaction.text import printable
 from ..journals import Record
+from ..journals._protocol import changed
 from .call import Call
 from .habits import Habits, series_of
 from .replay import Run
@@ -58,6 +60,7 @@ class Claims:
         """False if another call has our name to itself for as long as we can wait."""
         if self.what.callers_key:
             self._note_first_use(self.what.callers_key)
+            yield from self._follow_binding(self.what.callers_key)
         if not self.run:
             return (yield from self._claim_bound(self._call.writer))
         if not (self.take or (yield from self._claim_take(self.run))):
@@ -119,6 +122,8 @@ class Claims:
         """Claim a record, and trade it for the one that the caller's key already stands for."""
         claimed = yield from self._claim(writer)
         claim, key = self.take or self.key, self.what.replaced_key
+        if self.what.may_resume:
+            key = key or self.what.callers_key
         if not (key and claim and claim.record) or self._bound_to:
             return claimed
         note_id = identity.replaced_key_note(key, self.what.fingerprint)
@@ -138,6 +143,8 @@ class Claims:
             claim = self.take = self._new_take_claim()
         yield from patience.ask(writer, claim)
         self._continues = None
+        if claim.record is None and claim.numbered and claim.passed_over:
+            raise explain.retry_or_take(claim.passed_over.job_id)
         if claim.record is None:
             with call.trace.waiting("operation_in_use"):
                 while claim.record is None and pause < patience.left:
@@ -156,9 +163,12 @@ class Claims:
             draft = self._draft(record_id, key, what.fingerprint, lifetime, what.name.shown)
             return Claim(self._caller, draft, by_name=True, takes_over=False)
         if what.callers_key:
-            record_id = identity.digest(what.callers_key, str(what.fingerprint))
+            record_id = identity.callers_record_id(what.callers_key, what.fingerprint)
             draft = self._draft(record_id, what.callers_key, what.fingerprint, lifetime)
-            return Claim(self._caller, draft, by_name=True, takes_over=False)
+            if self._bound_to:
+                return self._unnamed(changed(draft, id=self._bound_to))
+            resumes = what.may_resume
+            return Claim(self._caller, draft, by_name=True, takes_over=resumes, resumes=resumes)
         key = str(UUID(int=call.process.random.getrandbits(128), version=4))
         claim = self._unnamed(self._draft(self._bound_to or key, key, what.fingerprint, lifetime))
         claim.takes_over &= not call.settings.fresh
@@ -175,8 +185,7 @@ class Claims:
     def _unnamed(self, draft: Record) -> Claim:
         if self._bound_to:
             return Claim(self._caller, draft, by_name=True, takes_over=False)
-        lost_polls = self._call.process.lost_polls.of_this_task()
-        return Claim(self._caller, draft, continues=self._continues, lost_polls=lost_polls)
+        return Claim(self._caller, draft, continues=self._continues, resumes=self.what.may_resume)
 
     def _draft(
         self,
@@ -201,6 +210,13 @@ class Claims:
             operation=operation and printable(operation),
             trace=self._call.trace.reference,
         )
+
+    def _follow_binding(self, callers_key: str) -> Flow[None]:
+        """A UUID that has taken another key's job stands for that job from then on."""
+        if identity.is_random_uuid(callers_key):
+            note_id = identity.replaced_key_note(callers_key, self.what.fingerprint)
+            lookup = yield from self._call.patience.ask(self._call.writer, Lookup([note_id]))
+            self._bound_to = next((note.key for note in lookup.notes.values()), None)
 
     def _note_first_use(self, callers_key: str) -> None:
         fingerprint, lifetime = self.what.fingerprint, self._call.settings.recovery_window

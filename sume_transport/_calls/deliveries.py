@@ -47,7 +47,7 @@ def receive(
     cause = Cause(delivery_of(job), process.new_caller())
     ending = writer.enqueue(_ending(job))
     record = yield from _settle(job.id, cause, writer, patience)
-    if not (record and lifecycle.is_followed(record.state)):
+    if not (record and record.state in lifecycle.FOLLOWED):
         record = yield from _settle(job.id, cause, writer, patience)  # now that the note is in
     known = process.jobs.ensure(job.id, KnownJob)
     known.record = record = record or known.record

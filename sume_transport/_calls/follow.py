@@ -33,6 +33,10 @@ FIRST_SLOW_RESUBMIT = 30.0
 _CUT_SHORT = (
     "This ended the wait for Sume job {}, which may still run and bill. Call wait() with that id."
 )
+_INTERRUPTED = (
+    "This interrupted the wait for a Sume job, which may still run and bill. The same request gets"
+    " that job back, and `sume-transport pending` lists it."
+)
 _AFTER_FAILURE = "This came after Sume job {} had failed."
 
 
@@ -44,8 +48,6 @@ class Follower:
         trace: Trace,
         timeout: float,
         with_response: WithResponse,
-        *,
-        resume: bool,
     ) -> None:
         self.watch = Watch(process.new_caller())
         self._process = process
@@ -53,7 +55,6 @@ class Follower:
         self._trace = trace
         self._timeout = timeout
         self._with_response = with_response
-        self._resume = resume
         self._clock = process.clock
         self._patience = Patience(timeout, process.clock)
         self._submitted: CallInfo | None = None
@@ -64,6 +65,7 @@ class Follower:
 
     def wait(self, job_id: str, submitted: CallInfo | None) -> Flow[Job]:
         self.watch.job_id, self._submitted = job_id, submitted
+        self.watch.id_given = True
         return self._watching(self._wait(job_id))
 
     def run(self, resubmits: int) -> Flow[Job]:
@@ -78,7 +80,6 @@ class Follower:
     def _watching(self, flow: Flow[JobView]) -> Flow[Job]:
         """The key closes only if the caller gets to hear how the job ended."""
         try:
-            yield from self._patience.see_through(self._process.begin_waiting())
             try:
                 job = yield from flow
             except Exception as error:
@@ -89,9 +90,12 @@ class Follower:
                 return as_job(job, self._submitted)
             yield from self._tell(self._event_for(failure))
         except BaseException as error:  # a cancellation or Ctrl-C waits for nothing
-            self._report(Event.WAIT_CUT_SHORT)
-            if isinstance(error, KeyboardInterrupt):
+            given = self.watch.id_given
+            self._report(Event.WAIT_CUT_SHORT if given else Event.INTERRUPTED)
+            if isinstance(error, KeyboardInterrupt) and given:
                 self._name_the_job(error)
+            elif isinstance(error, KeyboardInterrupt) and self.watch.job_id:
+                error.add_note(_INTERRUPTED)
             raise
         raise failure
 
@@ -105,9 +109,11 @@ class Follower:
 
     def _event_for(self, error: Exception) -> Event:
         job_id = self.watch.job_id
-        if not (job_id and isinstance(error, SumeError) and error.job_id == job_id):
+        if job_id is None:
+            return Event.INTERRUPTED
+        if not (isinstance(error, SumeError) and error.job_id == job_id):
             return Event.WAIT_CUT_SHORT
-        if not self._resume or isinstance(error, JobCanceled):
+        if isinstance(error, JobCanceled):
             return Event.ENDED
         return delivery_of(self._ended) if self._ended else Event.WAIT_CUT_SHORT
 

@@ -10,8 +10,8 @@ from .._flow.clock import Clock
 from .._flow.drivers import drive
 from .._flow.steps import Flow, Pause
 from .._keys.batch import Author
-from .._keys.entries import Entry, Lookup, Report, Waiting
-from .._keys.lifecycle import Cause, Event
+from .._keys.entries import Entry, Lookup
+from .._keys.lifecycle import Event
 from .._keys.writer import Writer
 from .._log import logger
 from .._recent import Expiring, Recent
@@ -21,11 +21,9 @@ from ..journals._protocol import Store
 from ..journals._unbatched import batched
 from .habits import Habits
 from .patience import Patience
-from .signs import LostPolls, ended_by_exception
 
 LAST_WRITES = 10.0  # seconds that an exit waits for a journal
 LONGEST_COMMIT = 600.0  # seconds that anything but a call does
-LAST_MINUTES = 600.0  # seconds before a crash, whose jobs the program is taken to have wanted
 
 
 @dataclass(slots=True)
@@ -50,14 +48,10 @@ class Process:
         self.random = random or SystemRandom()  # a seeded application must not repeat its keys
         self.journal = journal  # if set, stands in for every transport's own
         self.machine = socket.gethostname()
-        self.waiting = False  # it has shown that it waits for its jobs
         self.jobs: Recent[str, KnownJob] = Recent(10_000)
-        self.read_once: Expiring[str, bool] = Expiring(self.clock.monotonic)  # until it is waiting
-        self.lost_polls = LostPolls()
         self.upload_urls: Expiring[str, Writer] = Expiring(self.clock.monotonic)
         self.unfetchable: Expiring[str, bool] = Expiring(self.clock.monotonic)  # links
         self.habits: Recent[object, Habits] = Recent(1024)  # by run and request
-        self._latest_jobs: Expiring[str, list[Writer]] = Expiring(self.clock.monotonic)
         self._pacers: Recent[tuple[str, str], Pacer] = Recent(1024)
         self._writers: dict[int, Writer] = {}  # by the id of the store, which each keeps alive
         self._warned: Recent[str, None] = Recent(256)
@@ -72,10 +66,9 @@ class Process:
     def writer_of(self, store: Store) -> Writer:
         writer = self._writers.get(id(store))
         if writer is None:
-            author = Author(self.new_caller(), self.waiting)
+            author = Author(self.new_caller())
             writer = self.writer_type(batched(store), self.clock, author)
             writer = self._writers.setdefault(id(store), writer)
-            author.waiting = self.waiting  # in case it began meanwhile, and did not see this writer
         return writer
 
     def drop_writer(self, store: Store) -> None:
@@ -100,29 +93,6 @@ class Process:
             "submit_request_id": known.submit_request_id or known.record.request_id,
             "operation": known.record.operation,
         }
-
-    def begin_waiting(self) -> list[tuple[Writer, Entry]]:
-        """From now on, this process's death opens its keys. Gives the writes to wait for."""
-        if self.waiting:
-            return []
-        self.waiting = True
-        return [(writer, writer.enqueue(Waiting())) for writer in list(self._writers.values())]
-
-    def submitted(self, job_id: str, writers: list[Writer]) -> None:
-        if not self.waiting:  # else any death opens it
-            self._latest_jobs.put(job_id, writers, LAST_MINUTES)
-
-    def exit(self, *, by_exception: bool) -> None:
-        """A program that crashes had most likely meant to wait for its latest jobs.
-
-        So a rerun takes them over, unless someone reads them first.
-        """
-        for job_id, writers in self._latest_jobs.items() if by_exception else ():
-            for writer in writers:
-                if writer in self._writers.values():  # a run's may have ended
-                    cause = Cause(Event.CRASHED, self.new_caller())
-                    writer.enqueue(Report(cause, job_id=job_id))
-        self.catch_up()
 
     def catch_up(self) -> None:
         """Wait for what cancelled calls and an outage have left unwritten."""
@@ -156,7 +126,7 @@ def replace_current(process: Process) -> Process:
     return previous
 
 
-atexit.register(lambda: _current.exit(by_exception=ended_by_exception()))
+atexit.register(lambda: _current.catch_up())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         after_in_child=lambda: replace_current(Process(_current.clock, None, _current.journal))

@@ -1,6 +1,6 @@
 """Any call that buys nothing, and what it tells the journal about jobs."""
 
-from .._flow.steps import Flow, Lost
+from .._flow.steps import Flow
 from .._keys.entries import Report
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
@@ -19,21 +19,12 @@ def read(call: Call) -> Flow[Outcome]:
 
 def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
     known = call.process.jobs.ensure(job_id, KnownJob)
-    gives_result = call.target.route.name in ("job", "result")
-    if gives_result and not call.watch and known.reported in (None, Event.COMPLETED):
-        # A poll loop that has seen "completed" is waiting until it has the result.
-        yield from _report(
-            call, job_id, known, Cause(Event.RESULT_ASKED, call.process.new_caller())
-        )
-    call.process.lost_polls.discard(job_id)
     result = yield from call.send()
-    if isinstance(result, Lost) and call.target.route.shows_failure and not call.watch:
-        call.process.lost_polls.add(job_id)
     job = job_in(result)
-    if job and not job.ended and known.reported is Event.READ and call.process.waiting:
+    if job and not job.ended and known.reported is Event.READ:
         return conclude(call, result, job)  # as most polls do: there is no news in it
     job = yield from call.with_reason(job)
-    yield from _take_note(call, job_id, known, job, has_result=gives_result)
+    yield from _take_note(call, job_id, known, job)
     return conclude(call, result, job)
 
 
@@ -54,31 +45,23 @@ def _take_note_of_list(call: Call, jobs: list[JobView]) -> Flow[None]:
     for job in jobs:
         saw(call.process, job)
         cost.count(call.writer, call.trace, job)
-        cause = Cause(_event_for(job, has_result=False), caller)
+        cause = Cause(_event_for(job), caller)
         reports += tell_of_job(call.writer, cause, job.id, only_if_ours=True)
     yield from call.patience.see_through(reports)
-    for writer, report in reports:
-        ours = writer is call.writer and report.record is not None
-        if ours and report.job_id and report.cause.event is Event.READ:
-            yield from _count_read(call, report.job_id)
 
 
-def _take_note(
-    call: Call, job_id: str, known: KnownJob, job: JobView | None, *, has_result: bool
-) -> Flow[None]:
+def _take_note(call: Call, job_id: str, known: KnownJob, job: JobView | None) -> Flow[None]:
     if job:
         saw(call.process, job)
     if call.watch:  # wait and run report when they end
         if job and job.status == "completed":
             yield from _count_for_wait(call, job)
         return
-    event = _event_for(job, has_result=has_result)
+    event = _event_for(job)
     if event is not known.reported:
         cause = Cause(event, call.process.new_caller())  # lets the writer run, so do it first
         cost.count(call.writer, call.trace, job)
         yield from _report(call, job_id, known, cause)
-    if event is Event.READ and call.target.route.name != "cancel":
-        yield from _count_read(call, job_id)
 
 
 def _count_for_wait(call: Call, job: JobView) -> Flow[None]:
@@ -89,12 +72,8 @@ def _count_for_wait(call: Call, job: JobView) -> Flow[None]:
         yield from call.patience.see_through([(call.writer, counted)])
 
 
-def _event_for(job: JobView | None, *, has_result: bool) -> Event:
-    if job is None or not job.ended:
-        return Event.READ  # a read that failed counts too: the caller is still waiting
-    if job.status == "completed" and not has_result:
-        return Event.COMPLETED
-    return delivery_of(job)
+def _event_for(job: JobView | None) -> Event:
+    return delivery_of(job) if job and job.ended else Event.READ
 
 
 def saw(process: Process, job: JobView) -> None:
@@ -119,8 +98,7 @@ def _report(call: Call, job_id: str, known: KnownJob, cause: Cause) -> Flow[None
             tell_of_job(call.writer, Cause(Event.UNHEARD, cause.caller), job_id)
         raise
     known.record = reports[0][1].record or known.record
-    if not any(report.held_elsewhere for _, report in reports):  # else we may yet adopt it
-        known.reported = cause.event
+    known.reported = cause.event
 
 
 def tell_of_job(
@@ -131,14 +109,3 @@ def tell_of_job(
         (each, each.enqueue(Report(cause, job_id=job_id, only_if_ours=only_if_ours)))
         for each in replay.writers(writer)
     ]
-
-
-def _count_read(call: Call, job_id: str) -> Flow[None]:
-    """A process that reads one unfinished job twice is waiting for its jobs."""
-    process = call.process
-    if process.waiting:
-        return
-    if process.read_once.get(job_id):
-        yield from call.patience.see_through(process.begin_waiting())
-    else:
-        process.read_once.put(job_id, True, call.settings.recovery_window)

@@ -134,7 +134,7 @@ class Recovery:
             return read
         job = read.job
         if job is None:  # a 404 too, which a submit's caller would take for a wrong path
-            return synthetic_replies.unreadable_job(self._job_id)
+            return synthetic_replies.unreadable_job()
         if self._conflicts:
             answer = conflict or synthetic_replies.conflict(job.id)
         else:

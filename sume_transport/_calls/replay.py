@@ -9,6 +9,7 @@ table, and the program's own retry is the same take.
 Children learn of the run from the environment.
 """
 
+import atexit
 import json
 import os
 import shutil
@@ -18,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -36,6 +37,7 @@ from . import process
 VARIABLE = "SUME_TRANSPORT_RUN"
 
 _TALLY = "tally-"
+_ended: "set[Run]" = set()
 
 
 class Run(NamedTuple):
@@ -86,13 +88,15 @@ def replay(name: str | int | UUID) -> Iterator[None]:
         )
     run = Run(text, process.current().clock.now(), tempfile.mkdtemp(prefix="sume-replay-"))
     owner = os.getpid()
+    end = partial(_end, run, owner)
+    atexit.register(end)  # a block that is never left must end while Python still can
     try:
         Path(run.folder, "running").touch()
         _publish(json.dumps(run))
         yield
     finally:
-        if os.getpid() == owner:  # a forked child may leave by the same door
-            _end(run)
+        atexit.unregister(end)
+        end()
 
 
 def current_run() -> Run | None:
@@ -128,7 +132,10 @@ def _publish(run: str) -> None:
         os.environ.pop(VARIABLE, None)
 
 
-def _end(run: Run) -> None:
+def _end(run: Run, owner: int) -> None:
+    if os.getpid() != owner or run in _ended:  # a forked child may leave by the same door
+        return
+    _ended.add(run)
     _publish("")
     try:
         Path(run.folder, "running").unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """Reading a submit: what it asks for, under which name, and whose key it goes with."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -8,6 +7,7 @@ from typing import TypeVar
 from .._errors import explain
 from .._flow.steps import Flow, ReadBody, Work
 from .._keys import identity, links, names
+from .._keys.entries import Lookup
 from .._keys.identity import Body, Fingerprint, Submission
 from .._sume.routes import SDK_USER_AGENT
 from . import uploads
@@ -16,31 +16,34 @@ from .call import Call
 T = TypeVar("T")
 
 QUICK_BODY = 64 * 1024  # bytes; a larger body is worked on off the event loop
-_RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 
 
 def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
     target, settings = call.target, call.settings
     name = None if settings.fresh else names.current(settings.operation)
-    kept_key = replaced_key = None
-    if target.callers_key and _replaces(call, target.callers_key, replaying):
-        replaced_key = target.callers_key
-    else:
-        kept_key = target.callers_key
-    if kept_key and name:
-        call.process.warn_once(explain.KEY_IN_OPERATION)
-        name = None
-
     body: Body = yield ReadBody()
     content, names_webhook, found = yield from _work_on(body, partial(_inspect, body))
     hashes, source = yield from uploads.recognise(call, found)
     hashed = yield from _work_on(body, lambda: identity.digest(links.with_hashes(content, hashes)))
     request = identity.digest(target.root, target.path, target.query, hashed)
+    fingerprint = Fingerprint(target.credential, request)
+
+    key, named = target.callers_key, bool(name or (replaying and not settings.fresh))
+    may_resume = settings.resume and not settings.fresh
+    kept_key = replaced_key = None
+    if key and (yield from _gives_way(call, key, fingerprint, named)):
+        replaced_key = key
+    elif key:
+        kept_key = key
+        may_resume &= identity.is_random_uuid(key) and not settings.caller_keys
+    if kept_key and name and not (identity.is_random_uuid(kept_key) and not settings.caller_keys):
+        call.process.warn_once(explain.KEY_IN_OPERATION)
     return Submission(
-        Fingerprint(target.credential, request),
-        name,
+        fingerprint,
+        None if kept_key else name,
         callers_key=kept_key,
         replaced_key=None if name or settings.fresh else replaced_key,
+        may_resume=may_resume,
         whole=body.whole,
         names_webhook=names_webhook,
         uploads=tuple(hashes),
@@ -48,20 +51,23 @@ def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
     )
 
 
-def _replaces(call: Call, key: str, replaying: bool) -> bool:
-    """Unless told, we replace a caller's key only where a rerun plainly could not repeat it."""
+def _gives_way(call: Call, key: str, fingerprint: Fingerprint, named: bool) -> Flow[bool]:
+    """Whether a caller's key is replaced with one of ours."""
     choice = call.settings.caller_keys
     if choice:
         return choice == "replace"
     if call.target.user_agent.startswith(SDK_USER_AGENT):
         return True
-    if not (replaying or call.settings.unchanged_script):
+    if not identity.is_random_uuid(key):
+        # "video-<uuid>" may be new each time, and "order-<uuid>" may not.
+        if (named or call.settings.resume) and identity.RANDOM_UUID.search(key.lower()):
+            call.process.warn_once(explain.UUID_IN_KEY)
         return False
-    uuid = _RANDOM_UUID.search(key.lower())
-    is_uuid = uuid is not None and uuid[0] == key.lower()
-    if uuid and not is_uuid:  # "video-<uuid>" may be new each time, and "order-<uuid>" may not
-        call.process.warn_once(explain.UUID_IN_KEY)
-    return is_uuid
+    if not named:
+        return False
+    own = Lookup([identity.callers_record_id(key, fingerprint)])
+    yield from call.patience.ask(call.writer, own)
+    return all(record.state in ("unused", "refused") for record in own.notes.values())
 
 
 def _work_on(body: Body, task: Callable[[], T]) -> Flow[T]:

@@ -16,6 +16,7 @@ from .._keys.writer import Writer
 from .._log import logger
 from .._sume import synthetic_replies
 from .._sume.replies import JobView, Reply
+from ..journals import Record
 from . import cost, deliveries, replay
 from .call import Call, job_in
 from .claims import Claims
@@ -49,10 +50,7 @@ class _Submit:
             job = yield from call.with_reason(job_in(result))
             note = yield from self._settle(result, job)
             key = claims.key.record.key if claims.key and claims.key.record else None
-            outcome = conclude(call, result, job, key, note, named=claims.what.name is not None)
-            if job and job.id:  # last, so that a retry which is interrupted can be made again
-                call.process.lost_polls.discard(job.id)
-            return outcome
+            return conclude(call, result, job, key, note, named=claims.what.name is not None)
         except BaseException as error:
             # The caller gets no answer, so the key stays open even if we had one for it.
             sent = call.attempts or "job_id" in self._learned
@@ -86,11 +84,11 @@ class _Submit:
         call, record, previous = self._call, claim.record, claim.previous
         assert record
         call.trace.describe(idempotency_key=record.key, operation=record.operation)
-        if claim.passed_over and self._claims.what.callers_key and previous is None:
-            call.process.warn_once(explain.THROWAWAY_KEYS)
+        if claim.passed_over and previous is None and not call.settings.fresh:
+            self._warn_of(claim.passed_over)
         if previous is None or previous.revision.startswith(claim.caller):
             return
-        if claim.by_name and claim.previous_state not in lifecycle.OPEN:
+        if claim.by_name and claim.previous_state not in lifecycle.OPEN + lifecycle.LEFT:
             return
         call.trace.took_over(record.key, previous.state, previous.trace)
         news = explain.takeover(record.key, claim.previous_state, record.job_id, record.operation)
@@ -101,9 +99,21 @@ class _Submit:
         else:
             logger.warning("%s", news)
 
+    def _warn_of(self, passed_over: Record) -> None:
+        process, labels = self._call.process, lifecycle.labels(passed_over.fingerprint)
+        if passed_over.job_id and passed_over.label == labels.left:
+            if process.first_time("left job"):
+                logger.warning("%s", explain.bought_beside(passed_over.job_id))
+        elif self._claims.what.callers_key:
+            process.warn_once(explain.THROWAWAY_KEYS)
+
     def _report(self, event: Event) -> list[tuple[Writer, Entry]]:
-        claims = self._claims
-        return [claims.report(claim, event, dict(self._learned)) for claim in claims.held]
+        reports: list[tuple[Writer, Entry]] = []
+        for claim in self._claims.held:
+            resumed = event is Event.NO_ANSWER and _is_resumed(claim)
+            each = Event.NOT_RESUMED if resumed else event
+            reports.append(self._claims.report(claim, each, dict(self._learned)))
+        return reports
 
     def _settle(self, result: Result, job: JobView | None) -> Flow[str]:
         """Gives a note for the error, if the caller is left with no answer."""
@@ -152,38 +162,31 @@ class _Submit:
         if call.watch:
             call.watch.job_id, call.watch.record_id = job_id, claims.record_id
             call.watch.claims = claims.held
+            call.watch.id_given = _is_resumed(claims.take or claim)
         # A job that was only read back keeps the id of the request that made it.
         read_back = claim.record if not call.attempts else None
         request_id = (read_back and read_back.request_id) or reply.request_id
         facts = {**self._learned, "job_id": job_id, "request_id": request_id}
         reports: list[tuple[Writer, Entry]] = []
         for each in claims.held:
-            reports.append(claims.report(each, self._event_with_job(each, reply, job), facts))
+            reports.append(claims.report(each, self._event_with_job(job), facts))
         if job and job.id:
             self._remember(claim, reply, job.id, job, request_id)
-            if not job.ended:
-                call.process.submitted(job.id, [writer for writer, _ in reports])
         if claims.run and job is None:
             call.process.warn_once(explain.RESULT_WITH_NO_JOB)
         if self._run:
             reports.append(self._tally(self._run, claim, reply, job))
         return reports
 
-    def _event_with_job(self, claim: Claim, reply: Reply, job: JobView | None) -> Event:
-        if self._call.watch:
-            return Event.WAIT_STARTED
-        if job is None or not self._call.settings.resume:
+    def _event_with_job(self, job: JobView | None) -> Event:
+        watch = self._call.watch
+        if watch:
+            return Event.ACCEPTED if watch.id_given else Event.POLLING
+        if job is None:
             return Event.ENDED
-        if job.status == "completed" and reply.replayed:
-            return Event.COMPLETED  # a poll loop is likely to go on, and ask for the result
         if job.ended:
             return delivery_of(job)
-        if self._has_webhook(job):
-            return Event.HANDED_OFF
-        same_job = claim.previous is not None and claim.previous.job_id == job.id
-        if same_job and lifecycle.was_awaited(claim.previous_state):
-            return Event.WAIT_STARTED
-        return Event.ACCEPTED
+        return Event.HANDED_OFF if self._has_webhook(job) else Event.ACCEPTED
 
     def _remember(
         self, claim: Claim, reply: Reply, job_id: str, job: JobView, request_id: str | None
@@ -206,3 +209,8 @@ class _Submit:
             group = "refunded"
         note = run.tally(job.id if job and job.id else claim.record.id, group, reply.usd)
         return run.writer, run.writer.enqueue(note)
+
+
+def _is_resumed(claim: Claim) -> bool:
+    """Whether it is for a job whose id an earlier caller has had."""
+    return bool(claim.record and claim.record.state == "resuming")

@@ -25,10 +25,16 @@ _NONE_PROTECTED = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--replay NAME] -- COMMAND [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--resume] [--replay NAME] -- COMMAND [ARGS ...]"
     parser.epilog = (
         "The exit code is the command's own, or 127 if it is not found, 126 if it cannot be run,"
         " and 2 for wrong usage. Example: sume-transport run --replay catalogue -- python make.py"
+    )
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="for a program that waits for each job that it submits: give back, free, a job that"
+        " an earlier run stopped waiting for",
     )
     parser.add_argument(
         "--replay",
@@ -42,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(words: list[str], replay_name: str | None) -> None:
+def run(words: list[str], replay_name: str | None, resume: bool) -> None:
     """Run a command with its calls to Sume protected, and no change to its code.
 
     It covers httpx, requests and urllib, in every Python process that the command starts.
@@ -53,12 +59,12 @@ def run(words: list[str], replay_name: str | None) -> None:
     show_log()
     with ExitStack() as stack:
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sume-run-")))
-        problem = why_unprotected(command, environment_for(reports))
+        problem = why_unprotected(command, environment_for(reports, resume=resume))
         if problem:
             raise Failure(f"Not run, for it would be unprotected: {problem}", 2)
         if replay_name is not None:
             _enter_replay(stack, replay_name)
-        code = _start(command, reports)
+        code = _start(command, environment_for(reports, resume=resume))
         logger.setLevel(logging.INFO)  # for the replay's closing line
         _warn_of_unprotected(reports, killed=code < 0)
     exit_as(code)
@@ -71,11 +77,11 @@ def _enter_replay(stack: ExitStack, name: str) -> None:
         raise Failure(str(nested), 2) from None
 
 
-def _start(command: list[str], reports: Path) -> int:
+def _start(command: list[str], environment: dict[str, str]) -> int:
     name = shlex.quote(command[0])
     hint = f". For a script, put python first: -- python {name}" if name.endswith(".py") else ""
     try:
-        return supervise(command, environment_for(reports))
+        return supervise(command, environment)
     except FileNotFoundError:
         if shutil.which(command[0]):
             raise Failure(f"{name}: the program on its #! line was not found{hint}", 126) from None

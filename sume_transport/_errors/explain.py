@@ -178,16 +178,35 @@ def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
 
 
 def takeover(key: str, state: str | None, job_id: str | None, operation: str | None) -> str:
-    lost_poll = f"whose last poll raised a network error ({job_id})"
     earlier = {
         "failed": f"whose job failed ({job_id})",
-        "abandoned": f"that stopped before it had its result ({job_id})",
-        "crashed": f"whose program ended by an exception ({job_id})",
-        "accepted": lost_poll,
-        "waiting": lost_poll,
+        "abandoned": f"that stopped before its job ended ({job_id})",
+        "interrupted": f"that was interrupted while it waited ({job_id})",
     }.get(state or "", "that got no answer")
     submit = f"a submit of operation {operation!r}" if operation else "an identical submit"
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
+
+
+def bought_beside(job_id: str) -> str:
+    return (
+        f"This submit buys a new job, though an identical one was left unfinished ({job_id}). If"
+        " this program waits for each job that it submits, pass resume=True (or --resume to"
+        " `sume-transport run`) to get such a job back. Or name the work, with replay() or"
+        " operation()."
+    )
+
+
+def retry_or_take(job_id: str | None) -> kinds.SumeError:
+    facts: dict[str, Any] = {"job_id": job_id, "action": "poll_first"}
+    what = (
+        "Nothing was sent: the wait for an identical request's job was cut short, so this submit"
+        " may be its retry or another take"
+    )
+    advice = (
+        "for a retry, pass resume=True or call wait() with that job's id; for another take, give"
+        " each take a name of its own with step()"
+    )
+    return kinds.SumeError(_sentences(what, facts, advice), **facts)
 
 
 def another_bodys_job(operation: str, job_id: str | None) -> str:

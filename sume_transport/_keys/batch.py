@@ -5,14 +5,14 @@ a race with another process is simply run again.
 """
 
 import itertools
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..journals import Record
 from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans, changed
 from . import lifecycle
-from .entries import Claim, Entry, Listing, Lookup, Note, Report, Series, Waiting
+from .entries import Claim, Entry, Listing, Lookup, Note, Report, Series
 from .identity import Fingerprint
 from .lifecycle import Cause, Event, Owners
 
@@ -40,8 +40,6 @@ class Author:
     """What a writer carries from one batch to the next."""
 
     name: str  # stands for the caller where an entry has none
-    waiting: bool
-    longest_hold: float = 0.0  # of the records whose fate depends on its "waiting" note
     numbers: Counter[str] = field(default_factory=Counter)  # below which all are taken
     revisions: "itertools.count[int]" = field(default_factory=itertools.count)
 
@@ -56,10 +54,10 @@ class Batch:
         self._changed: dict[str, Record] = {}  # what it is to hold
         self._given_jobs: dict[str, list[str]] = {}  # the changed records of each job
         self._questions: dict[tuple[str, float], list[Orphans]] = {}
-        self._lines: dict[tuple[str, float], deque[Record]] = {}
+        self._lines: dict[tuple[str, float], list[Record]] = {}
         self._series: dict[str, dict[int, str]] = {}
         self._numbers_tried: Counter[str] = Counter()
-        self._owners = Owners("", (), ())
+        self._owners = Owners("", ())
 
     def commit(self, entries: Sequence[Entry]) -> list[Entry]:
         """Gives the entries that lost a race, in order."""
@@ -88,7 +86,6 @@ class Batch:
             match entry:
                 case Claim():
                     ids.add(entry.draft.id if entry.by_name else entry.continues)
-                    job_ids.update(entry.lost_polls)
                     if not entry.draft.operation:
                         wanted[_line_of(entry)] += 1
                 case Report():
@@ -100,8 +97,6 @@ class Batch:
                     ids.update(_page(entry.prefix, 0))
                 case Note():
                     ids.update((entry.id, entry.copies))
-                case Waiting():
-                    ids.add(_waiting_note(me))
         for (fingerprint, window), count in wanted.items():
             self._questions[fingerprint, window] = [
                 Orphans(label, count, self._now - window, self._now)
@@ -120,12 +115,7 @@ class Batch:
         others = [record for record in records if record.owner not in (None, me)]
         names = {record.owner for record in others if record.owner}
         living = self._store.living(names) if names else set()
-        # Asked after their fate, so that an owner found dead has written its last note.
-        holders = {record.owner for record in others if record.state == "accepted"}
-        note_ids = {_waiting_note(owner): owner for owner in holders if owner}
-        notes = self._store.look_up(note_ids, (), ()).by_id if note_ids else {}
-        waiting = {note_ids[note_id] for note_id in notes}
-        return Owners(me, living | {me}, waiting | {me} if self._author.waiting else waiting)
+        return Owners(me, living | {me})
 
     def _read_series(self, prefix: str) -> dict[int, str]:
         values: dict[int, str] = {}
@@ -151,8 +141,6 @@ class Batch:
                 return self._report(entry)
             case Note():
                 return self._note(entry)
-            case Waiting():
-                return self._begin_waiting()
             case Lookup():
                 notes = filter(None, map(self._fresh_note, entry.note_ids))
                 entry.notes = {note.id: note for note in notes}
@@ -173,14 +161,15 @@ class Batch:
             return ()
         named = self._current(draft.id) if claim.by_name else None
         facts = {name: getattr(draft, name) for name in _CLAIMED_FIELDS}
-        cause = Cause(Event.CLAIMED, claim.caller, facts, None, named is not None, claim.lost_polls)
+        cause = Cause(Event.CLAIMED, claim.caller, facts, None, named is not None, claim.resumes)
         for previous in [named] if named else self._candidates(claim):
             if taken := lifecycle.advance(previous, cause, self._owners, self._now):
                 claim.previous = previous
                 claim.previous_state = lifecycle.state_of(previous, self._owners)
                 claim.record = self._put(taken, claim.caller)
                 return [taken.id]
-        if named:
+        cut_short = claim.passed_over and claim.passed_over.state == "abandoned"
+        if named or (claim.numbered and cut_short):
             return ()
         if claim.numbered:
             draft = self._numbered(claim)
@@ -206,29 +195,23 @@ class Batch:
         own = self._current(claim.continues) if claim.continues else None
         if own and own.revision.startswith(claim.caller):
             yield own
-        for job_id in claim.lost_polls if claim.takes_over else ():
-            for record in self._of_job(job_id):
-                if record.fingerprint == claim.draft.fingerprint and not record.operation:
-                    yield record
         line = self._line(claim)
-        claim.passed_over = bool(line) and not claim.takes_over
-        while line and claim.takes_over:
-            orphan = line.popleft()
-            if orphan.id not in self._changed:
-                yield orphan
+        labels = lifecycle.labels(claim.draft.fingerprint)
+        wanted = [labels.open, labels.failed] if claim.takes_over else []
+        wanted += [labels.left] if claim.resumes else []
+        unchanged = [orphan for orphan in line if orphan.id not in self._changed]
+        others = (orphan for orphan in unchanged if orphan.label not in wanted)
+        claim.passed_over = min(others, key=lambda it: it.state != "abandoned", default=None)
+        yield from (orphan for orphan in unchanged if orphan.label in wanted)
 
-    def _line(self, claim: Claim) -> deque[Record]:
+    def _line(self, claim: Claim) -> list[Record]:
         """An identical request's open keys: oldest first, and those of failed jobs last."""
         which = _line_of(claim)
         if which not in self._lines:
             answers = (self._found.orphans.get(each, ()) for each in self._questions.get(which, ()))
-            orphans = []
-            for record in itertools.chain(*answers):
-                # One that was handed off loses its label here, so that no claim meets it again.
-                if not self._advance(record.id, Cause(Event.OWNER_GONE, self._author.name)):
-                    orphans.append(record)
-            orphans.sort(key=lambda record: (record.state == "failed", record.created))
-            self._lines[which] = deque(orphans)
+            self._lines[which] = sorted(
+                itertools.chain(*answers), key=lambda it: (it.state == "failed", it.created)
+            )
         return self._lines[which]
 
     def _report(self, report: Report) -> Collection[str]:
@@ -240,9 +223,6 @@ class Batch:
             records = [record for record in records if record.owner == self._owners.me]
         for record in records:
             report.record = record
-            report.held_elsewhere = (
-                record.owner != self._owners.me and record.owner in self._owners.living
-            )
             self._advance(record.id, cause)
         return [record.id for record in records]
 
@@ -264,14 +244,6 @@ class Batch:
         if after:
             self._put(after, cause.caller)
         return after is not None
-
-    def _begin_waiting(self) -> Collection[str]:
-        me, living, waiting = self._owners
-        self._owners = Owners(me, living, {*waiting, me})
-        self._author.waiting = True
-        if not self._author.longest_hold:
-            return ()
-        return self._note(Note(_waiting_note(me), "", self._author.longest_hold))
 
     def _note(self, note: Note) -> Collection[str]:
         earlier = self._fresh_note(note.id) if note.first_wins else None
@@ -296,8 +268,6 @@ class Batch:
         self._changed[record.id] = record
         if record.job_id:
             self._given_jobs.setdefault(record.job_id, []).append(record.id)
-        if record.state == "accepted":
-            author.longest_hold = max(author.longest_hold, record.expires - record.updated)
         return record
 
     def _write(self) -> set[str]:
@@ -330,7 +300,3 @@ def _record_id(report: Report) -> str | None:
 
 def _as_record(note_id: str, value: str, now: float, lifetime: float) -> Record:
     return changed(_NOTE, id=note_id, key=value, created=now, updated=now, expires=now + lifetime)
-
-
-def _waiting_note(owner: str) -> str:
-    return f"waiting-{owner}"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .._flow.steps import Wakeup
-from ..journals import Record
-from .lifecycle import Cause, Stage
+from ..journals import Record, State
+from .lifecycle import Cause
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -36,14 +36,14 @@ class Claim(Question):
     by_name: bool = False  # the draft's id is a name, which every such call shares
     takes_over: bool = True  # an identical request's open key will do
     continues: str | None = None  # the id of a record that this caller wrote last
-    lost_polls: Collection[str] = ()  # jobs whose poll raised a network error for this caller
+    resumes: bool = False  # and so will its left one
     numbered: bool = False  # a new record gets this request's lowest unused number as its key
     usual_numbers: Iterable[int] = ()  # or the first of these that is unused
 
     record: Record | None = None
     previous: Record | None = None  # what the claim replaced
-    previous_state: Stage | None = None
-    passed_over: bool = False  # an open key that it would not take
+    previous_state: State | None = None
+    passed_over: Record | None = None  # an open or left key that it would not take
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +66,7 @@ class Series(Question):
 class Listing(Question):
     """Asks for every record that has not expired, with its state."""
 
-    records: list[tuple[Record, Stage]] = field(default_factory=list)
+    records: list[tuple[Record, State]] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -80,7 +80,6 @@ class Report(News):
     only_if_ours: bool = False  # it is about a record that this process owns, or about none
 
     record: Record | None = None  # as it was found
-    held_elsewhere: bool = False  # by another living process, which may yet die
 
 
 @dataclass(slots=True, eq=False)
@@ -96,8 +95,3 @@ class Note(News):
 
     written: bool = False
     standing: str | None = None  # the value that the journal holds afterwards
-
-
-@dataclass(slots=True, eq=False)
-class Waiting(News):
-    """This process has shown that it waits for its jobs."""

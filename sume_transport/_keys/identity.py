@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._sume.values import as_object, parse_json
 
+RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
 
 
@@ -85,10 +86,19 @@ class Submission(NamedTuple):
     name: Name | None
     callers_key: str | None  # which is sent as it is
     replaced_key: str | None  # the caller's, which is not
+    may_resume: bool  # it may have a job that an identical submit left
     whole: bool  # the fingerprint covers all of the body
     names_webhook: bool
     uploads: tuple[str, ...]  # the links that stand for their content in the fingerprint
     source: str  # tells those uploads from other copies of their files; empty with no uploads
+
+
+def is_random_uuid(key: str) -> bool:
+    return bool(RANDOM_UUID.fullmatch(key.lower()))
+
+
+def callers_record_id(callers_key: str, fingerprint: Fingerprint) -> str:
+    return digest(callers_key, str(fingerprint))
 
 
 def numbered_key(record_id: str, generation: int) -> str:

@@ -42,9 +42,10 @@ def conflict(job_id: str | None) -> Reply:
     return _refusal(409, "idempotency_conflict", message, {}, job_id=job_id)
 
 
-def unreadable_job(job_id: str | None) -> Reply:
+def unreadable_job() -> Reply:
+    """It does not name the job, which stays open to the next identical submit."""
     message = "This key has a job, and Sume's record of it could not be read"
-    return _refusal(502, "job_unreadable", message, {}, job_id=job_id)
+    return _refusal(502, "job_unreadable", message, {})
 
 
 def gave_up(code: str, message: str, retry_after: float = 0) -> Reply:

@@ -12,17 +12,21 @@ from .._errors.kinds import JournalError
 FORMAT = 1  # of a stored record and of each store's layout; raise it with a migration
 
 State = Literal[
-    "sending",  # in its call
-    "unanswered",  # its call ended with no final answer
-    "accepted",  # has a job, and its process has not been waiting
-    "waiting",  # has a job, and its process has been waiting
-    "abandoned",  # wait or run ended before the job did
-    "failed",  # its job failed in a way worth a retry
-    "handed_off",  # its job reports to a webhook
-    # An operation's record outlives its key's use; any other record is deleted instead.
-    "closed",
-    "refused",  # for lack of funds, an answer that the key may keep
-    "unused",
+    # The program has not been given a job's id.
+    "sending",  # its call is under way
+    "waiting",  # `run` is polling its job
+    "unanswered",  # its call ended with no answer
+    "interrupted",  # its `run` was cancelled
+    # The program has the job's id.
+    "accepted",  # and its process is to follow the job
+    "resuming",  # and a later call is taking the job back
+    "abandoned",  # and the wait for the job was cut short
+    "handed_off",  # and the job reports to a webhook
+    "failed",  # and the job has failed in a way that is worth a retry
+    # Nothing is left to do.
+    "closed",  # the program has heard how the job ended
+    "refused",  # for lack of funds, an answer that Sume may keep with the key
+    "unused",  # Sume holds nothing under the key
 ]
 
 
