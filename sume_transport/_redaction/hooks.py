@@ -1,4 +1,4 @@
-"""Where we stand in each way of writing a log, and why.
+"""The wrappers that we put into `logging` and other libraries, and where each one goes.
 
 We mask text at the moment that someone else produces it. So the application's objects are printed
 just when and as often as they would be without us, and what nobody prints costs nothing.
@@ -10,13 +10,13 @@ In `logging` that takes three places:
     Handler.filter         the record, if the handler may read it or pass it on unformatted
 
 A filter on the root logger would miss its children, and a record factory would miss `extra`. Both
-would also have to print every argument early to see what is in it. None of our places is on the
+would also have to print every argument early to see what is in it. None of our wrappers is on the
 stack while a handler emits or a structlog processor runs, since those count frames to find the
 caller.
 
-A hook takes what stood in its place, and gives what is to stand there. It catches nothing and holds
-no lock. `logs` puts it there once the application has imported the module; we import none of them.
-If the place is gone, or the hook raises TypeError at what it finds there, `logs` warns once.
+Each `_mask_*` function takes the original attribute and returns its replacement, which catches no
+exception and takes no lock. `HOOKS`, at the end, says where each one goes. `logs` puts it there
+once the application has imported that library; we import none of them ourselves.
 """
 
 import inspect
@@ -24,7 +24,9 @@ import logging
 import logging.handlers
 import re
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial, wraps
 from logging import Formatter, Handler, LogRecord
 from logging.handlers import MemoryHandler, QueueHandler, QueueListener
@@ -32,16 +34,19 @@ from queue import Queue, SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
-from .logs import wanted
-from .objects import redact_stored
-from .records import redact_message, redact_record
-from .sentry import redact_payload
-from .stderr import masked_stderr
+from .records import redact_message, redact_payload, redact_record, redact_stored
 from .text import MASK, redact_text
 
 Function = Callable[..., Any]
 
-# These write nothing but what `Handler.format` gives them.
+# Who has asked for redaction. While it is empty, every wrapper calls straight through: one that
+# another library has wrapped in turn cannot be taken out.
+wanted: set[str] = set()
+
+
+# logging
+
+# These handlers write only what `Handler.format` returns, so their records need no masking.
 _TEXT_ONLY = frozenset(
     kind.emit
     for kind in (
@@ -54,21 +59,19 @@ _TEXT_ONLY = frozenset(
     )
 )
 
-# The message is masked already. A thread or a task may be named after a link.
+# A line that shows only these fields needs no second search, since its message is masked already.
+# `threadName` and `taskName` are not among them: a thread or a task may be named after a link.
 _HARMLESS_FIELDS = frozenset(
     "message asctime created msecs relativeCreated levelname levelno name"
     " module filename pathname funcName lineno process thread".split()
 )
 
-# HTTP/2 header blocks: compressed, so no rule can see inside, yet anyone can decode them.
-_HEADER_BLOCKS = ("Encoded header block to %s", "Decoding %s")
-
-# Queues that stay in this process, and that a listener has been seen to empty into its handlers.
+# In-process queues that a `QueueListener` is known to read. Its handlers will mask their records.
 _relayed_queues: WeakSet[object] = WeakSet()
 
 
 def _mask_message(get_message: Function) -> Function:
-    """For a function that gives the text of a log record or a warning."""
+    """For a function that returns the text of a log record or a warning."""
 
     @wraps(get_message)
     def hook(record: object) -> Any:
@@ -78,6 +81,8 @@ def _mask_message(get_message: Function) -> Function:
 
 
 def _mask_line(format: Function) -> Function:
+    """For `Handler.format`, which returns the finished line."""
+
     @wraps(format)
     def hook(self: Handler, record: LogRecord) -> Any:
         line = format(self, record)
@@ -92,7 +97,7 @@ def _mask_line(format: Function) -> Function:
             return line
         masked = redact_text(line) if type(line) is str else redact_stored(line)
         if masked is not line and record.exc_text:
-            record.exc_text = redact_text(record.exc_text)  # the formatter keeps it there
+            record.exc_text = redact_text(record.exc_text)  # cached there for the next handler
         return masked
 
     return hook
@@ -104,6 +109,8 @@ def _shows_only_harmless_fields(layout: str) -> bool:
 
 
 def _mask_record(filter: Function) -> Function:
+    """For `Handler.filter`, which is the last call before a handler emits the record."""
+
     @wraps(filter)
     def hook(self: Handler, record: LogRecord) -> Any:
         kind = type(self)
@@ -115,8 +122,9 @@ def _mask_record(filter: Function) -> Function:
         if isinstance(verdict, LogRecord):  # since Python 3.12, a filter may swap the record
             record = verdict
         if kind.__module__.startswith("sentry_sdk."):
-            # The rest is masked if it is ever sent, and Sentry knows a repeated exception by its
-            # identity. But it sends the arguments apart from the message that tells what they are.
+            # Leave Sentry the real exception, since it drops repeats by identity, and we mask the
+            # event when it is sent. Mask the message now: the event has the arguments apart from
+            # the template, and it takes both to see the secret in "?token=%s".
             redact_message(record)
         else:
             redact_record(record)
@@ -126,13 +134,15 @@ def _mask_record(filter: Function) -> Function:
 
 
 def _only_relays(handler: Handler) -> bool:
-    """Whether its records go nowhere but to other handlers, where we meet them again."""
+    """Whether its records go only to other handlers, where they will be masked."""
     if type(handler) is QueueHandler:
         return type(handler.queue) in (Queue, SimpleQueue) and handler.queue in _relayed_queues
     return type(handler) is MemoryHandler
 
 
 def _note_relayed_queue(prepare: Function) -> Function:
+    """For `QueueListener.prepare`. It masks nothing, and only fills `_relayed_queues`."""
+
     @wraps(prepare)
     def hook(self: QueueListener, record: LogRecord) -> Any:
         if type(self) is QueueListener and type(self.queue) in (Queue, SimpleQueue):
@@ -142,15 +152,22 @@ def _note_relayed_queue(prepare: Function) -> Function:
     return hook
 
 
+# Reports on stderr, such as the traceback of an uncaught exception
+
+# The threads that are writing a report. They share one `_MaskingStream`, which lets the writes of
+# all other threads through unchanged.
+_reporting: set[int] = set()
+
+
 def _mask_report(report: Function) -> Function:
-    """For a function that writes to `sys.stderr`."""
+    """For a function that writes to `sys.stderr`. It still does the writing, in its own style."""
 
     @wraps(report)
     def hook(*args: Any, **kwargs: Any) -> Any:
         if not wanted:
             return report(*args, **kwargs)
         names_stderr = "file" in kwargs and kwargs["file"] is sys.stderr
-        with masked_stderr():
+        with _masked_stderr():
             if names_stderr:
                 kwargs["file"] = sys.stderr
             return report(*args, **kwargs)
@@ -158,7 +175,71 @@ def _mask_report(report: Function) -> Function:
     return hook
 
 
+@contextmanager
+def _masked_stderr() -> Iterator[None]:
+    """Mask what this thread writes to `sys.stderr` inside the block."""
+    thread = threading.get_ident()
+    if thread in _reporting or sys.stderr is None:
+        yield
+        return
+    # Register first, or a thread that is just finishing would put the real stream back under us.
+    _reporting.add(thread)
+    stream: Any = sys.stderr
+    if type(stream) is not _MaskingStream:
+        sys.stderr = stream = _MaskingStream(stream)
+    try:
+        yield
+    finally:
+        _reporting.discard(thread)
+        current: Any = sys.stderr
+        if type(current) is _MaskingStream and not _reporting:
+            sys.stderr = current.target
+        stream.write_the_rest()
+
+
+class _MaskingStream:
+    """Holds back each line until it is whole, since a secret may be written in pieces."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self._unfinished: dict[int, str] = {}  # by thread
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.target, name)
+
+    def write(self, text: str) -> Any:
+        thread = threading.get_ident()
+        if thread not in _reporting:
+            return self.target.write(text)
+        lines, newline, rest = (self._unfinished.get(thread, "") + text).rpartition("\n")
+        self._unfinished[thread] = rest
+        if newline:
+            self.target.write(redact_text(lines) + newline)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def flush(self) -> None:
+        self.write_the_rest()
+        self.target.flush()
+
+    def write_the_rest(self) -> None:
+        rest = self._unfinished.pop(threading.get_ident(), "")
+        if rest:
+            self.target.write(redact_text(rest))
+
+
+# Other libraries
+
+# hpack logs HTTP/2 header blocks. No rule can see into their compression, but anyone can undo it.
+_HEADER_BLOCKS = ("Encoded header block to %s", "Decoding %s")
+
+
 def _mask_header_blocks(filter: Function) -> Function:
+    """For the `filter` of hpack's logger."""
+
     def hook(record: LogRecord) -> Any:
         if wanted and record.msg in _HEADER_BLOCKS:
             record.args = (MASK,)
@@ -201,7 +282,7 @@ def _mask_frames(extract: Any) -> Any:
 def _mask_payload(keyword: str, init: Function) -> Function:
     """For Sentry, which packs events, spans and logs for sending after the user's own hooks."""
     if keyword not in inspect.signature(init).parameters:
-        raise TypeError(keyword)
+        raise TypeError(keyword)  # `logs` then warns that this version is not covered
 
     @wraps(init)
     def hook(self: object, *args: Any, **kwargs: Any) -> None:
@@ -214,7 +295,7 @@ def _mask_payload(keyword: str, init: Function) -> Function:
 
 _STRUCTLOG_METHODS = "msg log debug info warn warning fatal failure err error critical exception"
 
-# By module, and then by place in it.
+# By the module whose import we wait for, and then by the attribute's path from that module.
 HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "logging": {
         "LogRecord.getMessage": _mask_message,
@@ -245,6 +326,6 @@ HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "rich.traceback": {"Traceback.extract": _mask_frames},
     "sentry_sdk": {
         "envelope.PayloadRef.__init__": partial(_mask_payload, "json"),
-        "envelope.Envelope.__init__": partial(_mask_payload, "headers"),  # they name the trace
+        "envelope.Envelope.__init__": partial(_mask_payload, "headers"),  # with the trace's name
     },
 }

@@ -1,4 +1,9 @@
-"""The switch for redaction in logs. `hooks` says where we stand, and why."""
+"""The switch for redaction in logs: it puts the wrappers of `hooks` in, and takes them out.
+
+A library is patched at once if the application has imported it, and otherwise when it does.
+`hooks` itself is imported on first use, since it brings in `logging.handlers` and `pickle`, which
+would slow down `import sume_transport`.
+"""
 
 import threading
 from functools import partial
@@ -9,7 +14,7 @@ import wrapt
 
 from .._log import logger
 
-_INHERITED = object()
+_INHERITED = object()  # the original of an attribute that only a base class had
 
 
 class _Patch(NamedTuple):
@@ -21,15 +26,14 @@ class _Patch(NamedTuple):
 
 # Logging never takes this lock. It is reentrant for a signal handler that makes a client.
 _lock = threading.RLock()
-wanted: set[str] = set()  # by whom; while it is empty, a hook that is still in place does nothing
 _patches: dict[str, list[_Patch]] = {}  # by module
 _awaited: set[str] = set()  # modules that the application has not imported yet
-_reported: set[str] = set()
+_reported: set[str] = set()  # modules that we have warned about
 
 
 def start_redacting(wanted_by: str) -> None:
     """Redact every log until all who asked for it have called `stop_redacting`."""
-    from .hooks import HOOKS  # on first use, to keep import quick
+    from .hooks import HOOKS, wanted
 
     with _lock:
         wanted.add(wanted_by)
@@ -40,6 +44,9 @@ def start_redacting(wanted_by: str) -> None:
 
 
 def stop_redacting(wanted_by: str) -> None:
+    """Withdraw one request for redaction, and undo the patches if it was the last."""
+    from .hooks import wanted
+
     with _lock:
         wanted.discard(wanted_by)
         while _patches and not wanted:
@@ -48,7 +55,8 @@ def stop_redacting(wanted_by: str) -> None:
 
 
 def _attach(name: str, module: ModuleType) -> None:
-    from .hooks import HOOKS
+    """Patch one module. If it has changed too much for that, warn once and carry on."""
+    from .hooks import HOOKS, wanted
 
     with _lock:
         _awaited.discard(name)
@@ -80,7 +88,8 @@ def _patch(module: ModuleType, path: str, hook: Any, earlier: list[_Patch]) -> _
     if original is _INHERITED:
         ours = hook(getattr(owner, name))
     else:
-        # Two names for one function stay so: libraries ask `sys.excepthook is sys.__excepthook__`.
+        # Two names for one function share one wrapper, since libraries check whether
+        # `sys.excepthook is sys.__excepthook__`.
         aliases = [patch.ours for patch in earlier if patch.original is original]
         ours = aliases[0] if aliases else hook(original)
     setattr(owner, name, ours)
@@ -89,7 +98,7 @@ def _patch(module: ModuleType, path: str, hook: Any, earlier: list[_Patch]) -> _
 
 def _undo(patch: _Patch) -> None:
     if vars(patch.owner).get(patch.name) is not patch.ours:
-        return  # another library has wrapped ours since, so it stays in that chain
+        return  # another library has wrapped ours, and restoring would remove its wrapper too
     if patch.original is _INHERITED:
         delattr(patch.owner, patch.name)
     else:

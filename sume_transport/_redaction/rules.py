@@ -1,8 +1,17 @@
 """What counts as a secret, in text that is not escaped.
 
 These rules see every log line of the process, so a false alarm damages someone's log. Sume's own
-secrets have a prefix, which settles it. Any other must both stand in a telling place, such as a
-header or a query, and not read as a word, a number or a name from source code.
+secrets are known by their prefix. Any other value is a secret only if it is in a place where
+secrets go, such as a header or a query, and is not a word, a number or a name from source code.
+
+There are three sources of secrets:
+
+    _RULES            a lead, such as "bearer ", followed by a value
+    _signed_queries   the whole query of a URL that is signed
+    _credentials      exact values that a Sume call has sent
+
+The text may come from anyone, so every pattern must run in linear time. That is why repeats have
+an upper bound or are possessive (`*+`, `{0,8}+`), which stops `re` from backtracking into them.
 """
 
 import re
@@ -10,7 +19,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-Span = tuple[int, int]
+Span = tuple[int, int]  # the start and end of a slice
 
 MASK = "[redacted]"
 MIN_CREDENTIAL = 16  # characters; a shorter value could be an ordinary word
@@ -18,22 +27,26 @@ MAX_CREDENTIALS = 256  # each one is a substring search in every log line
 
 
 class _Rule(NamedTuple):
-    """One kind of secret. To stay linear, a pattern that fails must stop by the next lead."""
+    """One kind of secret.
 
-    cues: tuple[str, ...]  # every lead holds one, and a substring is far quicker to rule out
-    lead: str  # what stands before the secret, in lower case
-    secret: str
+    `secret` is tried after each lead. When it fails, it must not have read past the next lead, or
+    a text that is full of leads would take quadratic time.
+    """
+
+    cues: tuple[str, ...]  # the rule is skipped unless the text has one of these substrings
+    lead: str  # the pattern before the secret, which is matched against the text in lower case
+    secret: str  # the pattern to mask, which is matched against the text as it is
 
 
-# A secret ends at a control character, so a terminal's colours survive it.
+# The characters that a secret may have. Control characters end it, so colour codes are kept.
 _IN_URL = r"""[^\x00-\x20"'<>\\]"""
 _IN_QUERY = r"""[^\x00-\x20"'<>\\?]"""
 _IN_TOKEN = r"""[^\x00-\x20"'<>\\,;&()\[\]{}]"""
-_WORD_START = r"(?:(?<![a-z])|(?<=%..)|(?<=%25..))"  # an escape may end in a letter
+_WORD_START = r"(?:(?<![a-z])|(?<=%..)|(?<=%25..))"  # "%2B" ends in a letter, but is no word
 _SPACE = r"[ \t+]"  # a form writes a space as a plus
-_COLOURS = r"(?:\x1b\[[\d;]{0,12}m){0,3}+"  # structlog paints a name and its value apart
+_COLOURS = r"(?:\x1b\[[\d;]{0,12}m){0,3}+"  # structlog colours a name and its value
 
-# Values that are no secret, wherever they stand.
+# Ordinary values, which are not masked even in a place where secrets go.
 _WORD = r"[A-Z]?[a-z.]{1,15}(?:\+[A-Z]?[a-z.]{1,15}){0,5}|[A-Z]{1,15}"  # denied, John+Smith
 _NUMBER = r"-?\d{1,7}(?:\.\d{1,20})?|\d{4}-\d\d-\d\d(?:T[\d:.+Z-]{5,24})?"  # 125.00, or a date
 _PART = r"_{0,2}(?:[A-Z]{1,20}|[A-Za-z][a-z]{0,20}(?:[A-Z][a-z]{2,20}){0,5})\d{0,3}"
@@ -43,6 +56,7 @@ _PLACEHOLDER = r"\$?\{[\w.]{0,40}\}|%s|%\(\w{1,40}\)s|<\w{1,40}>|\*{1,40}"  # {p
 
 
 def _unless(*ordinary: str, before: str = rf"[.!?:`]{{0,3}}(?!{_IN_TOKEN})") -> str:
+    """A lookahead that fails if the whole value, up to `before`, is one of the ordinary ones."""
     return rf"(?!(?:{'|'.join(ordinary)}){before})"
 
 
@@ -51,7 +65,8 @@ _NOT_PROSE_OR_CODE = _unless(_WORD, _NUMBER, _CODE)
 _QUOTED = r"""[^"'\\\x00-\x1f]+"""
 _QUOTED_NOT_PROSE = _unless(_WORD, _NUMBER, _PHRASE, _PLACEHOLDER, before=r"""\.?(?:["']|\Z)""")
 
-# Headers, as WSGI writes them too: HTTP_X_API_KEY. A signature is one once its query is parsed.
+# Headers that hold a secret, also in WSGI's spelling (HTTP_X_API_KEY). X-Amz-Signature and its
+# like count as headers, since they look the same once a query has been parsed into a dict.
 _KEY_HEADER = r"x[-_](?:api[-_]key|(?:[a-z0-9]{1,12}[-_]){1,3}signature)"
 _KEY_CUES = ("api-key", "api_key", "signature")
 _AUTHORIZATION = (  # and not "payment_authorization"
@@ -65,8 +80,9 @@ _SCHEME = rf"(?:bearer|basic|token|(?:api-?)?key){_SPACE}{{1,8}}+"
 _NO_SCHEME = f"(?!{_SCHEME})"
 _NOT_A_NAME = _unless(r"[A-Za-z]{1,15}(?:-[A-Za-z]{1,15}){1,4}|(?i:authorization)", before="[\"']")
 
-# Parameters that sign a URL, each with what must hold of the text before it. A bare "token" signs,
-# but a "page_token" only turns a page. The name comes first, since `re` finds a literal quickly.
+# Parameters that sign a URL. Each has a lookbehind that rules out longer names: "token" is a
+# secret, and "page_token" is not. It comes after the name, since `re` searches fastest for a
+# pattern that starts with a literal.
 _SIGNING = {
     "signature=": "",
     "sig=": r"(?<![a-z0-9]sig=)",
@@ -100,7 +116,7 @@ _RULES = (
     _Rule(("artf_",), r"artf_", r"[\w-]{16,}"),
     _Rule(("asset_",), r"asset_", r"(?!\d{16,31}(?![0-9a-f]))[0-9a-f]{16,}"),  # not a timestamp
     _Rule(("media.sume",), r"media\.sume\.com(?::\d{1,5})?/", rf"{_IN_TOKEN}+(?<![.:])"),
-    # A URL's password, which is not a port with an address somewhere after it.
+    # A URL's password. In "host:8443?to=a@b.c", what follows the colon is a port, and is kept.
     _Rule(
         ("@",),
         r"""://[^\s/:"?#\[]*+:(?!/|\d{1,5}[?#,;'|)\]\\\x1b])""",
@@ -111,7 +127,8 @@ _RULES = (
         _Rule((name,), name + before, rf"{_NOT_PROSE_OR_CODE}{_IN_TOKEN}{{8,}}")
         for name, before in _SIGNING.items()
     ),
-    # Authorization: with a scheme it is a header, and with none it may be about a payment.
+    # "Authorization" with a scheme, such as "Bearer", is a header. With none, it may be prose
+    # about a payment, so more values are kept. Each has a rule for quoted and for bare values.
     _Rule(
         ("authorization",),
         rf"authorization(?:{_THEN_QUOTED}|{_THEN_PAIRED}){_SCHEME}",
@@ -154,10 +171,11 @@ def learn_credential(value: str) -> None:
 
 
 def has_cue(text: str) -> bool:
-    """Whether a rule could match.
+    """Whether the text could hold a secret. False is certain, and True calls for a search.
 
-    This is most of what a log line costs, so it is written out, at half the cost of a loop over the
-    rules' cues. One character is the quickest thing to look for, and can rule out several cues.
+    This is most of what a log line costs, so the cues are written out, which takes half the time
+    of a loop over `_CUES`. A search for one character is the fastest, so each group of cues is
+    guarded by a character that they share. A property test holds this to the rules.
     """
     if _credentials:
         for credential in tuple(_credentials):
@@ -180,8 +198,12 @@ def has_cue(text: str) -> bool:
 
 
 def find_secrets(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
-    """Where the secrets are, in no order. `spend` is told of the steps that this takes."""
-    lowered = text.replace("\u0130", "i").lower()  # the one letter that grows in lower case
+    """Yields the span of each secret, in no order. Spans may overlap.
+
+    `spend` is called with the cost of each piece of work, and may raise to end the search.
+    """
+    # Offsets must agree in both texts, and U+0130 is the one letter that becomes two in lower case.
+    lowered = text.replace("\u0130", "i").lower()
     cues = {cue for cue in _CUES if cue in lowered}
     for rule in _RULES:
         if cues.isdisjoint(rule.cues):
@@ -223,6 +245,7 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 @lru_cache(MAX_CREDENTIALS)
 def _is_known_by_shape(credential: str) -> bool:
+    """Whether a rule finds it anyway, so that it need not take a place in `_credentials`."""
     return bool(compiled(r"(sume_live|mcp_at)_[\w-]{16,}").fullmatch(credential))
 
 
@@ -241,7 +264,8 @@ def _signed_queries(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
         start = query.start()
         end_of_path = text[max(0, start - 5) : start]
         if start >= covered and _is_signed(end_of_path, query[0]):
-            rest = compiled(f"{_IN_URL}+(?<![),.;:])").match(text, start + 1)  # not the sentence's
+            # Punctuation at the end belongs to the sentence around the URL.
+            rest = compiled(f"{_IN_URL}+(?<![),.;:])").match(text, start + 1)
             assert rest
             covered = rest.end()
             yield rest.span()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from sume_transport._redaction import logs, rules
+from sume_transport._redaction import hooks, logs, rules
 
 
 class Capture(logging.StreamHandler):
@@ -37,7 +37,7 @@ def _fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 
 
 def switch_off() -> None:
-    for wanted_by in list(logs.wanted):
+    for wanted_by in list(hooks.wanted):
         logs.stop_redacting(wanted_by)
 
 

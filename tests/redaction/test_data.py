@@ -6,8 +6,7 @@ import httpx
 import pytest
 
 from sume_transport import redact
-from sume_transport._redaction.data import MAX_NESTING
-from sume_transport._redaction.text import MASK
+from sume_transport._redaction.text import MASK, MAX_NESTING
 
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
 

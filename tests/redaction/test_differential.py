@@ -3,10 +3,13 @@
 import json
 import re
 
+import pytest
+
 # The one difference: if a formatter raises, the traceback that `logging` prints passes through us.
 OUR_FRAME = re.compile(r'  File ".+/_redaction/hooks.py", .+\n(?:    .+\n)+')
 
 
+@pytest.mark.slow
 def test_the_same_bytes_and_the_same_side_effects_with_us_and_without(scripts):
     runs = [scripts.python("-m", "tests.redaction.ordinary_app", on) for on in ("on", "off")]
     ours, bare = (json.loads(run.stdout) for run in runs)

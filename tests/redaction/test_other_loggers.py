@@ -211,6 +211,7 @@ def test_an_earlier_hook_gets_the_real_exception(run):
     assert MASKED_ERROR in done.stderr
 
 
+@pytest.mark.slow
 def test_many_threads_that_crash_at_once_while_another_prints(run):
     done = run("""
         import threading

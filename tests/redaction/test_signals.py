@@ -53,7 +53,7 @@ def log_without_formatting():
         lambda: printable(KEY),
         lambda: printable(DATA),
         lambda: redact(DATA),
-        log_without_formatting,
+        pytest.param(log_without_formatting, marks=pytest.mark.slow),
     ],
     ids=["redact_text", "printable", "printable data", "redact", "a log call"],
 )

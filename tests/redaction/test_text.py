@@ -121,6 +121,7 @@ def test_a_terminals_colours_survive():
     assert redact_text(f"\x1b[35m{SIGNED_URL}\x1b[0m").endswith(f"?{MASK}\x1b[0m")
 
 
+@pytest.mark.slow
 def test_a_long_text_is_cut_only_if_it_is_too_costly_to_check():
     line = f"2026-01-05 09:30:00 INFO saved 100% of job_42 from {SIGNED_URL}\n"
     assert redact_text(line * 10_000) == redact_text(line) * 10_000
