@@ -32,7 +32,7 @@ class Job:
 
     @property
     def artifacts(self) -> list[dict[str, Any]]:
-        """Its files, each a dict with a `url`. The main one is first."""
+        """Its files, each a dict with a `url`. The main one is first, wherever Sume lists it."""
         return self._view.artifacts
 
     @property

@@ -22,6 +22,7 @@ RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
 ENDINGS = ("completed", "failed", "canceled")
 
+_MAIN_KINDS = ("video", "audio", "image")
 _STATUS_SPELLINGS = {"in_queue": "queued", "in_progress": "processing", "cancelled": "canceled"}
 
 
@@ -36,8 +37,13 @@ class JobView:
 
     @property
     def artifacts(self) -> list[dict[str, Any]]:
+        """The main one first, and the rest in Sume's order."""
         result = self.raw.get("result") or self.raw.get("payload") or self.raw
-        return as_objects(as_object(result).get("artifacts"))
+        listed = as_objects(as_object(result).get("artifacts"))
+        if not listed:
+            return []
+        main = min(listed, key=_rank_as_main)
+        return [main, *(artifact for artifact in listed if artifact is not main)]
 
     @property
     def ended(self) -> bool:
@@ -275,6 +281,18 @@ class Reply:
         if self.code == "job_not_completed":
             return _job(raw, route.job_id, self.details.get("status") or "processing")
         return None
+
+
+def _rank_as_main(artifact: dict[str, Any]) -> tuple[bool, int]:
+    """Lowest is best. As in Sume's own clients, position counts for nothing until there is a tie.
+
+    A by-product such as a poster has a `stage`. Among the rest a video leads, and sound comes
+    before an image, which is then its cover.
+    """
+    content_type = as_text(artifact.get("content_type")) or ""
+    kind = artifact.get("type") or content_type.partition("/")[0]
+    rank = _MAIN_KINDS.index(kind) if kind in _MAIN_KINDS else len(_MAIN_KINDS)
+    return bool(artifact.get("stage")), rank
 
 
 def job_in_webhook(event: dict[str, Any]) -> JobView:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .._keys.identity import digest
+from .content_types import HEAD_BYTES
 from .files import require_plain_file
 
 
@@ -26,6 +27,7 @@ class Draft:
 
     def __init__(self, destination: Path) -> None:
         self.size = 0
+        self.head = b""  # its first bytes, which tell what kind of file it is
         self._destination = destination
         self._hash = hashlib.sha256()
         self._path: Path | None = None
@@ -52,12 +54,14 @@ class Draft:
         self._file.write(content)
         self._hash.update(content)
         self.size += len(content)
+        self.head += content[: HEAD_BYTES - len(self.head)]
 
     def clear(self) -> None:
         self._file.seek(0)
         self._file.truncate()
         self._hash = hashlib.sha256()
         self.size = 0
+        self.head = b""
 
     def publish(self) -> None:
         self._file.flush()

@@ -3,21 +3,26 @@
 The transport retries a request until its response begins. From there on the body is ours to mend.
 We ask for the rest of it only where that is sure to fit what we have: the file has a strong ETag,
 which is still the same, and was not encoded on its way. In any other case we start again.
+
+A 200 does not prove that the body is the file: a filter or a captive portal answers so with its own
+page. A job's checksum settles it. Without one, the draft has to agree with all that the job and the
+reply say of its size and type.
 """
 
 import os
 import re
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-from urllib.parse import urljoin
+from urllib.parse import urljoin, urlsplit
 
 from .._calls import process
 from .._errors.kinds import SumeError
 from .._flow.steps import Lost, Pause, Work
 from .._job import Job
 from .._retries.rules import delay
-from .._sume.values import as_text
+from .._sume.values import as_amount, as_text
+from .content_types import HTML, stand_in, type_by_suffix
 from .draft import Draft
 from .steps import Answer, Close, Context, Open, Read, Transfer, origin_of
 
@@ -25,7 +30,7 @@ MOST_REDIRECTS = 10
 WRITE_BYTES = 512 * 1024  # gathered for each write, which an event loop hands to a thread
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-[0-9]+/([0-9]{1,18})")
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})")
 _LENGTH = re.compile(r"[0-9]{1,18}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _STRONG_ETAG = re.compile(r'"[!#-~]*"')
@@ -36,6 +41,8 @@ class Wanted(NamedTuple):
     link: str
     sha256: str | None = None
     job_id: str | None = None
+    size: int | None = None
+    content_type: str = ""
 
 
 def download(context: Context, source: object, path: object) -> Transfer[Path]:
@@ -46,6 +53,7 @@ def download(context: Context, source: object, path: object) -> Transfer[Path]:
         raise ValueError("download() takes a file's path, and this one ends as a folder's does.")
     context.trace.describe(job_id=wanted.job_id)
     destination = Path(path).expanduser()
+    wanted = wanted._replace(content_type=_expected_type(wanted, destination))
     draft = Draft(destination)
     try:
         yield Work(draft.create)
@@ -81,7 +89,23 @@ def _main_artifact(job: Job) -> Wanted:
     if not origin_of(link):
         raise ValueError(f"Job {job.id} has no artifact with a link. Its result is in job.raw.")
     checksum = (as_text(artifact.get("checksum_sha256")) or "").lower()
-    return Wanted(link, checksum if _SHA256.fullmatch(checksum) else None, job.id)
+    size = as_amount(artifact.get("size_bytes"))
+    return Wanted(
+        link,
+        sha256=checksum if _SHA256.fullmatch(checksum) else None,
+        job_id=job.id,
+        size=int(size) if size else None,
+        content_type=as_text(artifact.get("content_type")) or "",
+    )
+
+
+def _expected_type(wanted: Wanted, destination: Path) -> str:
+    """The type that the job gives, or else the one that the link's name or the file's implies."""
+    by_link = type_by_suffix(PurePosixPath(urlsplit(wanted.link).path).suffix)
+    by_destination = type_by_suffix(destination.suffix)
+    if by_destination == HTML:  # the caller means to save a page, whatever its address
+        by_link = None
+    return wanted.content_type or by_link or by_destination or ""
 
 
 class _Download:
@@ -91,6 +115,8 @@ class _Download:
         self._draft = draft
         self._etag: str | None = None  # of the bytes in the draft, if they can be continued
         self._size: int | None = None  # of the whole file, if the server has said
+        self._content_type = ""  # of the bytes in the draft, as the server gave it
+        self._range_end: int | None = None  # the draft's size once the open 206 has been read
 
     def fetch(self) -> Transfer[None]:
         """Fill the draft. An attempt that resumes and gets further renews the caller's limits."""
@@ -129,23 +155,30 @@ class _Download:
             answer.raise_for_status()
             raise self._error(f"The link answered {answer.status}, and not with its file")
         yield Work(self._draft.clear)
-        self._etag, self._size = None, None
+        self._etag, self._size, self._range_end = None, None, None
+        self._content_type = answer.headers.get("content-type", "")
+        part = _part(answer)
+        if part and part.first != 0:
+            raise self._error("The link answered with a part of its file")
         if not _is_encoded(answer):
             etag = _STRONG_ETAG.fullmatch(answer.headers.get("etag", ""))
-            length = _LENGTH.fullmatch(answer.headers.get("content-length", ""))
             self._etag = etag[0] if etag else None
-            self._size = int(length[0]) if length else None
+            self._size = part.total if part else _length(answer)  # a cache may give a part as a 200
         return False
 
     def _continues_draft(self, answer: Answer) -> bool:
-        span = _CONTENT_RANGE.fullmatch(answer.headers.get("content-range", ""))
-        if answer.status != 206 or span is None or _is_encoded(answer):
+        part = _part(answer)
+        if answer.status != 206 or part is None or _is_encoded(answer):
             return False
-        first, size = map(int, span.groups())
         # Some servers honour Range and ignore If-Range.
-        same_file = answer.headers.get("etag") == self._etag and self._size in (None, size)
-        self._size = size
-        return same_file and first == self._draft.size
+        same_file = (
+            answer.headers.get("etag") == self._etag
+            and self._size in (None, part.total)
+            and answer.headers.get("content-type", self._content_type) == self._content_type
+        )
+        fits = part.first == self._draft.size and _length(answer) in (None, part.end - part.first)
+        self._size, self._range_end = part.total, part.end
+        return same_file and fits
 
     def _get(self, headers: dict[str, str]) -> Transfer[Answer]:
         """Redirects are followed here, so that each hop gets only what its origin may see."""
@@ -181,17 +214,47 @@ class _Download:
         return self._check()
 
     def _check(self) -> SumeError | None:
-        if self._size not in (None, self._draft.size):
-            return self._error(f"The download gave {self._draft.size} of {self._size} bytes")
-        if self._wanted.sha256 not in (None, self._draft.sha256):
-            self._etag = None
-            return self._error("The download does not have the checksum that its job gives")
-        return None
+        """Judge a body that ended with no error. Only a draft that is merely short is continued."""
+        draft, wanted = self._draft, self._wanted
+        if wanted.sha256 == draft.sha256:
+            return None
+        if other := stand_in(wanted.content_type, self._content_type, draft.head):
+            problem = f"The link gave {other} in place of its file, as a proxy or a filter may"
+        elif self._range_end not in (None, draft.size):
+            problem = "The link gave other bytes than the range that it named"
+        elif self._size not in (None, draft.size):
+            return self._error(f"The download gave {draft.size} of {self._size} bytes")
+        elif wanted.size not in (None, draft.size):
+            problem = f"The download has {draft.size} bytes, and its job says {wanted.size}"
+        elif wanted.sha256:
+            problem = "The download does not have the checksum that its job gives"
+        else:
+            return None
+        self._etag = None  # so that the next attempt starts again
+        return self._error(problem)
 
     def _error(self, what: str) -> SumeError:
         job_id = self._wanted.job_id
         text = f"{what}{f' (job {job_id})' if job_id else ''}. {_TRY_AGAIN}"
         return SumeError(text, job_id=job_id, action="retry_later")
+
+
+class _Part(NamedTuple):
+    """What a Content-Range header says. `end` is one past the last byte."""
+
+    first: int
+    end: int
+    total: int
+
+
+def _part(answer: Answer) -> _Part | None:
+    span = _CONTENT_RANGE.fullmatch(answer.headers.get("content-range", ""))
+    return _Part(int(span[1]), int(span[2]) + 1, int(span[3])) if span else None
+
+
+def _length(answer: Answer) -> int | None:
+    length = _LENGTH.fullmatch(answer.headers.get("content-length", ""))
+    return int(length[0]) if length else None
 
 
 def _is_encoded(answer: Answer) -> bool:

@@ -28,7 +28,8 @@ class Source:
         self.size = file.seek(0, os.SEEK_END)
         self._version = self._current_version()
         file.seek(0)
-        self.content_type = content_type_of(file.read(HEAD_BYTES), path.suffix if path else "")
+        self.detected_type = content_type_of(file.read(HEAD_BYTES), path.suffix if path else "")
+        self.content_type = self.detected_type  # unless the caller gives one
         file.seek(0)
 
     def read(self, most: int = -1) -> bytes:

@@ -1,6 +1,5 @@
 """An upload: ask Sume for a ticket, and send the bytes where the ticket says."""
 
-import mimetypes
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from .._flow.steps import Work
 from .._keys.identity import digest
 from .._sume.routes import FILE_TICKET
 from .._sume.values import as_object, as_text, parse_json
+from .content_types import extension_of
 from .files import Source, open_source
 from .steps import Answer, Context, Open, Post, Transfer, origin_of
 
@@ -39,7 +39,7 @@ def _ask_for_ticket(context: Context, source: Source) -> Transfer[Ticket]:
     description = {"content_type": source.content_type, "size_bytes": source.size}
     if source.lasting_path:
         # It tells `replay` which copy of a file this is, and tells Sume nothing of the path.
-        suffix = mimetypes.guess_extension(source.content_type) or ""
+        suffix = extension_of(source.content_type) or extension_of(source.detected_type) or ""
         description["filename"] = digest(source.lasting_path) + suffix
     reply: bytes = yield Post(context.root + FILE_TICKET, description)
     data = as_object(as_object(parse_json(reply)).get("data"))

@@ -84,6 +84,10 @@ def test_it_starts_again_where_ranges_are_not_served(sandbox, mover, job, clip):
     assert [each.status for each in downloads(sandbox)] == [200, 200]
 
 
+PAGE = b"<!DOCTYPE html><title>Blocked</title>This site is not allowed on this network."
+AS_PAGE = {"content-type": "text/html; charset=utf-8"}
+FIRST_TEN = {"content-range": f"bytes 0-9/{SIZE}"}
+TEN_MORE = {"content-range": f"bytes {PART}-{PART + 9}/{SIZE}", "etag": '"1"'}
 ZIPPED = {"content-encoding": "gzip", "etag": '"1"'}
 NOT_TO_BE_JOINED = {
     "a new version": ([cut(OLD, etag='"1"'), whole(NEW, etag='"2"')], 1),
@@ -91,6 +95,17 @@ NOT_TO_BE_JOINED = {
     "another range": ([cut(NEW, etag='"1"'), rest(NEW, 7, etag='"1"'), whole(NEW)], 1),
     "a range refused": ([cut(OLD, etag='"1"'), (416, {}, b""), whole(NEW)], 1),
     "an encoded range": ([cut(NEW, etag='"1"'), rest(gzip.compress(NEW), **ZIPPED), whole(NEW)], 1),
+    "a range of another type": (
+        [cut(OLD, etag='"1"'), rest(NEW, etag='"1"', **AS_PAGE), whole(NEW)],
+        1,
+    ),
+    "a length that is not the range's": (
+        [cut(NEW, etag='"1"'), (206, {**TEN_MORE, "content-length": len(PAGE)}, PAGE), whole(NEW)],
+        1,
+    ),
+    "more than the range": ([cut(NEW, etag='"1"'), (206, TEN_MORE, PAGE), whole(NEW)], 1),
+    "a page for the rest": ([cut(NEW, etag='"1"'), whole(PAGE, **AS_PAGE), whole(NEW)], 1),
+    "a part sent as a 200": ([whole(OLD[:10], **FIRST_TEN), whole(NEW)], 0),
     "no ETag": ([cut(OLD), whole(NEW)], 0),
     "a weak ETag": ([cut(OLD, etag='W/"1"'), whole(NEW)], 0),
     "gzip": ([cut(gzip.compress(NEW), **ZIPPED), whole(gzip.compress(NEW), **ZIPPED)], 0),
@@ -109,17 +124,111 @@ def test_parts_that_may_not_fit_are_never_joined(mover, host, clip, story):
 
 
 def test_a_server_that_gives_less_than_the_rest_is_asked_again(mover, host, clip):
-    span = {"content-range": f"bytes {PART}-{PART + 9}/{SIZE}", "etag": '"1"'}
-    ten_bytes = (206, span, NEW[PART : PART + 10])
+    ten_bytes = (206, TEN_MORE, NEW[PART : PART + 10])
     host.script += [cut(NEW, etag='"1"'), ten_bytes, rest(NEW, PART + 10, etag='"1"')]
 
     assert mover.download(host.link, clip).read_bytes() == NEW
     assert host.seen[-1]["if-range"] == '"1"'
 
 
-def test_a_page_in_place_of_the_artifact_fails_the_checksum(sandbox, make_mover, job, clip):
-    page = faults.reply(200, "<html>Sign in to this network</html>")
-    sandbox.play(page, page, page, on="download")
+def job_with(*artifacts):
+    return Job("job_1", "completed", {"result": {"artifacts": list(artifacts)}})
+
+
+STAND_INS = {
+    "a page": (whole(PAGE, **AS_PAGE), "a web page"),
+    "a page with no type": (whole(b"\xef\xbb\xbf\r\n" + PAGE), "a web page"),
+    "a page with the file's type": (whole(PAGE, **{"content-type": "video/mp4"}), "a web page"),
+    "a page with no tags": (whole(b"Blocked", **AS_PAGE), "a web page"),
+    "a compressed page": (whole(gzip.compress(PAGE), **ZIPPED), "a web page"),
+    "JSON": (whole(b'{"blocked": true}', **{"content-type": "application/json"}), "a text"),
+    "a pixel": (whole(b"GIF89a\1\0\1\0", **{"content-type": "image/gif"}), "a picture"),
+    "nothing": (whole(b""), "an empty reply"),
+    "the end alone": ((200, *rest(NEW)[1:]), "a part of its file"),
+}
+
+
+@pytest.mark.parametrize("make_mover", ["sync", "requests"], indirect=True)
+@pytest.mark.parametrize("story", STAND_INS)
+def test_what_a_filter_sends_in_place_of_the_file_is_never_saved(make_mover, host, clip, story):
+    reply, words = STAND_INS[story]
+    mover = make_mover(max_attempts=1)
+    nameless = host.link.removesuffix(".mp4")
+    for source, path in [
+        (host.link, clip.with_suffix("")),
+        (nameless, clip),
+        (job_with({"url": nameless, "content_type": "video/mp4"}), clip.with_suffix("")),
+    ]:
+        host.script.append(reply)
+        with pytest.raises(SumeError, match=f"{words}.*Next step, retry_later"):
+            mover.download(source, path)
+    assert list(clip.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "content_type"),
+    [
+        ("clip.mp4", NEW, "text/html"),
+        ("clip.mp4", NEW, "text/plain"),
+        ("clip.mp4", NEW, "binary/octet-stream"),
+        ("clip.mp4", b"a mock's video", "video/mp4"),
+        ("voice.m4a", NEW, "video/mp4"),
+        ("logo.svg", b"<svg/>", "text/xml"),
+        ("captions.vtt", b"WEBVTT", "text/plain"),
+        ("words.json", b"{}", "application/json"),
+        ("report.html", PAGE, "text/html"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("make_mover", ["sync"], indirect=True)
+def test_text_that_is_wanted_and_mislabelled_media_are_saved(
+    mover, host, folder, name, content, content_type
+):
+    host.script.append(whole(content, **{"content-type": content_type}))
+    assert (
+        mover.download(host.link.replace("clip.mp4", name), folder / name).read_bytes() == content
+    )
+
+
+def test_a_file_must_have_the_size_that_its_job_gives(make_mover, host, clip):
+    job = job_with({"url": host.link, "size_bytes": SIZE, "checksum_sha256": None})
+    ends_early = (200, {}, NEW[:PART])  # with no length, a cut looks like the end
+    host.script += [ends_early, whole(NEW + b"more"), ends_early, whole(NEW)]
+    mover = make_mover(max_attempts=2)
+
+    with pytest.raises(SumeError, match=f"has {SIZE + 4} bytes, and its job says {SIZE}"):
+        mover.download(job, clip)
+    assert not clip.exists()
+    assert mover.download(job, clip).read_bytes() == NEW
+
+
+@pytest.mark.parametrize(
+    ("other", "main"),
+    [
+        ({"type": "image", "stage": "poster"}, {"type": "video"}),
+        ({"type": "image"}, {"type": "video"}),
+        ({"content_type": "image/jpeg"}, {"content_type": "video/mp4"}),
+        ({"type": "video", "stage": "preview"}, {"type": "image", "stage": None}),
+        ({"type": "image"}, {"type": "audio"}),
+        ({"type": ["odd"]}, {"type": "image"}),
+    ],
+)
+@pytest.mark.parametrize("make_mover", ["sync"], indirect=True)
+def test_the_main_artifact_is_saved_wherever_it_is_listed(mover, host, clip, other, main):
+    other, main = {**other, "url": host.link + "?other"}, {**main, "url": host.link + "?main"}
+    second_take = {**main, "url": host.link + "?second"}
+    job = job_with(other, main, second_take)
+    host.script.append(whole(NEW))
+
+    mover.download(job, clip)
+
+    assert host.paths == ["/hush-hush/clip.mp4?main"]
+    assert job.artifacts == [main, other, second_take]
+
+
+def test_other_bytes_in_place_of_the_artifact_fail_the_checksum(sandbox, make_mover, job, clip):
+    other = faults.reply(200, OLD)
+    sandbox.play(other, other, other, on="download")
     mover = make_mover(max_attempts=2)
 
     with pytest.raises(SumeError, match=f"checksum.*{job.id}.*Next step, retry_later"):

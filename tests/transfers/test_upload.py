@@ -1,6 +1,7 @@
 """`upload`, on every kind of client."""
 
 import hashlib
+import json
 import logging
 import os
 import threading
@@ -200,6 +201,57 @@ def test_the_content_type_is_worked_out(sandbox, client, folder, name, content, 
     (folder / name).write_bytes(content)
     sume_transport.upload(client, folder / name)
     assert sandbox.uploads[0].content_type == content_type
+
+
+def branded(major, *compatible):
+    box = b"ftyp" + major + bytes(4) + b"".join(compatible)
+    return (len(box) + 4).to_bytes(4) + box + b"\0\0\0\x0cfreeavif"  # the next box is no brand
+
+
+@pytest.mark.parametrize(
+    ("content", "content_type", "extension"),
+    [
+        (branded(b"mif1", b"mif1", b"heic"), "image/heic", ".heic"),
+        (branded(b"mif1", b"mif1", b"miaf", b"avif"), "image/avif", ".avif"),
+        (branded(b"heis", b"mif1"), "image/heic", ".heic"),
+        (branded(b"mif1", b"mif1"), "image/heif", ".heif"),
+        (branded(b"msf1", b"msf1", b"hevc"), "image/heic-sequence", ".heics"),
+        (branded(b"msf1", b"iso8"), "image/heif-sequence", ".heifs"),
+        (branded(b"crx ", b"isom"), "image/x-canon-cr3", ".cr3"),
+        (branded(b"M4B ", b"isom"), "audio/mp4", ".m4a"),
+        (branded(b"mp42", b"M4A ", b"isom"), "audio/mp4", ".m4a"),
+        (branded(b"M4V ", b"M4V ", b"M4A ", b"mp42"), "video/mp4", ".mp4"),
+        (branded(b"iso5", b"iso6"), "video/mp4", ".mp4"),
+        (branded(b"3gp4", b"isom"), "video/3gpp", ".3gp"),
+        (b"\x1a\x45\xdf\xa3\xa3\x42\x82\x88matroska", "video/x-matroska", ".mkv"),
+        (b"\x1a\x45\xdf\xa3\x9f\x42\x82\x84webm", "video/webm", ".webm"),
+        (b"OggS" + bytes(24) + b"\x80theora", "video/ogg", ".ogv"),
+        (b"RIFF\0\0\0\0AVI LIST", "video/x-msvideo", ".avi"),
+        (b"RIFF\0\0\0\0WAVEfmt ", "audio/wav", ".wav"),
+        (b"RF64\xff\xff\xff\xffWAVEds64", "audio/wav", ".wav"),
+        (b"\xff\xf1\x50\x80", "audio/aac", ".aac"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bytes_alone_give_the_type_and_the_extension(
+    sandbox, client, folder, monkeypatch, content, content_type, extension
+):
+    monkeypatch.chdir(folder)
+    (folder / "nameless").write_bytes(content)
+
+    sume_transport.upload(client, content)
+    sume_transport.upload(client, "nameless")
+
+    assert [upload.content_type for upload in sandbox.uploads] == [content_type] * 2
+    assert json.loads(sandbox.requests[-2].body)["filename"].endswith(extension)
+
+
+def test_a_type_that_nobody_has_registered_still_gets_an_extension(
+    sandbox, client, photo, monkeypatch
+):
+    monkeypatch.chdir(photo.parent)
+    sume_transport.upload(client, photo.name, content_type="image/x-our-own")
+    assert json.loads(sandbox.requests[0].body)["filename"].endswith(".png")
 
 
 def test_a_content_type_that_is_given_wins_and_a_tilde_is_home(sandbox, client, photo, monkeypatch):
