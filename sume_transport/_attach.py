@@ -89,8 +89,9 @@ def uninstall() -> None:
 
 
 def is_session(client: object) -> bool:
-    session = getattr(sys.modules.get("requests"), "Session", None)
-    return isinstance(session, type) and isinstance(client, session)
+    # By its base class, since requests-cache puts a subclass in the place of `requests.Session`.
+    base = getattr(sys.modules.get("requests.sessions"), "SessionRedirectMixin", None)
+    return base is not None and isinstance(client, base)
 
 
 def _is_httpx_client(client: object) -> bool:

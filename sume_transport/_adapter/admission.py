@@ -24,6 +24,7 @@ _KEY_PREFIXES_AS_TEXT = ("sume_live_", "Bearer sume_live_", "bearer sume_live_")
 _KEY_PREFIXES = tuple(prefix.encode() for prefix in _KEY_PREFIXES_AS_TEXT)
 # Several times quicker than urlsplit, and every request to every host meets it.
 _URL = re.compile(r"(?P<origin>\w+://[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)")
+_QUOTED = re.compile(rb"""(bearer +)?(["'`]|\xe2\x80[\x98\x9c])""", re.I)  # curly ones too
 _ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
 
 
@@ -120,6 +121,8 @@ def describe(
     credential = ""
     for name, value in credentials:
         digest = credential_digest(value)
+        if _QUOTED.match(value):
+            raise errors.quoted_credential(name)
         if digest is None:
             raise errors.bad_credential(name)
         credential += digest

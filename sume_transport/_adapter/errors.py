@@ -54,6 +54,13 @@ class Errors(NamedTuple):
         )
         return self.scrub(error)
 
+    def quoted_credential(self, header: str) -> Exception:
+        error = self.bad_header(
+            f"The {header} header was not sent: its key is still in quotes. Take them off where the"
+            " key is set. Some readers of .env files keep them, as `docker run --env-file` does."
+        )
+        return self.scrub(error)
+
 
 def harmless_headers(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: redact(headers[name]) for name in _PICKLED_HEADERS if name in headers}

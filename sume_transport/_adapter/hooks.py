@@ -1,14 +1,20 @@
 """Standing outermost on the methods of a requests session or a urllib opener.
 
-OpenTelemetry's instrumentors replace `Session.send` and `OpenerDirector.open` on the class, and
-export each whole URL. To silence them for Sume's calls we must run before them, whichever came
-first, and survive when they put the original back. So a hook is applied where the method is looked
-up: in the instance's own attributes for `enable`, and in `__getattribute__` for `install`.
+Other libraries replace these methods too. OpenTelemetry's instrumentors do it on the class, and
+export each whole URL. requests-mock does it on the instance, and then puts back what the class has.
+We must run before all of them, whichever came first, and still be there when they have gone.
+
+So a hook is stored nowhere that they could overwrite. It is put around the method each time that
+the method is looked up, by `__getattribute__`. `install` adds that to the library's class, and
+`enable` moves one instance to a subclass that has it.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
+
+import wrapt
 
 from .._calls.guard import Guard
 from . import installed
@@ -17,35 +23,54 @@ Hook = Callable[..., Any]  # takes the guard, the instance, its method, and the 
 
 _GUARD = "_sume_guard"  # an attribute of an enabled instance
 
+# The hook, the instance and the method, while a method that was set on an instance is running.
+_replacement: ContextVar[tuple[Hook, Any, Any] | None] = ContextVar(
+    "sume_transport.replacement", default=None
+)
+
 
 class Hooks:
     def __init__(self, kind: type, hooks: dict[str, Hook]) -> None:
         self._kind = kind
         self._hooks = hooks
+        self._subclasses: dict[type, type] = {}
 
     def enable(self, instance: Any, guard: Guard) -> None:
         self._check()
-        own = vars(instance)
-        if _GUARD not in own:
-            for name, hook in self._hooks.items():
-                own[name] = _Enabled(hook, instance, name, own.get(name))
-        own[_GUARD] = guard
+        kind = self.plain_class(instance)
+        if kind not in self._subclasses:
+            names = {
+                "__getattribute__": self._hooking(kind.__getattribute__),
+                "__module__": kind.__module__,
+                "__slots__": (),
+            }
+            self._subclasses[kind] = type(kind.__name__, (kind,), names)
+        vars(instance)[_GUARD] = guard
+        instance.__class__ = self._subclasses[kind]
+
+    def plain_class(self, instance: Any) -> type:
+        """The class that an instance had before it was enabled."""
+        kind = type(instance)
+        return kind.__bases__[0] if kind in self._subclasses.values() else kind
 
     def install(self) -> None:
         self._check()
-        hooks = self._hooks
-
-        def look_up(instance: Any, name: str) -> Any:
-            found = _look_up(instance, name)
-            if name in hooks and name not in _look_up(instance, "__dict__"):
-                return partial(_installed, hooks[name], instance, found)
-            return found
-
-        self._kind.__getattribute__ = look_up  # type: ignore[method-assign,assignment]
+        self._kind.__getattribute__ = self._hooking(object.__getattribute__)  # type: ignore[method-assign]
 
     def uninstall(self) -> None:
         if "__getattribute__" in vars(self._kind):
             del self._kind.__getattribute__
+
+    def _hooking(self, look_up: Any) -> Any:
+        hooks = self._hooks
+
+        def __getattribute__(instance: Any, name: str) -> Any:
+            found = look_up(instance, name)
+            if name not in hooks or type(found) is _Hooked:
+                return found
+            return _Hooked(found, partial(_call, hooks[name], instance, name))
+
+        return __getattribute__
 
     def _check(self) -> None:
         for name in self._hooks:
@@ -57,36 +82,37 @@ class Hooks:
 
 
 def own_guard(instance: Any) -> Guard | None:
-    guard: Guard | None = _look_up(instance, "__dict__").get(_GUARD)
+    guard: Guard | None = object.__getattribute__(instance, "__dict__").get(_GUARD)
     return guard
 
 
-_look_up = object.__getattribute__
+class _Hooked(wrapt.FunctionWrapper):  # type: ignore[misc,type-arg,unused-ignore]
+    """A method with a hook around it. It is a proxy, so a mock can still be asked for its calls."""
 
 
-class _Enabled:
-    """A method with a hook round it. With no `method`, it is whatever the class has at the time."""
-
-    __slots__ = ("_hook", "_instance", "_method", "_name")
-
-    def __init__(self, hook: Hook, instance: Any, name: str, method: Any) -> None:
-        self._hook = hook
-        self._instance = instance
-        self._name = name
-        self._method = method
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        instance, method = self._instance, self._method
-        if method is None:
-            method = getattr(type(instance), self._name)
-            if hasattr(method, "__get__"):  # which a mock has not
-                method = method.__get__(instance, type(instance))
-        return self._hook(own_guard(instance), instance, method, *args, **kwargs)
-
-
-def _installed(hook: Hook, instance: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # A program may keep this, and call it after `enable` or `uninstall`.
-    guard = installed.guard
-    if guard is None or own_guard(instance):
+def _call(
+    hook: Hook, instance: Any, name: str, method: Any, _self: Any, args: Any, kwargs: Any
+) -> Any:
+    # The guard is found now, since a program may keep a method past `enable` or `uninstall`.
+    attributes = object.__getattribute__(instance, "__dict__")
+    guard = attributes.get(_GUARD) or installed.guard
+    if guard is None or _has_run(hook, instance, method):
         return method(*args, **kwargs)
-    return hook(guard, instance, method, *args, **kwargs)
+    if name not in attributes:
+        return hook(guard, instance, method, *args, **kwargs)
+    token = _replacement.set((hook, instance, method))
+    try:
+        return hook(guard, instance, method, *args, **kwargs)
+    finally:
+        _replacement.reset(token)
+
+
+def _has_run(hook: Hook, instance: Any, method: Any) -> bool:
+    """Whether a replacement, which the hook is already around, is calling the method it saved.
+
+    That is what `session.request = partial(session.request, timeout=5)` does.
+    """
+    outer = _replacement.get()
+    return (
+        outer is not None and outer[0] is hook and outer[1] is instance and outer[2] is not method
+    )

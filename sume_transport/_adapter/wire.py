@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 WATCH = "sume.watch"  # a request's extension, under `wait` and `run`
 BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-encoding")
+NO_CACHE = {"cache-control": "no-cache, no-store"}  # a stored status would never change
 
 _WITHOUT_BODY: Changes = dict.fromkeys((*BODY_HEADERS, KEY_HEADER))
 

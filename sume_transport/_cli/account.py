@@ -18,7 +18,7 @@ class Account:
     """The account of SUME_API_KEY. It has a journal of its own, since a read can settle a key."""
 
     def __init__(self, max_wait: float) -> None:
-        api_key = os.environ.get("SUME_API_KEY", "").strip()
+        api_key = os.environ.get("SUME_API_KEY", "").strip().strip("'\"")
         if not api_key:
             raise Failure("Set SUME_API_KEY to ask Sume.", 2)
         if not api_key.isascii():

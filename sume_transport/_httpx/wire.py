@@ -7,7 +7,7 @@ from .._adapter import wire
 from .._adapter.admission import Changes
 from .._adapter.bodies import Hashing, Held, LimitedHash, is_inspected
 from .._adapter.deadlines import Overdue, shorter
-from .._adapter.wire import Incoming
+from .._adapter.wire import NO_CACHE, Incoming
 from .._calls.call import Target
 from .._flow import event_loops
 from .._flow.steps import HashLink, Result, Send, Step
@@ -113,6 +113,8 @@ class Wire(wire.Wire):
         copy.extensions[HANDLED] = True
         if step.route.paid or step.time_limit:
             copy.extensions["timeout"] = _timeout(copy.extensions.get("timeout") or {}, step)
+        if step.route.changes:
+            _keep_from_caches(copy)
         if url:
             copy.method, copy.url, copy.stream = "GET", library.URL(url), library.ByteStream(b"")
         if isinstance(copy.stream, library.ByteStream):
@@ -126,9 +128,11 @@ class Wire(wire.Wire):
     def _bare_get(self, link: str) -> Any:
         timeout = self.request.extensions.get("timeout", _DEFAULT_TIMEOUT)
         try:
-            return self.library.Request("GET", link, extensions={"timeout": timeout, HANDLED: True})
+            get = self.library.Request("GET", link, extensions={"timeout": timeout, HANDLED: True})
         except self.library.InvalidURL as error:
             raise ValueError from error
+        _keep_from_caches(get)
+        return get
 
     def _hand_on(self, incoming: Incoming, content: bytes, rest: Any) -> Any:
         response = incoming.response
@@ -172,6 +176,11 @@ def with_changes(request: Any, changes: Changes) -> Any:
         else:
             copy.headers[name] = value
     return copy
+
+
+def _keep_from_caches(request: Any) -> None:
+    request.headers.update(NO_CACHE)
+    request.extensions["caching"] = {"rfc": True}  # or else hishel ignores that header
 
 
 def _incoming(response: Any, iterate: Callable[[Any], Any], close: Any) -> Incoming:

@@ -19,6 +19,7 @@ from .._adapter.admission import Seen
 from .._adapter.bodies import spelled_out
 from .._adapter.hooks import Hooks, own_guard
 from .._adapter.submitted import SUBMITTED, Submitted
+from .._adapter.wire import NO_CACHE, WATCH
 from .._calls.guard import Guard
 from .._calls.outcome import Outcome
 from .._errors.kinds import SumeError
@@ -68,6 +69,8 @@ def _send(guard: Guard, _session: Any, send: Method, request: Any, **options: An
     place = seen and admission.locate(guard, seen)
     if not (seen and (place or seen.redirected)):
         return send(request, **options)
+    if place and (place.route.changes or WATCH in (_extensions.get() or ())):
+        request.headers.update(NO_CACHE)  # requests-cache answers in `send`, above the adapter
     token = _first_request.set(_first_request.get() or request)
     try:
         with guard.telemetry.alone(private=not place or place.route.transfer):
@@ -84,7 +87,9 @@ def _get_adapter(guard: Guard, session: Any, get_adapter: Method, url: str) -> A
     return adapter
 
 
-HOOKS = Hooks(requests.Session, {"request": _request, "send": _send, "get_adapter": _get_adapter})
+# Not `requests.Session`, which requests-cache replaces for as long as it is installed.
+_SESSION = requests.sessions.SessionRedirectMixin.__subclasses__()[0]
+HOOKS = Hooks(_SESSION, {"request": _request, "send": _send, "get_adapter": _get_adapter})
 
 
 class _Guarded(wrapt.ObjectProxy):  # type: ignore[misc,type-arg,unused-ignore]
@@ -161,7 +166,11 @@ def _raise(error: SumeError, response: Any) -> None:
 def _reduce(session: Any, _protocol: int = 0) -> tuple[Any, ...]:
     guard = own_guard(session)
     assert guard
-    return _revive, (type(session), guard.settings.as_options()), session.__getstate__()
+    return (
+        _revive,
+        (HOOKS.plain_class(session), guard.settings.as_options()),
+        session.__getstate__(),
+    )
 
 
 def _revive(kind: type, options: Mapping[str, Any]) -> Any:

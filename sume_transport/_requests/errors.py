@@ -26,6 +26,8 @@ _WHILE_READING: dict[type[Exception], type[Exception]] = {
 
 def passing(error: Exception) -> Exception | None:
     """What requests would raise for this fault of the connection. None for any other error."""
+    if type(error).__name__ == "NoMockAddress":  # how requests-mock hands a request on
+        return None
     if isinstance(error, requests.RequestException):
         return error if isinstance(error, _PASSING) else None
     for theirs, kind in _WHILE_READING.items():

@@ -12,7 +12,7 @@ from .._adapter.admission import Changes
 from .._adapter.deadlines import shorter
 from .._adapter.faults import failed_to_connect
 from .._adapter.files import CHUNK, PROTOCOLS, FileWire, as_file, changed
-from .._adapter.wire import Incoming
+from .._adapter.wire import NO_CACHE, Incoming
 from .._calls.call import Target
 from .._flow.steps import Send
 from .errors import ERRORS, passing
@@ -48,16 +48,21 @@ class Wire(FileWire):
         copy = with_changes(self.request, changes)
         if url:
             copy.method, copy.url, copy.body = "GET", url, None
+            copy.headers.update(NO_CACHE)
         else:
             _set_body(copy, self._content_to_send())
         return copy, _timeout(self._options.get("timeout"), step.time_limit)
 
     def _bare_get(self, link: str) -> Any:
-        return requests.Request("GET", link).prepare(), self._options.get("timeout") or LINK_TIMEOUT
+        timeout = self._options.get("timeout") or LINK_TIMEOUT
+        return requests.Request("GET", link, NO_CACHE).prepare(), timeout
 
     def _send(self, request: Any) -> Incoming:
         prepared, timeout = request
-        response = self._adapter.send(prepared, **{**self._options, "timeout": timeout})
+        adapter = self._adapter
+        if prepared.headers.get("cache-control") == NO_CACHE["cache-control"]:
+            adapter = _without_hishel(adapter)
+        response = adapter.send(prepared, **{**self._options, "timeout": timeout})
         raw, decoded = response.raw, response._content is not False
         headers = {name.lower(): value for name, value in response.headers.items()}
         protocol = PROTOCOLS.get(getattr(raw, "version", 0))
@@ -122,6 +127,15 @@ def _without_retries(adapter: Any) -> Any:
         return adapter
     twin = object.__new__(type(adapter))
     vars(twin).update(vars(adapter), max_retries=urllib3.Retry(0, read=False))
+    return twin
+
+
+def _without_hishel(adapter: Any) -> Any:
+    """The adapter, or a plain twin on the same pools. hishel ignores Cache-Control by default."""
+    if not getattr(adapter.send, "__module__", "").startswith("hishel."):
+        return adapter
+    twin = object.__new__(HTTPAdapter)
+    vars(twin).update(vars(adapter))
     return twin
 
 

@@ -30,7 +30,7 @@ _JOB = re.compile(r"/v1/jobs/([^/]+)(?:/(status|result|events|cancel))?")
 
 
 class Route:
-    __slots__ = ("job_id", "name", "paid", "repeatable", "shows_failure", "transfer")
+    __slots__ = ("changes", "job_id", "name", "paid", "repeatable", "shows_failure", "transfer")
 
     def __init__(self, name: str, repeatable: bool, job_id: str | None = None) -> None:
         self.name = name
@@ -39,6 +39,7 @@ class Route:
         self.paid = name == "submit"
         self.transfer = name in ("download", "upload")
         self.shows_failure = name in ("submit", "job", "status", "result")
+        self.changes = name in ("job", "status", "result", "events", "list")  # so is never cached
 
 
 def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route | None:

@@ -262,6 +262,20 @@ def test_a_key_with_a_newline_is_refused_without_being_shown(sandbox, client):
     assert sandbox.requests == []
 
 
+@pytest.mark.parametrize("value", ['Bearer "{}"', "Bearer '{}'", '"Bearer {}"', "'{}'"])
+def test_a_key_that_is_still_in_its_quotes_is_told_so(sandbox, client, value):
+    name = "authorization" if "Bearer" in value else "x-api-key"
+    with pytest.raises(Exception, match=f"{name} header .* still in quotes") as raised:
+        client.submit(headers={name: value.format(Sandbox.API_KEY)})
+    assert Sandbox.API_KEY not in all_that_shows(raised.value)
+    assert sandbox.requests == []
+
+
+def test_a_gateways_credential_may_have_quotes_inside_it(sandbox, client):
+    client.submit(headers={"authorization": 'Token token="abc"'})
+    assert sandbox.requests[0].headers["authorization"] == 'Token token="abc"'
+
+
 @pytest.mark.parametrize("fault", [faults.reply(403), faults.drop_request(), None])
 def test_a_transfers_error_shows_no_link(sandbox, url, make, fault):
     signed = make(url).ticket(1)["upload_url"]
