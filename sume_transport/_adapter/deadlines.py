@@ -1,11 +1,11 @@
 """Keeping an attempt to the time that `wait` or `run` has left."""
 
 import contextvars
-import threading
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from functools import partial
 from typing import Any, TypeVar
+
+from .._flow.threads import Bell, start_thread
 
 T = TypeVar("T")
 
@@ -24,22 +24,21 @@ def abandoned_after(seconds: float, read: Callable[[], T]) -> T:
 
     The read that is left behind changes nothing, and ends at its next chunk or timeout.
     """
-    ending: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    endings: list[tuple[Any, BaseException | None]] = []
+    ended = Bell()
 
     def work() -> None:
         try:
-            ending.put((read(), None))
+            endings.append((read(), None))
         except BaseException as error:
-            ending.put((None, error))
+            endings.append((None, error))
+        ended.ring()
 
-    context = contextvars.copy_context()
-    try:
-        threading.Thread(target=context.run, args=[work], name="sume-poll", daemon=True).start()
-    except RuntimeError:  # at exit, or where there are no threads
+    if not start_thread(partial(contextvars.copy_context().run, work), "sume-poll"):
         return read()
-    with suppress(Empty):
-        result, error = ending.get(timeout=min(seconds, threading.TIMEOUT_MAX))
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
-    raise Overdue
+    if not ended.wait(seconds):
+        raise Overdue
+    [(result, error)] = endings
+    if error:
+        raise error
+    return result  # type: ignore[no-any-return]

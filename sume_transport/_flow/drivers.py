@@ -6,14 +6,12 @@ adapter supplies.
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from . import event_loops
 from .clock import Clock
 from .steps import Flow, Pause, Step, Work
+from .threads import Bell
 
 T = TypeVar("T")
 
@@ -75,12 +73,10 @@ def _pause(pause: Pause, clock: Clock) -> None:
     if pause.wakeup is None:
         time.sleep(_real_seconds(pause, clock))
         return
-    # Not an Event: a signal's exception could leave its lock held, and the waker stuck on it.
-    woken: SimpleQueue[None] = SimpleQueue()
-    pause.wakeup.callback = partial(woken.put, None)
+    bell = Bell()
+    pause.wakeup.callback = bell.ring
     if not pause.wakeup.is_set:
-        with suppress(Empty):
-            woken.get(timeout=_real_seconds(pause, clock))
+        bell.wait(_real_seconds(pause, clock))
 
 
 def _real_seconds(pause: Pause, clock: Clock) -> float:

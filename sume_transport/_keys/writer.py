@@ -7,14 +7,14 @@ News is committed before any question that was asked after it, so a retry always
 its first try left open. While the journal is away, questions fail and news is kept, without limit.
 """
 
+import sys
 import threading
 from collections import deque
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from .._errors.kinds import JournalError
 from .._flow.clock import Clock
+from .._flow.threads import IN_SUBINTERPRETER, Bell, start_thread
 from .._log import logger
 from .._redaction.text import printable
 from ..journals._protocol import BatchJournal
@@ -29,6 +29,15 @@ FIRST_RETRY = 0.5  # seconds until a journal that failed is tried again unasked;
 SLOWEST_RETRY = 10.0
 MOST_RACES = 1000  # that one entry may lose; only a damaged record would never let it win
 
+_SHUTTING_DOWN = (
+    "Python is shutting down and can no longer write the journal, so nothing was sent. Make this"
+    " call before the program ends, or from an atexit function, and not from __del__."
+)
+_SUBINTERPRETER = (
+    "The journal cannot be used from a subinterpreter, so nothing was sent. Make this call from"
+    " the main interpreter, or use threads or processes in place of subinterpreters."
+)
+
 
 class Writer:
     def __init__(self, store: BatchJournal, clock: Clock, author: Author) -> None:
@@ -36,21 +45,28 @@ class Writer:
         self._store = store
         self._clock = clock
         self._author = author
-        self._inbox: SimpleQueue[Entry] = SimpleQueue()
+        self._inbox: deque[Entry] = deque()
+        self._bell: Bell | None = None  # wakes the thread while it is idle
         self._turn = threading.Lock()  # held by whichever thread is serving the queue
         self._news: deque[Entry] = deque()
         self._questions: deque[Entry] = deque()
 
     def enqueue(self, entry: E) -> E:
-        self._inbox.put(entry)
+        if problem := _why_no_journal():
+            self.problem = entry.problem = problem
+            entry.done.set()
+            return entry
+        self._inbox.append(entry)
         if not self._turn.locked():
             self._start()
+        elif bell := self._bell:
+            bell.ring()
         return entry
 
     @property
     def behind(self) -> bool:
         """Whether anything that was enqueued may still be uncommitted."""
-        return self._turn.locked() or bool(self._news) or not self._inbox.empty()
+        return self._turn.locked() or bool(self._news or self._inbox)
 
     def commit_gathered(self) -> None:
         """Commit what has been enqueued, until none is left or the journal fails."""
@@ -67,16 +83,12 @@ class Writer:
 
     def _start(self) -> None:
         """Two callers may both start a thread. The one that does not get the turn ends at once."""
-        try:
-            threading.Thread(target=self._serve, name="sume-transport-writer", daemon=True).start()
-        except RuntimeError as error:  # no threads are left, or the interpreter is shutting down
-            if not str(error).startswith("can't "):
-                raise
+        if not start_thread(self._serve, "sume-transport-writer"):
             self._serve(inline=True)
 
     def _serve(self, *, inline: bool = False) -> None:
         # The inbox is checked again after the turn is given up, so no entry is left unseen.
-        while not self._inbox.empty() and self._turn.acquire(blocking=False):
+        while self._inbox and self._turn.acquire(blocking=False):
             try:
                 self.commit_gathered()
                 if not inline:
@@ -92,14 +104,15 @@ class Writer:
             retry_after = min(retry_after * 2, SLOWEST_RETRY) if self._news else FIRST_RETRY
 
     def _await_entry(self, seconds: float) -> bool:
-        with suppress(Empty):
-            self._sort(self._inbox.get(timeout=seconds))
-            return True
-        return False
+        self._bell = Bell()  # before the look at the inbox, so that no entry slips between
+        if not self._inbox:
+            self._bell.wait(seconds)
+        self._bell = None
+        return bool(self._inbox)
 
     def _gather(self) -> bool:
-        while not self._inbox.empty():
-            self._sort(self._inbox.get())
+        while self._inbox:
+            self._sort(self._inbox.popleft())
         return bool(self._news or self._questions)
 
     def _sort(self, entry: Entry) -> None:
@@ -137,6 +150,14 @@ class Writer:
             if not news.done.is_set:
                 news.problem = problem
                 news.done.set()
+
+
+def _why_no_journal() -> str | None:
+    if sys.is_finalizing():  # our thread has been stopped, and may hold the journal's lock
+        return _SHUTTING_DOWN
+    if IN_SUBINTERPRETER:  # file locks belong to a process, so interpreters would drop each other's
+        return _SUBINTERPRETER
+    return None
 
 
 def _may_race_again(entry: Entry) -> bool:
