@@ -8,5 +8,6 @@ processes  processes that can die, their writers, and a journal that can be away
 loop       virtual time
 oracle     the promises
 repeats    the excuses for a key that Sume runs twice
-custody    the excuses for a journal that cannot show who wants a job
+sabotages  ways to break one rule of the library, which the simulation must notice
+custody    who may be given a job that has no name, and the excuses when that goes wrong
 """

@@ -9,32 +9,37 @@ import traceback
 from collections import Counter, defaultdict
 from functools import partial
 from typing import NamedTuple
-from unittest.mock import patch
-
-from sume_transport._calls import process, replay
 
 from ..support import positive
 from .callers import Pipeline, Service
 from .oracle import Oracle, Violation
-from .processes import current_run
-from .schedule import Schedule
+from .processes import simulated
+from .schedule import MIXED, Schedule
+
+SETTINGS = {  # by whether it is a replay, and its `resume`
+    (False, False): "default",
+    (False, True): "resume",
+    (False, MIXED): "mixed",
+    (True, False): "replay",
+    (True, True): "+resume",
+}
 
 
 class Verdict(NamedTuple):
     seed: int
-    replays: bool
+    setting: str  # its column in the counts
     broken: str | None  # the rule
     excuses: Counter
     story: str
 
 
 def play(seed, likeliest=False, **fixed):
-    schedule, outer = Schedule(seed, likeliest, fixed), process.current()
+    schedule = Schedule(seed, likeliest, fixed)
     broken, excuses = None, Counter()
     oracle = Oracle(schedule)
     logging.disable(logging.WARNING)  # every takeover is one
     try:
-        with patch.object(replay, "current_run", current_run):
+        with simulated():
             (Pipeline if schedule.replays else Service)(schedule, oracle).start()
             schedule.loop.run()
         excuses = oracle.audit()
@@ -46,8 +51,8 @@ def play(seed, likeliest=False, **fixed):
         schedule.story.append(traceback.format_exc())
     finally:
         logging.disable(logging.NOTSET)
-        process.replace_current(outer)
-    return Verdict(seed, schedule.replays, broken, excuses, "\n".join(schedule.story))
+    setting = SETTINGS[schedule.replays, schedule.resume]
+    return Verdict(seed, setting, broken, excuses, "\n".join(schedule.story))
 
 
 def main():
@@ -64,27 +69,26 @@ def main():
         print("Broken." if verdict.broken else "No rule was broken.")
         return bool(verdict.broken)
 
-    began, excuses, failures = time.monotonic(), Counter(), defaultdict(list)
-    excused, replays, in_replays = 0, 0, Counter()
+    began, failures, excused = time.monotonic(), defaultdict(list), 0
+    played, excuses = Counter(), defaultdict(Counter)  # each by setting
     with multiprocessing.Pool(arguments.processes) as pool:
         for verdict in pool.imap(play_one, range(arguments.count), chunksize=200):
-            excuses += verdict.excuses
+            played[verdict.setting] += 1
             excused += bool(verdict.excuses)
-            if verdict.replays:
-                replays += 1
-                in_replays += verdict.excuses
+            for excuse, count in verdict.excuses.items():
+                excuses[excuse][verdict.setting] += count
             if verdict.broken:
                 failures[verdict.broken].append(verdict)
     for rule, verdicts in failures.items():
         verdicts.sort(key=lambda verdict: len(verdict.story))
         seeds = [verdict.seed for verdict in verdicts[:10]]
         print(f"{verdicts[0].story}\n{len(verdicts)} broke {rule!r}; the shortest: {seeds}\n")
-    for excuse, count in excuses.most_common():
-        print(f"{count:7} excused, {in_replays[excuse]:5} of them in a replay: {excuse}")
+    print(*(f"{setting:>7}" for setting in SETTINGS.values()))
+    for name, counts in [("schedules", played), *sorted(excuses.items())]:
+        print(*(f"{counts[setting]:7}" for setting in SETTINGS.values()), "", name)
     broken = sum(map(len, failures.values()))
     seconds = time.monotonic() - began
-    played = f"{arguments.count} schedules ({replays} replays)"
-    print(f"{played}, {excused} excused, {broken} broken, {seconds:.0f} s")
+    print(f"{arguments.count} schedules, {excused} excused, {broken} broken, {seconds:.0f} s")
     return bool(broken)
 
 

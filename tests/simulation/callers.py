@@ -9,7 +9,7 @@ from .client import Cancelled, Client, NotJSON
 from .loop import sleep
 from .oracle import require, status_in
 from .processes import Died, Process, Run, Store
-from .schedule import PASSING_FAILURES, PHOTOS, VIDEO, Order, Take
+from .schedule import MIXED, PASSING_FAILURES, PHOTOS, VIDEO, Order, Take
 from .wire import API, MEDIA, Request
 
 MOST_TRIES = 40
@@ -20,10 +20,6 @@ PAUSES = (0, 0, 1, 1, 20, 20, 400, 7200)  # seconds before another try
 
 class GaveUp(Exception):
     """A program's own poll loop has stopped, with the job unfinished."""
-
-
-class PollLost(GaveUp):
-    """It has stopped because a poll raised a network error."""
 
 
 class Program:
@@ -42,42 +38,67 @@ class Program:
             self._hosts[slot] = Process(next(self._names), store, schedule, self._oracle.custody)
         return self._hosts[slot]
 
-    def _client(self, take, host):
+    def _client(self, take, host, job=None):
+        """With a `job`, it goes on with that job's id and submits nothing."""
         # Only a name outlasts a change of credential.
-        credential = "old" if take.inferred else self._pick("old", "old", "old", "new")
-        return Client(take, host, credential, self._schedule, self._oracle)
+        credential = "old" if take.unnamed else self._pick("old", "old", "old", "new")
+        client = Client(take, host, credential, self._schedule, self._oracle)
+        client.job, client.collects = job, job is not None
+        return client
 
-    def _left_without(self, client, error):
+    def _take(self, label, order, style, resume, key_kinds, run=None):
+        kind = self._schedule.choose("key", *key_kinds)
+        return Take(label, order, style, resume, run, kind, self._schedule.new_key(kind))
+
+    def _goes_without(self, client, error):
         self._schedule.tell(client.label, f"gets {type(error).__name__}")
-        polling = isinstance(error, GaveUp)
-        self._oracle.custody.left_without(client, polling, isinstance(error, PollLost))
+        said = " ".join([str(error), *getattr(error, "__notes__", ())])
+        named = None if "had failed" in said else self._oracle.job_in(said)
+        if named and client.waits and not client.job and "Nothing was sent" not in said:
+            self._has_id(client, named)
+        self._oracle.custody.goes_without(client)
         if isinstance(error, sume.InsufficientCredits):
             self._schedule.sandbox.top_up(self._pick(0, 1, 100))
+            client.take.key = self._schedule.new_key(client.take.key_kind)  # Sume may keep the 402
+
+    def _has_id(self, client, job):
+        client.job = job
+        self._oracle.custody.given(client, job)
 
     async def _try(self, client, hasty):
         pick, order, style = self._pick, client.take.order, client.take.style
         timeout = pick(1, 12, 1800, 1800) if hasty else 1800
+        if client.job:
+            self._schedule.tell(client.label, f"goes on with {client.job.id[:8]}")
+            return await self._finish(client, timeout, hasty)
         fields = [("prompt", order.prompt), ("mode", order.mode)]
         if order.name:
             fields.append(("draft", pick(1, 1, 1, 2)))
             client.any_body = pick(False, True)
         if order.photo:
             fields.append(("image_url", await self._upload(client, order.photo)))
-        client.body = dict(pick(fields, fields, fields[::-1]))
+        client.body = dict(fields if client.take.key else pick(fields, fields, fields[::-1]))
         submit = client.request(order.path, client.body)
         plan = f"{style} within {timeout} s: {order} {client.body.get('draft', '')}"
-        self._schedule.tell(client.label, f"tries {plan} {'any_body' * client.any_body}")
+        options = ("any_body" * client.any_body, "resume" * client.take.resume, client.take.key)
+        self._schedule.tell(client.label, " ".join(["tries", plan, *filter(None, options)]))
         with sume.operation(order.name, any_body=client.any_body) if order.name else nullcontext():
             if style == "run":
                 return self._oracle.job_in((await client.follow(timeout, submit)).raw)
             limits = {"max_wait": min(timeout, 600), "max_attempts": pick(1, 2, 6)}
             answer = await client.send(submit, **limits)
         job = self._oracle.job_in(answer)
-        if style != "hand_off" and status_in(answer) != "completed":
-            client.job = job
-            await client.pause(pick(0, 0, 2), troubles=("death", "crash"))
-            await (self._poll(client, hasty) if style == "poll" else client.follow(timeout))
-        return job
+        if style == "hand_off" or status_in(answer) == "completed":
+            return job
+        self._has_id(client, job)
+        await client.pause(pick(0, 0, 2), troubles=("death", "crash"))
+        return await self._finish(client, timeout, hasty)
+
+    async def _finish(self, client, timeout, hasty):
+        style = client.take.style
+        polls = style == "poll" or (style == "hand_off" and self._pick(False, True))
+        await (self._poll(client, hasty) if polls else client.follow(timeout))
+        return client.job
 
     async def _upload(self, client, photo):
         """By any of Sume's three ways. A replay may also PUT past the library."""
@@ -106,12 +127,11 @@ class Program:
 
     async def _poll(self, client, hasty):
         """The program's own loop, which may give up, and may go on to ask for the result."""
-        pick, custody, job = self._pick, self._oracle.custody, f"/v1/jobs/{client.job.id}"
+        pick, job = self._pick, f"/v1/jobs/{client.job.id}"
         path, wants_result = pick((job, False), (f"{job}/status", False), (f"{job}/status", True))
         patience = pick(1, 3, None, None, None) if hasty else None
         stops_at_errors = hasty and pick(False, True)
         for polls in itertools.count(1):
-            custody.polls(client)
             try:
                 limits = {"max_wait": 30, "max_attempts": pick(1, 6)}
                 status = status_in(await client.send(client.request(path), **limits))
@@ -119,11 +139,10 @@ class Program:
                 raise
             except TROUBLE as error:
                 if stops_at_errors:
-                    raise (PollLost if isinstance(error, ConnectionError) else GaveUp) from error
+                    raise GaveUp from error
                 status = None
             if status == "completed" and not wants_result:
                 return
-            custody.polled(client, status)
             if status == "completed":
                 path, wants_result = f"{job}/result", False
             elif polls == patience:
@@ -138,11 +157,25 @@ class Service(Program):
     def start(self):
         orders = [self._order(number) for number in range(self._pick(1, 1, 2))]
         for label in self._pick("A", "AB", "ABC", "ABCD"):
-            order = self._pick(*orders)
-            style = self._schedule.pick_style("poll", "wait", "run", "hand_off")
-            take = Take(label, order, "hand_off" if order.mode == "webhook" else style)
+            take = self._caller(label, self._pick(*orders))
             self._oracle.wants(take)
             self._schedule.loop.spawn(self._pursue(take))
+
+    def _caller(self, label, order):
+        schedule = self._schedule
+        mixed = schedule.resume == MIXED
+        resume = self._pick(False, True) if mixed else schedule.resume
+        if order.mode == "webhook":
+            style = "run" if resume else "hand_off"
+        else:  # `resume=True` is a promise to wait
+            style = schedule.choose("style", "poll", "wait", "run", *["hand_off"] * (not resume))
+        if order.name:
+            key_kinds = (None, None, "uuid")  # which gives way to the name
+        elif order.photo or mixed:
+            key_kinds = (None,)  # Sume would refuse a stored key with a new link
+        else:
+            key_kinds = (None, None, None, "uuid", "other")
+        return self._take(label, order, style, resume, key_kinds)
 
     def _order(self, number):
         pick, schedule = self._pick, self._schedule
@@ -155,10 +188,15 @@ class Service(Program):
     async def _pursue(self, take):
         await sleep(self._pick(0, 0, 1, 15, 300))
         failures_to_retry = self._pick(0, 1, 2)
-        stays_in = None  # a function that retries after a lost poll is still in its process
+        stores_id = self._pick(False, False, True)  # where it outlasts the process
+        job = host = None
         for tries in range(MOST_TRIES):
-            host = stays_in if stays_in and not stays_in.dead else self._host()
-            client, hasty = self._client(take, host), tries < HASTY_TRIES
+            if job and host.dead and not stores_id:
+                self._oracle.custody.loses_id(take, job)
+                job = None
+            if stores_id or not job:
+                host = self._host()
+            client, hasty = self._client(take, host, job), tries < HASTY_TRIES
             try:
                 job = await self._try(client, hasty)
             except sume.JobFailed as failure:
@@ -166,13 +204,13 @@ class Service(Program):
                 if failure.category not in PASSING_FAILURES or not failures_to_retry:
                     self._oracle.custody.stops(take)
                     return
-                failures_to_retry -= 1
+                job, failures_to_retry = None, failures_to_retry - 1
             except (Died, GaveUp, *TROUBLE) as error:
-                self._left_without(client, error)
+                self._goes_without(client, error)
                 if take.order.name and isinstance(error, sume.IdempotencyConflict) and error.job_id:
                     return
-                if isinstance(error, PollLost):
-                    stays_in = host
+                may_resubmit = take.key or take.order.name or (take.resume and client.waits)
+                job = None if may_resubmit and self._pick(False, True) else client.job
             else:
                 self._oracle.served(client, job)
                 if take.style == "hand_off" and not job.inline:
@@ -187,15 +225,14 @@ class Service(Program):
             await submitter.pause(self._pick(0, 1, 20), troubles=("death", "crash"))
         if self._pick(False, True):
             return
-        client, timeout = self._client(submitter.take, self._host()), self._pick(None, 1, 1800)
-        client.job, client.collects = job, True
+        client = self._client(submitter.take, self._host(), job)
         self._schedule.tell(client.label, f"collects {job.id[:8]}")
         try:
-            await (client.follow(timeout) if timeout else self._poll(client, hasty=False))
+            await self._finish(client, self._pick(1, 1800), hasty=False)
         except sume.JobFailed as failure:
             self._oracle.heard_failure(client, failure)
         except (Died, *TROUBLE) as error:
-            self._left_without(client, error)
+            self._goes_without(client, error)
         else:
             self._oracle.served(client, job)
 
@@ -211,7 +248,7 @@ class Pipeline(Program):
         path, mode = self._schedule.pick_path(), pick("async", "async", "sync")
         photos = pick(PHOTOS[:1], PHOTOS[:1] * 2, PHOTOS[:1] * 2, (*PHOTOS, PHOTOS[0]))
         self._products = [Order(path, "image", mode, photo) for photo in photos]
-        self._style = self._schedule.pick_style("poll", "wait", "run")
+        self._style = self._schedule.choose("style", "poll", "wait", "run")
         self._schedule.loop.spawn(self._run_until_done(pick(1, 2)))
 
     async def _run_until_done(self, successes):
@@ -227,47 +264,55 @@ class Pipeline(Program):
             for task in tasks:
                 await task.join()
             succeeded = len(made) == len(self._products)
-            self._end(run, succeeded)
+            self._end(run)
             successes -= succeeded
             if not successes:
                 return
             await sleep(self._pick(*PAUSES) if hasty else 60)
         require(False, "never served", f"the pipeline ran {MOST_TRIES} times")
 
-    def _end(self, run, succeeded):
+    def _end(self, run):
         run.ended, in_a_notebook = True, self._pick(False, False, True)
         for host in self._hosts.values():
             host.run = None
             if not in_a_notebook:
                 with suppress(Died):
-                    host.exit(by_exception=not succeeded)
+                    host.exit()
 
     async def _make(self, label, order, run, made, hasty):
         host = self._host()
         host.run = run
         with suppress(Died, GaveUp, *TROUBLE):
-            image = await self._stage(Take(label, order, self._style, run), host, hasty)
+            image = await self._stage(label, order, run, host, hasty)
             if image:
                 clip = Order(VIDEO, f"clip of {MEDIA}/artifacts/{image.artifact_id}", "async")
-                await self._stage(Take(label.lower(), clip, self._style, run), host, hasty)
+                await self._stage(label.lower(), clip, run, host, hasty)
             made.append(label)
 
-    async def _stage(self, take, host, hasty):
-        """Gives the job, or None if it has failed. The program may retry before it gives up."""
+    async def _stage(self, label, order, run, host, hasty):
+        """Returns the job, or None if it has failed. The program may retry before it gives up."""
+        take = self._take(label, order, self._style, self._schedule.resume, (None,), run)
         self._oracle.wants(take)
-        for retries_left in reversed(range(self._pick(1, 1, 3))):
-            client = self._client(take, host)
+        job = cut_short = None
+        for retries_left in reversed(range(self._pick(1, 1, 4))):
+            client = self._client(take, host, job)
             try:
                 job = await self._try(client, hasty)
             except sume.JobFailed as failure:
                 self._oracle.heard_failure(client, failure)
                 if failure.category not in PASSING_FAILURES:
                     break
+                job = None
             except (Died, GaveUp, *TROUBLE) as error:
-                self._left_without(client, error)
-                # A loop that just stops polling tells us nothing, so only a new run is free.
-                if not (retries_left and isinstance(error, (PollLost, *TROUBLE))):
+                self._goes_without(client, error)
+                if isinstance(error, Died) or not retries_left:
                     raise
+                job = client.job
+                if job and client.waits and (take.resume or self._pick(False, True)):
+                    # The same submit again is a retry with `resume=True`, and raises without.
+                    job, cut_short = None, job
+                elif cut_short and getattr(error, "job_id", None) == cut_short.id:
+                    job = cut_short
             else:
                 self._oracle.served(client, job)
                 return job

@@ -66,7 +66,7 @@ class Client:
         self.credential = credential
         self.body, self.any_body = None, False
         self.job = None  # set once the caller has its id
-        self.collects = self.cancelled = False
+        self.collects = self.waits = self.cancelled = False
         self.hints = {}
         self._schedule, self._oracle, self._custody = schedule, oracle, oracle.custody
         self._steps = 0
@@ -90,7 +90,7 @@ class Client:
         library = self.process.library
         trace = _GUARD.telemetry.start("wait", library.clock.monotonic)
         writer = library.writer(_GUARD.journal)
-        follower = Follower(library, writer, trace, timeout, lambda error, _: error, resume=True)
+        follower = Follower(library, writer, trace, timeout, lambda error, _: error)
         flow = follower.run(resubmits=2) if submit else follower.wait(self.job.id, None)
         self._custody.begins_to_wait(self)
         return await self._for_caller(self._drive(flow, partial(self._ask, follower, submit)))
@@ -107,7 +107,7 @@ class Client:
         if trouble == "death" or self.process.dead:
             self.process.die()
         if trouble == "crash":
-            self.process.exit(by_exception=True)
+            self.process.exit()
         if trouble == "cancel":
             self.cancelled = True
             schedule.tell(self.label, "is cancelled")
@@ -128,6 +128,7 @@ class Client:
             request.method,
             *place,
             credential=self.credential,
+            callers_key=self.take.key if place.route.paid else None,
             senders=lambda: [self.process],
             upload_url=origin + path,
         )
@@ -135,7 +136,7 @@ class Client:
         if call.is_submit:
             self.hints = {}
         try:
-            flow = _GUARD.serve(target, settings, watch)
+            flow = _GUARD.serve(target, {**settings, "resume": self.take.resume}, watch)
             return await self._drive(flow, partial(self._exchange, call, request), call)
         finally:
             self._oracle.call_ended(call)
@@ -151,8 +152,8 @@ class Client:
                     return end.value
                 self._steps += 1
                 require(self._steps < MOST_STEPS, "endless call", self.label)
-                if call:
-                    self._oracle.starts(call, step)
+                if call and isinstance(step, Pause) and not step.on_others:
+                    self._oracle.sleeps(call, step.seconds)
                 try:
                     if isinstance(step, Pause):
                         result = await self.pause(step.seconds, step.wakeup)
@@ -178,6 +179,8 @@ class Client:
         schedule, left_at = self._schedule, self._schedule.loop.time
         if isinstance(step, ReadBody):
             return Body(request.content, "application/json")
+        if not isinstance(step, HashLink):
+            self._oracle.sends(call, step.route.name)
         await self.pause(schedule.random.uniform(0, LONGEST_TRIP))
         if isinstance(step, HashLink):
             return wire.hash_link(schedule.sandbox, step.link)

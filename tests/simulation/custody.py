@@ -1,43 +1,39 @@
-"""The excuses for a journal that cannot show who wants a job. A name or a replay never has one.
+"""Who may be given a job that has no name, and the excuses when that goes wrong.
 
-Identical takes may trade keys, so this follows each key from take to take. An event can leave one
-key *hidden*, so that its take buys again, or *exposed*, so that another take gets its job too. The
-excuse stays with that key until it is next claimed.
+By default a job goes to one caller, once. `resume=True` may also take a job that was left. A key of
+the caller's own decides for itself.
+
+Identical takes may trade keys, so this follows each key from take to take. An event can *hide* a
+key, so that its take buys again. That excuse stays with the key until it is next claimed. An excuse
+for a merge is decided at the claim.
 
 It is told which key the journal gives to which caller. It never reads the state of a record.
 """
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
-
-LAST_MINUTES = 600  # seconds before a crash
 
 
 @dataclass(eq=False)
 class Key:
-    client: object = None  # that claimed it last
+    order: object = None
+    client: object = None  # that claimed it last, until that client goes without it
+    given: bool = False  # its job's id has reached a program
+    failed: bool = False  # its job was last seen to have failed
+    left: bool = False  # its wait was cut short, or a process that looked after it has died
+    keepers: set = field(default_factory=set)  # the processes that have looked after it
+    stored_by: set = field(default_factory=set)  # the takes whose stored UUID stands for it
+    outcomes: dict = field(default_factory=dict)  # see `shown`
     hidden: str | None = None  # why its take may not find it again
-    exposed: str | None = None  # why it may look open, though its job has been given out
-    stage: str = "claimed"  # then "shown", "ended", "result due" and "asked", as its client goes on
-    since: tuple = (0, 0)  # the time, and how many writes its process had made, at that stage
-    let_go: bool = False  # the library knows that its client has gone without the job
-    failed: bool = False  # a caller has heard that its job is worth a retry
-    lost_polls: dict = field(default_factory=dict)  # by process, when it had been given the job
-    awaited: bool = False  # it has been in a process that may have been waiting
-    keepers: tuple = ()  # the processes that have looked after it since it was given
 
 
 class Custody:
-    def __init__(self, schedule):
+    def __init__(self):
         self.for_merging = defaultdict(list)  # by key: an excuse for each time that it was retaken
         self.claimers = defaultdict(list)  # by key
-        self._loop = schedule.loop
+        self.given_twice = []  # the claims that broke the default rule
         self._keys = defaultdict(Key)
         self._held = {}  # the key that each take is using, or will come back for
-        self._polls = Counter()
-        self._unfinished_polls = Counter()
-        self._may_be_waiting = set()
         self._unsaved = defaultdict(list)  # what each process knows, and has had no way to write
         self._saved = set()
 
@@ -54,182 +50,142 @@ class Custody:
     def claimed(self, client, text):
         take, key = client.take, self._keys[text]
         self.claimers[text].append(client)
-        if not take.inferred or key.client is client:
-            key.stage = "claimed"
+        if not take.unnamed or key.client is client:
             return
-        self._miss_unsaved_keys(client, key)
-        own = self._held.get(take)
-        other = next((each for each in self._held if self._held[each] is key), None)
-        if key.exposed:
-            self.for_merging[text].append(key.exposed)
-        if other:
-            self._held[other] = own
-        elif own:  # a key that nobody was coming back for has drawn this take from its own
-            own.hidden = own.hidden or _why_drawn_away(own, key)
-        self._held[take] = key
-        key.client, key.stage, key.let_go = client, "claimed", False
-        key.hidden = key.exposed = None
+        why_shared = self._why_shared(client, key)
+        if why_shared:
+            self.for_merging[text].append(why_shared)
+        elif key.given and not (key.failed or take.resume or take.key):
+            self.given_twice.append(f"{take.label} took {text[-6:]}")
+        self._miss_unsaved_keys(client)
+        self._trade(take, key, why_shared)
+        if take.may_trade and take.key:
+            key.stored_by.add(take)
+        key.order, key.client, key.hidden, key.left = take.order, client, None, False
+        key.given &= not key.failed
+        key.keepers.add(client.process)
 
-    def _miss_unsaved_keys(self, claimer, claimed):
+    def _why_shared(self, client, key):
+        """The excuse, if the take that had this key should end with its job too."""
+        take = client.take
+        if not take.may_trade:
+            return None
+        others = (facts for host, facts in self._unsaved.items() if host is not client.process)
+        if any(("given", key) in facts for facts in others):
+            return "journal away"
+        if take.resume and key.left and key.given:
+            return "resumed, though its id was kept"
+        if key.stored_by - {take} and (take in key.stored_by or key.client is None):
+            return "resumed, though its UUID was stored"
+        return None
+
+    def _miss_unsaved_keys(self, claimer):
+        """A process writes its own news before its claims, but cannot see another's."""
         for process, facts in self._unsaved.items():
-            if process is claimer.process:
-                continue  # its own news goes before its claims
-            if ("given", claimed) in facts:
-                claimed.exposed = claimed.exposed or "journal away"
-            let_go = [key for kind, key in facts if kind == "let go" and key.client]
-            for key in () if process.dead else let_go:
-                if key.client.take.order == claimer.take.order:
+            if process is claimer.process or process.dead:
+                continue
+            for kind, key in facts:
+                if kind == "let go" and key.order == claimer.take.order:
                     why = "journal away" if process.troubled else "cancelled, retried elsewhere"
                     key.hidden = key.hidden or why
 
-    def stops(self, take):
-        self._held.pop(take, None)
+    def _trade(self, take, key, why_shared):
+        """If a take gets another key than its own, whoever had that key is owed the take's."""
+        own = self._held.get(take)
+        other = next((each for each in self._held if self._held[each] is key), None)
+        self._held[take] = key
+        if own is key:
+            return
+        if other and not why_shared:
+            self._held[other] = own
+        if own is None or own.hidden:
+            return
+        if why_shared:
+            own.hidden = "passed over for a merge"
+        elif other and own.left and not other.resume:
+            own.hidden = "resume=True took another's open key"
+        elif key.hidden:
+            own.hidden = key.hidden  # that job is used after all, and this one takes its place
+        elif own.failed and key.failed and not other:
+            own.hidden = "retry took another take's failure"
 
-    # What a caller learns
+    # What a process learns
 
     def shown(self, client, job, status):
-        key = self._keys[job.key]
-        if key.client is not client:
-            return
-        key.failed &= status == "failed"
-        if status in ("completed", "failed") or client.take.order.mode == "webhook":
-            if key.stage != "ended":
-                self._reach(key, "ended")
-        elif key.stage != "shown":
-            self._reach(key, "shown")
+        """Sume has shown the job. Note if the process's next write puts it out of a retry's reach.
 
-    def _reach(self, key, stage):
-        key.stage, key.since = stage, (self._loop.time, key.client.process.writes)
+        That is its end, and by default also the reply to a plain submit.
+        """
+        key, take, process = self._keys[job.key], client.take, client.process
+        key.failed = status == "failed"
+        if key.failed or status == "completed" or not (take.resume or take.style == "run"):
+            key.outcomes.setdefault(process, process.writes)
+        if client.waits and key.client in (None, client) and not process.troubled:
+            key.left = False
 
     def submit_ended(self, client, jobs):
         process = client.process
         for job in jobs:
             self._learn(process, "id", (process.store, job.id), in_doubt=True)
 
+    # What a caller learns
+
     def given(self, client, job):
-        """A caller has had the last word on the job, or has its id and will never submit again."""
-        key, take = self._keys[job.key], client.take
-        if not take.inferred:
-            return
-        self.stops(take)
-        hands_off = take.style == "hand_off" and not client.collects and key.stage == "shown"
-        key.keepers = (client.process,) if hands_off else ()
-        if key.client is client:
-            key.client = None
+        """The job's id has reached the program."""
+        key = self._keys[job.key]
+        key.given = True
+        if client.take.order.mode == "webhook" and client.take.style == "hand_off":
+            key.keepers.clear()
         self._learn(client.process, "given", key)
 
-    def left_without(self, client, polling, poll_was_lost):
-        process = client.process
-        if process.dead or not client.take.inferred:
-            return
-        if client.collects:
-            self._keys[client.job.key].exposed = "id kept, wait given up"
-            return
-        for key in self._keys.values():
-            if key.client is not client:
-                continue
-            if not polling:
-                key.let_go = True
-                key.awaited |= process in self._may_be_waiting
-                self._learn(process, "let go", key, in_doubt=client.cancelled)
-            elif poll_was_lost:
-                key.lost_polls[process] = key.since[0]
-            else:
-                key.hidden = "poll loop gave up"
-
-    def heard_passing_failure(self, client, job):
-        key = self._keys[job.key]
-        key.failed = True
-        if key.client is client:
-            key.let_go = True
-            self._learn(client.process, "let go", key)
-
-    # Waiting
+    def stops(self, take):
+        """It will never submit again."""
+        self._held.pop(take, None)
 
     def begins_to_wait(self, client):
-        self._may_be_waiting.add(client.process)
-        self._looks_after(client)
-        self._unsaved[client.process].append(("waiting", client.process))
+        client.waits = True
+        if client.job:
+            self._keys[client.job.key].keepers.add(client.process)
 
-    def polls(self, client):
-        self._keys[client.job.key].lost_polls.clear()
-        self._looks_after(client)
-        self._polls[client.process, client.job.id] += 1
-        if self._polls[client.process, client.job.id] == 2:
-            self._may_be_waiting.add(client.process)
+    def goes_without(self, client):
+        """Its submit, `run` or `wait` has ended in an exception."""
+        process = client.process
+        if process.dead or (client.job and not client.waits):
+            return
+        for text, key in self._keys.items():
+            if key.client is client or (client.job and client.job.key == text):
+                key.left |= key.given
+                if key.client is client:
+                    key.client = None
+                if self._learn(process, "let go", key, in_doubt=client.cancelled):
+                    key.outcomes.pop(process, None)
 
-    def polled(self, client, status):
-        process, key = client.process, self._keys[client.job.key]
-        if status == "completed" and key.client is client:
-            self._reach(key, "result due")
-        elif status == "completed":
-            key.awaited = True
-        elif status in ("queued", "processing"):
-            self._unfinished_polls[process, client.job.id] += 1
-            if self._unfinished_polls[process, client.job.id] == 2:
-                self._learn(process, "waiting", process)
-            if key.exposed == "id kept, process dead" and not process.troubled:
-                key.exposed = None
+    def loses_id(self, take, job):
+        if take.unnamed and not (take.resume or take.key):
+            self._keys[job.key].hidden = "id lost in a death"
 
-    def asked_for_result(self, client):
-        key = self._keys[client.job.key]
-        if key.client is client and not client.process.troubled:
-            key.stage = "asked"
-
-    def _looks_after(self, client):
-        if client.collects:
-            key = self._keys[client.job.key]
-            key.keepers += (client.process,)
-            key.awaited |= key.stage == "ended"  # to ask for a result is to wait for it
-
-    # Death
-
-    def dies(self, process, *, crashed):
-        waited = process in self._may_be_waiting
+    def dies(self, process):
         for key in self._keys.values():
-            if process in key.keepers and (waited or crashed or key.awaited):
-                key.exposed = key.exposed or "id kept, process dead"
+            key.left |= process in key.keepers
             if key.client and key.client.process is process:
-                key.awaited |= waited or crashed
-                key.hidden = key.hidden or self._lost_in_death(key, process, crashed)
-
-    def _lost_in_death(self, key, process, crashed):
-        owed = ("let go", key) in self._unsaved[process]
-        waiting = ("waiting", process) in self._saved
-        rescued_since = self._loop.time - LAST_MINUTES if crashed else math.inf
-        if key.lost_polls.get(process, math.inf) < rescued_since and not waiting:
-            return "death before waiting"  # only the task that lost the poll could have had it
-        if key.stage == "claimed" or (key.let_go and not owed):
-            return None
-        at, writes = key.since
-        if key.stage == "result due":
-            return "death before asking for the result"
-        if key.stage == "ended" and process.writes > writes:
-            return "death on the way out"
-        if process.troubled:
-            return "journal away"
-        if key.stage == "asked" or at > rescued_since or waiting:
-            return None
-        return "death before waiting"
+                key.client = None
+            if process.writes > key.outcomes.get(process, process.writes):
+                key.hidden = key.hidden or "death on the way out"
 
     # What each process has written
 
     def caught_up(self, process):
-        self._saved.update(self._unsaved.pop(process, ()))
+        for kind, subject in self._unsaved.pop(process, ()):
+            self._saved.add((kind, subject))
+            if kind == "let go":
+                subject.outcomes.pop(process, None)
 
     def _learn(self, process, kind, subject, *, in_doubt=False):
-        """A call that returns has been written, unless it was cut short or the journal failed."""
+        """Returns whether it is written: it is, unless a cancellation or the journal came first."""
         if process.dead:
-            return
+            return False
         if process.behind and (process.troubled or in_doubt):
             self._unsaved[process].append((kind, subject))
-        else:
-            self._saved.add((kind, subject))
-
-
-def _why_drawn_away(own, spare):
-    if spare.hidden:
-        return spare.hidden  # the spare key's job is used after all, and this one takes its place
-    if spare.exposed:
-        return "passed over for a merge"
-    return "retry took another take's failure" if own.failed and spare.failed else None
+            return False
+        self._saved.add((kind, subject))
+        return True

@@ -29,7 +29,6 @@ class Task:
 class Loop(Clock):
     def __init__(self):
         self.time = 0.0
-        self.current_task = None
         self._alarms = []
         self._order = itertools.count()
         self._tasks = []
@@ -58,7 +57,6 @@ class Loop(Clock):
                 task.context.run(task.coroutine.close)
 
     def _resume(self, task):
-        self.current_task = task
         try:
             seconds, wakeup = task.context.run(task.coroutine.send, None)
         except StopIteration:

@@ -3,8 +3,6 @@
 import re
 from collections import Counter, defaultdict
 
-from sume_transport._flow.steps import Pause, Send
-
 from .custody import Custody
 from .repeats import Purchase, Repeats
 from .schedule import FULL_QUEUE, PASSING_FAILURES
@@ -38,7 +36,7 @@ class Oracle:
         self._holders = defaultdict(set)  # the takes that count each job as theirs
         self._other_bodies = 0  # how often a name gave the job of a body that was not asked for
         self._saw_an_end = defaultdict(lambda: -1)  # when each process last did
-        self.custody = Custody(schedule)
+        self.custody = Custody()
         self._repeats = Repeats(schedule.sandbox, self._purchases, self.custody)
 
     def wants(self, take):
@@ -50,17 +48,15 @@ class Oracle:
 
     # On the wire
 
-    def starts(self, call, step):
-        """However late it is, a request may have its first attempt, and the journal its write."""
-        late = self._loop.time - call.deadline
-        if isinstance(step, Pause) and not step.on_others:
-            require(late + step.seconds < INSTANT, "after max_wait", f"a sleep, by {late:.2f} s")
-        elif isinstance(step, Send):
-            resent = step.route.name in call.unanswered
-            require(late < INSTANT or not resent, "after max_wait", f"a resend, by {late:.2f} s")
-            call.unanswered.add(step.route.name)
-            if step.route.name == "result":
-                self.custody.asked_for_result(call.client)
+    def sleeps(self, call, seconds):
+        late = self._loop.time + seconds - call.deadline
+        require(late < INSTANT, "after max_wait", f"a sleep, by {late:.2f} s")
+
+    def sends(self, call, route):
+        """However late it is, a request may have its first attempt."""
+        late, resent = self._loop.time - call.deadline, route in call.unanswered
+        require(late < INSTANT or not resent, "after max_wait", f"a resend, by {late:.2f} s")
+        call.unanswered.add(route)
 
     def arrived(self, call, request, left_at, fault):
         client, ledger = call.client, self._schedule.sandbox.ledger
@@ -127,6 +123,7 @@ class Oracle:
         self._last_word[take] = job
         self._holders[job.id, take.run].add(take.label)
         self.custody.given(client, job)
+        self.custody.stops(take)
 
     def heard_failure(self, client, failure):
         job = self._jobs[failure.job_id]
@@ -135,7 +132,7 @@ class Oracle:
             self._last_word[client.take] = job
             # Whoever submits next is taken to be trying again.
             self._holders[job.id, client.take.run].clear()
-            self.custody.heard_passing_failure(client, job)
+            self.custody.goes_without(client)
         else:
             self.served(client, job)
 
@@ -164,8 +161,9 @@ class Oracle:
             takes = [take for take in self._takes if take.order == order]
             jobs = [bought.job for bought in self._purchases.values() if bought.order == order]
             charged = [job for job in jobs if not job.refunded]
-            judge = self._inferred_charges if takes[0].inferred else self._named_charges
+            judge = self._unnamed_charges if takes[0].unnamed else self._named_charges
             needed.update(judge(takes, charged))
+        require(not self.custody.given_twice, "given twice", self.custody.given_twice)
         return needed
 
     def _merges(self):
@@ -178,7 +176,7 @@ class Oracle:
                 for _ in range(extra):
                     yield f"merge: {excuses.pop(0)}"
 
-    def _inferred_charges(self, takes, charged):
+    def _unnamed_charges(self, takes, charged):
         """Each take accounts for the one job that it ended with."""
         wanted = {self._last_word[take].id for take in takes}
         excuses = {

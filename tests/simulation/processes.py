@@ -1,8 +1,9 @@
 """Processes that can die, their writers, and a journal that can be away."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
+from unittest.mock import patch
 
 from sume_transport import JournalError
 from sume_transport._calls import process, replay
@@ -13,6 +14,7 @@ from sume_transport.journals._memory import MemoryJournal
 from .loop import sleep
 from .oracle import require
 
+CLAIMED = ("sending", "resuming")  # the states that a claim writes
 AWAY = "The journal is away."
 LONGEST_COMMIT = 0.02  # seconds, as is the next
 RETRY_AFTER = 2.0  # which a writer tries a journal that was away
@@ -48,8 +50,15 @@ class Run:
         return library.writer_of(library.journal.host.connect(self.store))
 
 
-def current_run():
-    return process.current().journal.host.run
+@contextmanager
+def simulated():
+    """Inside this block, the library takes a simulated process and its run for its own."""
+    outer = process.current()
+    try:
+        with patch.object(replay, "current_run", lambda: process.current().journal.host.run):
+            yield
+    finally:
+        process.replace_current(outer)
 
 
 class Process:
@@ -66,7 +75,6 @@ class Process:
         random = Random(schedule.random.random())
         self.library = process.Process(schedule.loop, random, self.connect(store))
         self.library.writer_type = partial(ScheduledWriter, self)
-        self.library.lost_polls.current_task = lambda: schedule.loop.current_task
 
     def connect(self, store):
         if store not in self._connections:
@@ -84,18 +92,18 @@ class Process:
 
     def die(self, how="is killed"):
         if not self.dead:
-            self.custody.dies(self, crashed=how == "crashes")
+            self.custody.dies(self)
             self.dead = True
             self.schedule.tell(self.name, how)
         raise Died
 
-    def exit(self, *, by_exception):
+    def exit(self):
         """Its exit hook runs. Any other task just stops, like a daemon thread."""
         if not self.dead:
             self.exiting = True
             self.activate(None)
-            self.library.exit(by_exception=by_exception)
-        self.die("crashes" if by_exception else "exits")
+            self.library.catch_up()
+        self.die("exits")
 
 
 class ScheduledWriter(Writer):
@@ -196,7 +204,7 @@ class Connection:
         self._schedule.tell(
             host.name, f"  {'journal' if is_key else 'take'}: {record.key[-6:]} {record.state}"
         )
-        if is_key and (record.state, record.owner) == ("sending", host.name):
+        if is_key and record.state in CLAIMED and record.owner == host.name:
             caller = next(name for name in host.callers if record.revision.startswith(name))
             host.custody.claimed(host.callers[caller], record.key)
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
+from uuid import UUID
 
 from sume_transport.testing import Readings, Sandbox, faults
 
@@ -12,6 +13,8 @@ from .loop import Loop
 VIDEO = "/v1/video-router/generate"  # of these three, the only one known to honour the key
 MUSIC = "/v1/music-router/generate"
 IMAGES = "/v1/images"  # answers with the result, and no job
+
+MIXED = "mixed"  # callers with and without `resume=True` share a journal
 
 READINGS = {
     "failed_key_reruns": (False, True),
@@ -91,35 +94,48 @@ class Take:
     label: str
     order: Order
     style: str
+    resume: bool
     run: object = None  # of the replay that it is in
+    key_kind: str | None = None  # "uuid" or "other", if it sends a key of its own
+    key: str | None = None  # which it has stored
 
     @property
-    def inferred(self):
-        """Whether the library has to work out for itself that a submit is this take's retry."""
+    def unnamed(self):
         return not (self.order.name or self.run)
+
+    @property
+    def may_trade(self):
+        """Whether the rules ever let it have a key that an identical submit has sent."""
+        return self.key_kind is None or (self.key_kind == "uuid" and self.resume)
 
 
 class Schedule:
     def __init__(self, seed, likeliest, fixed):
-        """`fixed` overrides any entry of the tables above, or "faults", "style" or "replays"."""
+        """`fixed` overrides any entry of the tables above, "faults", or a choice made by name."""
         self.random, self._fixed = Random(seed), fixed
         self.loop = Loop()
         readings, sume = {} if likeliest else self._draw(READINGS), self._draw(SANDBOXES)
         self.sandbox = Sandbox(readings=Readings(**readings), clock=self.loop, **sume)
         self.sandbox.poll_after = max(2, sume["job_seconds"] // 3)
         self.replays = fixed.get("replays", self.random.random() < 0.2)
+        self.resume = self.choose("resume", False, False, True, True, *[MIXED] * (not self.replays))
         self.hosts = self.pick(1, 2, 3)
         self.shared_journal = self.replays or self.random.random() < 0.85
         self._chances = self._draw(CHANCES)
         self._troubles_left = self.pick(2, 4, 12)  # so that every take can be served in the end
         setting = f"Seed {seed}, replay: {self.replays}, shared journal: {self.shared_journal}"
-        self.story = [setting, str(readings), str(sume), LEGEND]
+        self.story = [f"{setting}, resume: {self.resume}", str(readings), str(sume), LEGEND]
 
     def pick(self, *choices):
         return self.random.choice(choices)
 
-    def pick_style(self, *choices):
-        return self._fixed.get("style", self.pick(*choices))
+    def choose(self, name, *choices):
+        """A pick that `fixed` can override."""
+        return self._fixed.get(name, self.pick(*choices))
+
+    def new_key(self, kind):
+        bits = self.random.getrandbits(128)
+        return {None: None, "uuid": str(UUID(int=bits, version=4)), "other": f"job-{bits:x}"}[kind]
 
     def pick_path(self):
         return self.pick(VIDEO, VIDEO, VIDEO, VIDEO, MUSIC, MUSIC, IMAGES)

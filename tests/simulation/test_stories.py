@@ -1,16 +1,14 @@
 """What the simulation has found, and rules that it cannot see, each as one direct story."""
 
-import math
 from random import Random
 
-import httpx
 import pytest
 
 from sume_transport import IdempotencyConflict, enable, replay, run
-from sume_transport._calls import process, submit
+from sume_transport._calls import process
 from sume_transport.testing import faults
 
-from ..support import API, AUTH, FOX, VIDEO, http, job_id
+from ..support import API, AUTH, FOX, VIDEO, http
 from ..uploads import directly
 from .schedule import IMAGES
 
@@ -70,57 +68,6 @@ def test_a_key_that_got_a_401_is_not_lent_to_the_clients_next_request(sandbox, s
     fox = run(client, VIDEO, json=FOX)
 
     assert [job.id for job in sandbox.ledger] == [fox.id, owl.id]
-
-
-def test_a_job_is_adopted_by_whoever_was_reading_it_before_its_owner_died(
-    sandbox, scripts, connect_in_real_time
-):
-    sandbox.job_seconds = math.inf
-    reader = connect_in_real_time()
-    waiter = """
-        job = client.post(VIDEO, json=FOX).json()["data"]["job"]["id"]
-        client.get(f"/v1/jobs/{job}"); client.get(f"/v1/jobs/{job}")
-        print(job, flush=True); input()
-    """
-    with scripts.started(waiter) as owner:
-        job = owner.stdout.readline().strip()
-        reader.get(f"/v1/jobs/{job}")
-        reader.get(f"/v1/jobs/{job}")
-    reader.get(f"/v1/jobs/{job}")
-
-    assert job_id(reader.submit()) != job
-    assert sandbox.charges == 2
-
-
-def test_the_job_of_a_program_that_crashed_is_adopted_by_whoever_reads_it(
-    sandbox, scripts, connect_in_real_time
-):
-    sandbox.job_seconds = math.inf
-    scripts.run("client.post(VIDEO, json=FOX); 1 / 0", exit_code=1)
-    reader, job = connect_in_real_time(), sandbox.ledger[0].id
-    reader.get(f"/v1/jobs/{job}")
-
-    assert job_id(reader.submit()) != job
-    assert sandbox.charges == 2
-
-
-def test_a_retry_after_a_lost_poll_that_is_interrupted_on_its_way_out(
-    sandbox, skipping, monkeypatch
-):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    client = enable(sandbox.client(), max_attempts=1)
-    job = job_id(client.post(VIDEO, json=FOX))
-    sandbox.play(faults.drop_request(), on="read")
-    with pytest.raises(httpx.TransportError):
-        client.get(f"/v1/jobs/{job}")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(submit, "conclude", interrupt)
-        client.post(VIDEO, json=FOX)
-
-    assert job_id(client.post(VIDEO, json=FOX)) == job
-    assert sandbox.charges == 1
 
 
 def test_calls_that_fail_alike_do_not_come_back_together(sandbox, caller):
