@@ -15,7 +15,7 @@ an upper bound or are possessive (`*+`, `{0,8}+`), which stops `re` from backtra
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -94,16 +94,18 @@ _SIGNING = {
     "api_key=": r"(?<![\w-]api_key=)",
     "password=": r"(?<![\w-]password=)",
 }
+_SIGNING_NAME = f"=(?i:{'|'.join(f'(?<={name}){before}' for name, before in _SIGNING.items())})"
 _SIGNED_BY_NAME = (
-    rf"(?i:{'|'.join(name + before for name, before in _SIGNING.items())})"
-    rf"{_NOT_PROSE}{_IN_TOKEN}{{6}}"
+    rf"{_SIGNING_NAME}{_NOT_PROSE}{_IN_TOKEN}{{6}}"
     rf"|[?&;](?i:x-[a-z]{{1,12}}-signature|password)=(?!{_PLACEHOLDER}){_IN_TOKEN}"
 )
 # Under any other name, a signature is a long random value beside an expiry or after a media file.
 _LONG_PARAMETER = r"[?&;~]([\w.-]{1,40}+)=([\w+/-]{20,200})"
 _IDENTIFIER = r"(?i)v|ver|rev|etag|.*(?:id|version|cursor|after|before)|.*(?:page|next|contin).*"
-_EXPIRY = r"(?i)[?&;=~](?:e|ex|exp|se|oe|deadline|[\w-]{0,20}expir[a-z_-]{1,12})=\d"
-_MEDIA_FILE = r"(?i)\.(?:png|jpe?g|webp|gif|avif|heic|tiff?|mp[34]|m4[av]|mov|webm|m3u8|wav|flac)\Z"
+_SHORT_EXPIRIES = "e ex exp se oe deadline".split()
+_EXPIRY = rf"(?i)[?&;=~](?:{'|'.join(_SHORT_EXPIRIES)}|[\w-]{{0,20}}expir[a-z_-]{{1,12}})=\d"
+_MEDIA_TYPES = "png jpg jpeg webp gif avif heic tif tiff mp3 mp4 m4a m4v mov webm m3u8 wav flac"
+_MEDIA_FILE = rf"(?i)\.(?:{'|'.join(_MEDIA_TYPES.split())})\Z"
 
 _RULES = (
     _Rule(
@@ -156,16 +158,43 @@ _RULES = (
     _Rule(_KEY_CUES, rf"{_KEY_HEADER}{_COLON}", rf"{_NOT_PROSE_OR_CODE}{_IN_TOKEN}{{6,}}"),
     _Rule(("signature",), rf"x-sume-webhook-signature{_COLON}", rf"(?=[\w-]{{1,16}}=){_IN_URL}+"),
 )
-_CUES = frozenset(cue for rule in _RULES for cue in rule.cues)
 
-_credentials: dict[str, None] = {}  # oldest first; read through a copy, so it needs no lock
+
+def _any_of(words: Collection[str]) -> str:
+    """A pattern that finds any of these words in one pass. They must end in the same character.
+
+    `re` is quick to find one literal, and slow with alternatives. So this finds that last
+    character, and then looks behind it: first roughly, which rules out most places, then exactly.
+    """
+    (last,) = {word[-1] for word in words}
+    shortest = min(map(len, words))
+    columns = zip(*(word[-shortest:] for word in words), strict=True)
+    roughly = "".join(f"[{re.escape(''.join(sorted(set(column))))}]" for column in columns)
+    exactly = "|".join(f"(?<={re.escape(word)})" for word in words)
+    return f"{re.escape(last)}(?<={roughly})(?:{exactly})"
+
+
+_CUES = frozenset(cue for rule in _RULES for cue in rule.cues)
+_PREFIXES = ("sume_", "mcp_", "whsec_", "artf_", "asset_")
+_WORD_CUES = _CUES.difference(_PREFIXES, _SIGNING)
+_ANY_PREFIX = re.compile(_any_of(_PREFIXES))  # these two see most log lines, so are compiled now
+_ANY_SIGNING_NAME = re.compile(_any_of(_SIGNING))
+_ANY_SHORT_EXPIRY = _any_of([f"{sign}{name}=" for sign in "?&;=~" for name in _SHORT_EXPIRIES])
+_ANY_MEDIA_QUERY = _any_of([f".{extension}?" for extension in _MEDIA_TYPES.split()])
+_ANY_LONG_VALUE = r"=[\w+/-]{20}"
+
+# All that `has_cue` looks for is made of these characters. `text` relies on that to skip escapes.
+CUE_CHARACTER = r"[\w+./:=?@-]"
+
+# Each credential and its cue, oldest first. It is read through a copy, so it needs no lock.
+_credentials: dict[str, str] = {}
 
 
 def learn_credential(value: str) -> None:
     """Hide this value from now on, whatever it looks like."""
     if value in _credentials or len(value) < MIN_CREDENTIAL or _is_known_by_shape(value):
         return
-    _credentials[value] = None
+    _credentials[value] = max(compiled(f"{CUE_CHARACTER}*").findall(value), key=len)
     for oldest in tuple(_credentials)[:-MAX_CREDENTIALS]:
         _credentials.pop(oldest, None)
 
@@ -173,20 +202,18 @@ def learn_credential(value: str) -> None:
 def has_cue(text: str) -> bool:
     """Whether the text could hold a secret. False is certain, and True calls for a search.
 
-    This is most of what a log line costs, so the cues are written out, which takes half the time
-    of a loop over `_CUES`. A search for one character is the fastest, so each group of cues is
-    guarded by a character that they share. A property test holds this to the rules.
+    This is most of what a log line costs, so it is written out, and not a loop over `_CUES`. A
+    search for one character is by far the fastest, so each group of cues is guarded by a character
+    that they share. A property test holds this to the rules.
     """
     if _credentials:
-        for credential in tuple(_credentials):
-            if credential in text:
+        for cue in tuple(_credentials.values()):
+            if cue in text:
                 return True
     low = text.lower()
-    if "_" in low and (
-        "sume_" in low or "mcp_" in low or "whsec_" in low or "artf_" in low or "asset_" in low
-    ):
+    if "_" in low and _ANY_PREFIX.search(low):
         return True
-    if "=" in low and _has_parameter_cue(low):
+    if "=" in low and (_ANY_SIGNING_NAME.search(low) or _has_long_parameter(low)):
         return True
     return (
         ("x" in low and ("api-key" in low or "api_key" in low or "signature" in low))
@@ -204,7 +231,7 @@ def find_secrets(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
     """
     # Offsets must agree in both texts, and U+0130 is the one letter that becomes two in lower case.
     lowered = text.replace("\u0130", "i").lower()
-    cues = {cue for cue in _CUES if cue in lowered}
+    cues = _cues_in(lowered)
     for rule in _RULES:
         if cues.isdisjoint(rule.cues):
             continue
@@ -216,7 +243,10 @@ def find_secrets(text: str, spend: Callable[[int], None]) -> Iterator[Span]:
             if found:
                 covered = found.end()
                 yield found.span()
-    yield from _signed_queries(text, spend)
+    # Reading each query is slow, so first see whether the text has what any signed one needs.
+    has_name = not cues.isdisjoint(_SIGNING) and compiled(_SIGNING_NAME).search(text)
+    if has_name or _may_have_unnamed_signature(lowered):
+        yield from _signed_queries(text, spend)
     for credential in tuple(_credentials):
         start = text.find(credential)
         while start >= 0:
@@ -249,11 +279,26 @@ def _is_known_by_shape(credential: str) -> bool:
     return bool(compiled(r"(sume_live|mcp_at)_[\w-]{16,}").fullmatch(credential))
 
 
-def _has_parameter_cue(lowered: str) -> bool:
-    for cue in _SIGNING:
-        if cue in lowered:
-            return True
-    return "?" in lowered and compiled(r"=[\w+/-]{20}").search(lowered) is not None
+def _cues_in(lowered: str) -> set[str]:
+    candidates = [*_WORD_CUES]
+    if _ANY_PREFIX.search(lowered):
+        candidates += _PREFIXES
+    if _ANY_SIGNING_NAME.search(lowered):
+        candidates += _SIGNING
+    return {cue for cue in candidates if cue in lowered}
+
+
+def _has_long_parameter(lowered: str) -> bool:
+    return "?" in lowered and compiled(_ANY_LONG_VALUE).search(lowered) is not None
+
+
+def _may_have_unnamed_signature(lowered: str) -> bool:
+    """Whether the text has both a long value and an expiry or a media file, in any of its URLs."""
+    return _has_long_parameter(lowered) and bool(
+        "expir" in lowered
+        or compiled(_ANY_MEDIA_QUERY).search(lowered)
+        or compiled(_ANY_SHORT_EXPIRY).search(lowered)
+    )
 
 
 def _signed_queries(text: str, spend: Callable[[int], None]) -> Iterator[Span]:

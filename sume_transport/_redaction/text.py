@@ -56,6 +56,11 @@ _ESCAPES = {
     "\\": r"""\\(?:u00[0-9A-Fa-f]{2}|x[0-9a-f]{2}|[\\/"'nrt])""",
 }
 
+# The escapes that could hide a cue: those of a `rules.CUE_CHARACTER`, and of "%" or a backslash,
+# which could begin another escape. Most are of spaces, quotes, newlines or accents, and cannot.
+_CUE_CODE = r"(?i:2[5bdef]|3[0-9adf]|4[0-9a-f]|5[0-9acf]|6[1-9a-f]|7[0-9a])"
+_ESCAPED_CUES = {"%": f"%{_CUE_CODE}", "\\": rf"\\(?:[\\/]|(?:u00|x){_CUE_CODE})"}
+
 
 @overload
 def redact(value: str) -> str: ...
@@ -138,7 +143,12 @@ class _Search:
         if (text, layers) in self._found:  # two layers undone in either order mostly give one text
             return self._found[text, layers]
         self._spend(len(text) // 20)
-        spans = list(find_secrets(text, self._spend)) if has_cue(text) else []
+        if has_cue(text):
+            spans = list(find_secrets(text, self._spend))
+        elif layers and _may_hide_cue(text):
+            spans = []
+        else:
+            return []
         for sign, escape in _ESCAPES.items():
             if layers and sign in text:
                 self._spend(len(text) // 30 + text.count(sign))
@@ -147,12 +157,18 @@ class _Search:
         return self._found[text, layers]
 
     def _escaped_secrets(self, text: str, escape: str, layers: int) -> list[Span]:
-        unescaped, count = compiled(escape).subn(lambda found: _character(found[0]), text)
-        spans = self._secrets(unescaped, layers - 1) if count else []
+        parts = compiled(f"({escape})").split(text)  # every second part is an escape
+        parts[1::2] = map(_character, parts[1::2])
+        count = len(parts) // 2
+        spans = self._secrets("".join(parts), layers - 1) if count else []
         if not spans:
             return []
         self._spend(count + 3 * len(spans))
         return _as_written(spans, compiled(escape).finditer(text))
+
+
+def _may_hide_cue(text: str) -> bool:
+    return any(sign in text and compiled(cue).search(text) for sign, cue in _ESCAPED_CUES.items())
 
 
 @cache

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from sume_transport import redact
 from sume_transport._redaction import rules
+from sume_transport._redaction import text as masking
 from sume_transport._redaction.text import MASK, MAX_ESCAPING, learn_credential, redact_text
 
 from .hostile import HOSTILE
@@ -125,6 +126,27 @@ def test_a_second_pass_changes_nothing(text, encodings):
 @given(noise | planted)
 def test_the_quick_check_misses_nothing_that_a_rule_finds(text):
     assert rules.has_cue(text) or not list(rules.find_secrets(text, spend=lambda steps: None))
+
+
+@quickly
+@given(st.lists(noise | planted, max_size=3).map("".join), st.data())
+def test_skipping_escapes_that_hide_no_cue_changes_nothing(text, data):
+    """Single characters are escaped, since most encodings leave a cue in plain sight."""
+    for _ in range(data.draw(st.integers(1, 6))):
+        at = data.draw(st.integers(0, len(text)))
+        encode = data.draw(st.sampled_from(ENCODINGS + THOROUGH_ENCODINGS))
+        text = text[:at] + encode(text[at : at + 1]) + text[at + 1 :]
+    with patch.object(masking, "_may_hide_cue", lambda _: True):
+        thorough = redact_text(text)
+    assert redact_text(text) == thorough
+
+
+def test_an_escape_is_skipped_only_if_no_cue_and_no_other_escape_has_its_character():
+    assert all(re.fullmatch(f"{rules.CUE_CHARACTER}+", cue) for cue in rules._CUES)
+    for code in range(256):
+        matters = bool(re.match(rf"{rules.CUE_CHARACTER}|[%\\]", chr(code), re.ASCII))
+        for form in ("%{:02x}", "%{:02X}", "\\x{:02x}", "\\u{:04x}", "\\u{:04X}"):
+            assert masking._may_hide_cue(form.format(code)) is matters, form.format(code)
 
 
 harmless = st.one_of(

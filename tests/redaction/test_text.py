@@ -141,6 +141,13 @@ def test_a_credential_of_any_shape_is_hidden_once_learned():
     assert redact_text(text) == f"sent {MASK} and {MASK}"
 
 
+def test_a_credential_is_hidden_when_only_its_spaces_and_quotes_are_escaped():
+    credential = f'gateway "{SECRET}" one'
+    learn_credential(credential)
+    assert redact_text(quote(credential)) == MASK
+    assert redact_text(json.dumps(credential)) == f'"{MASK}"'
+
+
 def test_a_short_credential_is_not_learned():
     learn_credential("test")
     assert redact_text("a test") == "a test"
