@@ -138,6 +138,7 @@ class Call:
                 if hold:
                     hold = yield from self._wait_for_turn(turn, hold)
                 if hold:
+                    hold = self.pacer.what_holds(turn) or hold
                     return result or _not_sent(hold, self.clock.monotonic())
                 if still_needed and not (yield from still_needed()):
                     return None
@@ -237,6 +238,6 @@ def job_in(result: Result) -> JobView | None:
 
 
 def _not_sent(hold: Hold, now: float) -> Reply:
-    code = "queue_full" if hold.reason == "queue_full" else "rate_limited"
+    code = "rate_limited" if hold.reason == "rate_limited" else "queue_full"
     retry_after = 0 if hold.on_others else hold.until - now
     return synthetic_replies.gave_up(code, _OUT_OF_TIME[hold.reason], retry_after)

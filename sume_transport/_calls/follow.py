@@ -30,6 +30,8 @@ SECOND_LOOKS = (2.0, 4.0, 8.0, 16.0)  # at a job that has timed out, before we b
 FIRST_RESUBMIT = 2.0  # doubles each time
 FIRST_SLOW_RESUBMIT = 30.0
 
+MOST_NOT_FOUND = 3  # 404s that one wait outlasts, for a job that Sume is known to have made
+
 _CUT_SHORT = (
     "This ended the wait for Sume job {}, which may still run and bill. Call wait() with that id."
 )
@@ -62,6 +64,7 @@ class Follower:
         self._ended: JobView | None = None  # the job, once it is believed to have ended
         self._failed_id: str | None = None  # of the last job that failed
         self._confirmed = False  # a timeout has stood for all of SECOND_LOOKS
+        self._not_found = 0  # polls that were answered 404
 
     def wait(self, job_id: str, submitted: CallInfo | None) -> Flow[Job]:
         self.watch.job_id, self._submitted = job_id, submitted
@@ -260,9 +263,18 @@ class Follower:
         outcome: Outcome = yield Ask(path, self._left)
         if outcome.error and not outcome.job:
             verdict = judge(outcome.result, paid=False, key_used=False)
-            if not (verdict.retry or verdict.unsure):
+            if not (verdict.retry or verdict.unsure or self._may_yet_be_found(outcome)):
                 raise self._error_of(outcome)
         return outcome
+
+    def _may_yet_be_found(self, outcome: Outcome) -> bool:
+        """A new job can take a moment to reach every server. A mistyped id gets no such grace."""
+        if not (isinstance(outcome.result, Reply) and outcome.result.status == 404):
+            return False
+        self._not_found += 1
+        known = self._process.jobs.get(self.watch.job_id or "")
+        was_made = self._submitted or (known and known.record)
+        return bool(was_made) and self._not_found <= MOST_NOT_FOUND
 
     def _ids(self, job_id: str, reply: Reply) -> dict[str, str | None]:
         return {"request_id": reply.request_id, **self._process.ids_of(job_id)}

@@ -138,7 +138,7 @@ class Recovery:
         if self._conflicts:
             answer = conflict or synthetic_replies.conflict(job.id)
         else:
-            answer = synthetic_replies.replay(read, self._call.target.root)
+            answer = synthetic_replies.replay(read, self._call.target.root, self._call.target.path)
         if self._is_worth_replacing(job):
             return Spent(answer)
         if self._changed and not self._conflicts and self._what.name:

@@ -160,9 +160,16 @@ def wait_timeout(timeout: float, ids: Mapping[str, Any]) -> kinds.WaitTimeout:
 
 def unreadable_submit(reply: Reply, key: str | None) -> kinds.SumeError:
     facts: dict[str, Any] = {"request_id": reply.request_id, "idempotency_key": key}
-    facts["action"] = "support"
+    facts["action"], advice = "support", None
     what = f"Sume answered {reply.status} with no job that could be read; one may exist"
-    return kinds.SumeError(_sentences(what, facts), **facts)
+    if reply.legible:
+        what += ". run() and wait() do not know this route's replies"
+        facts["action"] = "poll_first"
+        advice = (
+            "look for the job in your account before you submit again. On this route, use"
+            " client.post() and follow its reply yourself"
+        )
+    return kinds.SumeError(_sentences(what, facts, advice), **facts)
 
 
 def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:

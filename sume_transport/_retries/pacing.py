@@ -81,6 +81,11 @@ class Pacer:
                 return hold
             return Hold(hold.reason, self._clock.monotonic() + LINE_PATIENCE, on_others=True)
 
+    def what_holds(self, turn: Turn) -> Hold | None:
+        """What holds the line now. Only its head is woken when that changes."""
+        with self._lock:
+            return self._line_hold(self._clock.monotonic()) if turn.in_line else None
+
     def answered(self, turn: Turn, reply: Reply, refusal: Retry | None, hold: float) -> None:
         """Learn from a reply. A refusal holds other calls too, for `hold` seconds."""
         if reply.ok:

@@ -15,6 +15,7 @@ from .values import (
     as_text,
     as_time,
     holds_media,
+    holds_polling_link,
     parse_retry_after,
 )
 
@@ -22,6 +23,7 @@ RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
 ENDINGS = ("completed", "failed", "canceled")
 
+_WORDS_FOR_DONE = {"completed", "succeeded", "success", "done", "ok"}
 _MAIN_KINDS = ("video", "audio", "image")
 _STATUS_SPELLINGS = {"in_queue": "queued", "in_progress": "processing", "cancelled": "canceled"}
 
@@ -158,10 +160,22 @@ class Reply:
 
     @property
     def is_result(self) -> bool:
-        """Some routes answer with the finished media, as a link or inline, and no job."""
-        promised = self.status == 202 and not self.replayed
-        done = not promised and self.data.get("status") in (None, "completed")
-        return done and self.legible and "job" not in self.data and holds_media(self.body)
+        """Some routes answer with the finished media, as a link or inline, and no job.
+
+        We do not know the shape of every route's reply, so any sign of unfinished work decides.
+        """
+        if not self.legible or (self.status == 202 and not self.replayed):
+            return False
+        levels = (as_object(self.body), self.data)
+        if any("job" in level or level.get("terminal") is False for level in levels):
+            return False
+        statuses = {word.lower() for level in levels if (word := as_text(level.get("status")))}
+        if not statuses <= _WORDS_FOR_DONE:
+            return False
+        # Beside a polling link, the media may only be the request's own input, echoed.
+        if holds_polling_link(self.body) and "completed" not in statuses:
+            return False
+        return holds_media(self.body)
 
     @property
     def code(self) -> str | None:

@@ -11,6 +11,7 @@ MEDIA_PATHS = ("/artifacts/artf_", "/assets/asset_")
 CREDENTIAL_HEADERS = ("authorization", "x-api-key")
 KEY_HEADER = "idempotency-key"
 SDK_USER_AGENT = "sume-client-py/"
+IMAGES = "/v1/images"
 DIRECT_UPLOAD = "/v1/files/upload"
 FILE_TICKET = "/v1/files/generate-upload-url"
 UPLOAD_TICKETS = (FILE_TICKET, "/v1/assets/upload-url")

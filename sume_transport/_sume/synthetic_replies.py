@@ -5,14 +5,14 @@ from decimal import Decimal
 from typing import Any
 
 from .replies import JobView, Reply
-from .routes import Route
+from .routes import IMAGES, Route
 
 _SUBMIT = Route("submit", repeatable=True)
 _POLL_AFTER = 2  # seconds; the least that Sume asks for
 
 
-def replay(read: Reply, root: str) -> Reply:
-    """A read of a job, as the reply to the submit that made it."""
+def replay(read: Reply, root: str, path: str) -> Reply:
+    """A read of a job, as the reply to the submit that made it, which was sent to `path`."""
     assert read.job and read.job.id
     job, url = read.job, f"{root}/v1/jobs/{read.job.id}"
     poll_after = None if job.ended else _POLL_AFTER
@@ -34,7 +34,9 @@ def replay(read: Reply, root: str) -> Reply:
     if isinstance(cents, int):
         data["usage"] = {"credits": credits, "usd": str(Decimal(cents).scaleb(-2))}
     headers = {"x-sume-request-id": read.request_id} if read.request_id else {}
-    return Reply(_SUBMIT, 200, headers, {"data": data})
+    # Callers go by the status: 202 says "poll". On /v1/images, 200 says "an image, and no job".
+    status = 200 if job.ended and path != IMAGES else 202
+    return Reply(_SUBMIT, status, headers, {"data": data})
 
 
 def conflict(job_id: str | None) -> Reply:

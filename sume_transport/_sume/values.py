@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 from .routes import ID
 
 _LINKS = ("https://", "http://", "data:")
+_POLLING_FIELD = re.compile(r"poll|status|cancel|events", re.IGNORECASE)
+_API_LINK = re.compile(r"(https?://[^/]+)?(/api)?/v1/[^.?]*(\?.*)?")  # with no file's extension
 _AMOUNT_TYPES = (str, int, float)
 _LONGEST_PROSE = 1000
 
@@ -63,15 +67,34 @@ def as_time(value: object) -> float | None:
 
 
 def holds_media(value: object) -> bool:
-    """Whether there is a link anywhere in it, or text as long as only an encoded file would be."""
-    pending = [value]
+    """Whether it has a link to a file, or text as long as only an encoded file would be."""
+    return any(
+        (text.startswith(_LINKS) or len(text) > _LONGEST_PROSE) and not _is_polling_link(name, text)
+        for name, text in _texts(value)
+    )
+
+
+def holds_polling_link(value: object) -> bool:
+    """Whether it has a link at which to ask how the work is going."""
+    return any(_is_polling_link(name, text) for name, text in _texts(value))
+
+
+def _is_polling_link(name: str, text: str) -> bool:
+    named_so = _POLLING_FIELD.search(name) and text.startswith(("https://", "http://", "/"))
+    return bool(named_so or _API_LINK.fullmatch(text))
+
+
+def _texts(value: object) -> Iterator[tuple[str, str]]:
+    """Every string at any depth, with the name of the field that holds it."""
+    pending: list[tuple[str, object]] = [("", value)]
     while pending:
-        item = pending.pop()
-        if isinstance(item, dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-        elif isinstance(item, str) and (item.startswith(_LINKS) or len(item) > _LONGEST_PROSE):
-            return True
-    return False
+        name, item = pending.pop()
+        if isinstance(item, dict):
+            pending += item.items()
+        elif isinstance(item, list):
+            pending += [(name, each) for each in item]
+        elif isinstance(item, str):
+            yield name, item
 
 
 def parse_retry_after(value: str, date: str | None, now: float) -> float | None:

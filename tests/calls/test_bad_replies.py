@@ -15,7 +15,7 @@ import sume_transport
 from sume_transport._sume.values import parse_retry_after
 from sume_transport.testing import faults, isolated
 
-from ..support import API, FOX, VIDEO, http, states
+from ..support import API, FOX, VIDEO, http, job_id, states
 
 seeded = settings(
     derandomize=True,
@@ -124,6 +124,89 @@ def test_a_reply_that_is_never_the_gzip_it_claims_fails_as_it_does_in_httpx(sand
         caller.submit(max_attempts=2)
     caller.submit()
     assert sandbox.charges == 1
+
+
+POLL, PICTURE = f"{API}/v1/videos/vid_1", "https://a.example/1.png"
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [
+        (200, {"id": "vid_1", "polling_url": "https://a.example/vid_1"}),
+        (200, {"data": {"url": POLL}}),
+        (201, {"data": {"urls": {"get": POLL}}}),
+        (200, {"data": {"status_url": "/videos/vid_1", "input": {"image_url": PICTURE}}}),
+        (200, {"status": "ok", "data": {"status_url": POLL, "prompt": "a fox " * 200}}),
+        (200, {"status": "completed", "polling_url": POLL}),
+        (200, {"status": "pending", "image_url": PICTURE}),
+        (200, {"status": "IN_PROGRESS", "data": [{"url": PICTURE}]}),
+        (200, {"status": "failed", "image_url": PICTURE}),
+        (200, {"data": {"terminal": False, "image_url": PICTURE}}),
+        (202, {"id": "vid_1", "status": "pending", "polling_url": POLL}),
+    ],
+)
+def test_unfinished_work_in_a_shape_of_its_own_is_never_completed(sandbox, skipping, status, body):
+    client = sume_transport.enable(sandbox.client())
+    sandbox.play(*[faults.reply(status, body)] * 2)
+    for follow in (
+        lambda: sume_transport.run(client, "/v1/videos", json=FOX),
+        lambda: sume_transport.wait(client, client.post("/v1/videos", json={})),
+    ):
+        with pytest.raises(sume_transport.SumeError, match="not know this route's repl") as raised:
+            follow()
+        assert "support" not in str(raised.value)
+    assert len(sandbox.requests) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"created": 1, "data": [{"url": "https://a.example/no-extension"}]},
+        {"data": [{"b64_json": "A" * 2000}]},
+        {"status": "success", "data": {"url": "https://a.example/v1/files/1.png"}},
+        {"status": "COMPLETED", "polling_url": POLL, "image_url": PICTURE},
+    ],
+)
+def test_finished_media_in_a_shape_of_its_own_is_completed(sandbox, skipping, body):
+    sandbox.play(faults.reply(200, body))
+    job = sume_transport.run(sume_transport.enable(sandbox.client()), "/v1/images", json=FOX)
+    assert (job.id, job.status) == (None, "completed")
+
+
+@pytest.mark.parametrize("missing", [faults.error("not_found"), faults.reply(404, "<html>")])
+def test_a_new_job_that_is_not_found_at_first_is_waited_for(sandbox, caller, missing):
+    sandbox.job_seconds = 10
+    for follow in (
+        caller.run,
+        lambda: caller.wait(caller.submit()),
+        lambda: caller.wait(job_id(caller.submit())),
+    ):
+        sandbox.play(missing, on="status")
+        assert follow().status == "completed"
+    assert sandbox.charges == 3
+
+
+def test_a_job_that_stays_missing_is_given_up_and_a_mistyped_id_at_once(sandbox, caller):
+    sandbox.job_seconds = 10
+    gone = job_id(caller.submit())
+    sandbox.forget_job(gone)
+    for wanted, polls in ((gone, 4), ("job_mistyped", 1), ("job_mistyped", 1)):
+        sandbox.requests.clear()
+        with pytest.raises(sume_transport.APIError, match="check the job id"):
+            caller.wait(wanted)
+        assert len(sandbox.requests) == polls
+
+
+@pytest.mark.parametrize(("path", "once_ended"), [(VIDEO, 200), ("/v1/images", 202)])
+def test_a_recovered_job_answers_202_while_it_runs(sandbox, caller, path, once_ended):
+    sandbox.job_seconds = math.inf
+    order = {"json": {**FOX, "mode": "async"}, "operation": "order-1"}
+    caller.submit(path, **order)
+
+    assert caller.submit(path, **order).status_code == 202
+    sandbox.finish()
+    assert caller.submit(path, **order).status_code == once_ended
+    assert len(sandbox.submits) == sandbox.charges == 1
 
 
 def test_a_deeply_nested_request_is_sent(sandbox, caller):

@@ -93,7 +93,7 @@ def test_wait_raises_a_final_refusal(caller):
 )
 def test_a_refused_poll_names_the_job_that_still_runs(sandbox, caller, refusal, action):
     sandbox.job_seconds = 10
-    sandbox.play(refusal, on="status")
+    sandbox.play(*[refusal] * (4 if action == "poll_first" else 1), on="status")
     with pytest.raises(sume_transport.APIError, match="do not submit it again") as raised:
         caller.run()
     assert (raised.value.job_id, raised.value.action) == (sandbox.ledger[0].id, action)

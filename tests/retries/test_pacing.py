@@ -137,6 +137,32 @@ async def test_a_waiter_that_is_cancelled_or_out_of_time_leaves_the_line(sandbox
     assert [request.parsed()["n"] for request in sandbox.submits] == [0, 1, 3]
 
 
+@pytest.mark.parametrize("first_replies", ["come in time", "come too late"])
+def test_a_crowd_that_meets_no_rate_limit_is_never_told_of_one(sandbox, first_replies):
+    sandbox.job_seconds, sandbox.queue_places, sandbox.queue_retry_after = math.inf, 12, 1
+    release = threading.Event()
+
+    def slow(request):
+        release.wait()
+        return sandbox.transport(http).handle_request(request)
+
+    client = http.Client(transport=http.MockTransport(slow), base_url=API, headers=AUTH)
+    in_time = first_replies == "come in time"
+    sume_transport.enable(client, journal="memory", max_wait=2 if in_time else 0.3)
+    with ThreadPoolExecutor(40) as pool:
+        calls = [pool.submit(client.post, VIDEO, json={first_replies: n}) for n in range(40)]
+        try:
+            until(lambda: (in_line() if in_time else 0) + sum(c.done() for c in calls) == 32)
+        finally:
+            release.set()
+
+    errors = [call.exception() for call in calls if call.exception()]
+    assert len(errors) >= 20 and all(isinstance(error, QueueFull) for error in errors)
+    sentence = "queue had no place" if in_time else "answered none of the submits"
+    assert all(sentence in str(error) for error in errors)
+    assert sandbox.charges == (12 if in_time else 8)
+
+
 def test_at_most_eight_are_out_before_the_first_reply(sandbox):
     assert out_before_the_first_reply(sandbox) == 8
 
@@ -236,7 +262,7 @@ def test_a_rerun_gets_its_job_back_though_the_queue_is_full(sandbox, caller):
         caller.run(timeout=1)
     assert caller.submit(json={}, max_wait=20).status_code == 429
     began = now()
-    assert caller.submit(max_wait=0).extensions["sume"].replayed
+    assert caller.submit(max_wait=0, resume=True).extensions["sume"].replayed
     assert now() - began < 20
 
 
