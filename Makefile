@@ -18,12 +18,14 @@ lint: $(VENV)/.dev
 
 # `make test` runs on httpx 0.28, which Sume's SDK needs. These are the other two.
 # Then sentry-sdk 2.x, and rich, which is kept apart because httpx would import it in every test.
-matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich)
+# So is Logfire, which would load a plugin into pytest.
+matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich logfire)
 	PYTHONPATH=$(abspath $(VENV))/httpx-0.29 $(PYTEST) -m 'not slow'
 	SUME_TEST_LIBRARY=httpx2 $(PYTEST) -m 'not slow'
 	PYTHONPATH=$(abspath $(VENV))/sentry-2 $(PYTEST) tests/redaction/test_sentry.py
 	PYTHONPATH=$(abspath $(VENV))/sentry-2.40 $(PYTEST) tests/redaction/test_sentry.py
 	PYTHONPATH=$(abspath $(VENV))/rich $(PYTEST) tests/redaction/test_other_loggers.py
+	PYTHONPATH=$(abspath $(VENV))/logfire $(PYTEST) tests/host/test_providers.py -k logfire
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
@@ -53,3 +55,6 @@ $(VENV)/sentry-2 $(VENV)/sentry-2.40: $(VENV)/sentry-%: | $(BIN)/python
 
 $(VENV)/rich: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --target $@ rich
+
+$(VENV)/logfire: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ logfire-sdk executing

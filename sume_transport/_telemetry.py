@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 from opentelemetry import context, trace
 
+from ._log import logger
+from ._recent import Recent
 from ._redaction.text import printable, redact_text
 from ._sume.advice import BY_CATEGORY
 from ._sume.replies import JobView, Reply
@@ -24,6 +26,11 @@ _SILENCE = context._SUPPRESS_HTTP_INSTRUMENTATION_KEY  # which every HTTP instru
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
 _DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_NO_SPAN: Any = trace.INVALID_SPAN  # which needs no shield
+
+# By the providers' ids, since some cannot be hashed. Each value keeps its providers alive.
+_shared: Recent[tuple[int, ...], tuple["Telemetry", object]] = Recent(8)
+_failed_methods: set[str] = set()
 
 
 def telemetry_for(
@@ -32,13 +39,44 @@ def telemetry_for(
     """Clients share instruments, since OpenTelemetry keeps every one that it has given out."""
     from opentelemetry import metrics  # slow to import
 
-    in_force = (trace.get_tracer_provider(), metrics.get_meter_provider())
-    return _shared_telemetry(tracers, meters, in_force)
+    providers = [tracers, meters]
+    with suppress(Exception):  # the environment may name a provider that is not installed
+        providers += trace.get_tracer_provider(), metrics.get_meter_provider()
+    identity = tuple(map(id, providers))
+    return _shared.ensure(identity, lambda: (Telemetry(tracers, meters), providers))[0]
 
 
-@lru_cache(8)
-def _shared_telemetry(tracers: Any, meters: Any, _global_providers: object) -> "Telemetry":
-    return Telemetry(tracers, meters)
+class _Shield:
+    """Stands in for an object of the application's SDK, so that its faults never fail a call.
+
+    When a method raises, the API's no-op object of the same kind answers in its place.
+    """
+
+    def __init__(self, real: Any, no_op: Any) -> None:
+        self.real = real
+        self._no_op = no_op
+
+    def __getattr__(self, name: str) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return getattr(self.real, name)(*args, **kwargs)
+            except Exception as error:
+                _warn_once(name, error)
+                return getattr(self._no_op, name)(*args, **kwargs)
+
+        setattr(self, name, method)  # so that the next use is an ordinary attribute
+        return method
+
+
+def _warn_once(method: str, error: Exception) -> None:
+    if method not in _failed_methods:
+        _failed_methods.add(method)
+        logger.warning(
+            "OpenTelemetry's %s() raised %s. Calls to Sume go on, but some spans or metrics will"
+            " be missing.",
+            method,
+            printable(repr(error)),
+        )
 
 
 class Telemetry:
@@ -50,19 +88,27 @@ class Telemetry:
         from opentelemetry import metrics  # slow to import
 
         self._tracers = tracers
-        self._tracer = trace.get_tracer(_SCOPE, VERSION, tracers)
-        meter = metrics.get_meter(_SCOPE, VERSION, meters)
-        self.duration = meter.create_histogram(
-            "http.client.request.duration",
-            "s",
-            "Duration of HTTP client requests.",
-            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
-        )
-        self.retries = meter.create_counter("sume.retries", "{retry}", "Requests sent again.")
-        self.waited = meter.create_counter("sume.wait.time", "s", "Time spent waiting to send.")
-        self.takeovers = meter.create_counter("sume.takeovers", "{key}", "Open keys taken over.")
-        self.failures = meter.create_counter("sume.job.failures", "{job}", "Jobs seen to fail.")
-        self.cost = meter.create_counter("sume.cost", "USD", "Cost of the jobs seen to complete.")
+        tracing = _Shield(trace if tracers is None else tracers, trace.NoOpTracerProvider())
+        self._tracer = tracing.get_tracer(_SCOPE, VERSION)
+        metering = _Shield(metrics if meters is None else meters, metrics.NoOpMeterProvider())
+        meter = _Shield(metering.get_meter(_SCOPE, VERSION), metrics.NoOpMeter(_SCOPE))
+
+        def counter(name: str, unit: str, description: str) -> _Shield:
+            real = meter.create_counter(name, unit, description)
+            return _Shield(real, metrics.NoOpCounter(name))
+
+        duration = ("http.client.request.duration", "s", "Duration of HTTP client requests.")
+        try:
+            buckets = {"explicit_bucket_boundaries_advisory": _DURATION_BUCKETS}
+            histogram = meter.real.create_histogram(*duration, **buckets)
+        except Exception:  # a meter that was written for an older API takes no buckets
+            histogram = meter.create_histogram(*duration)
+        self.duration = _Shield(histogram, metrics.NoOpHistogram(*duration))
+        self.retries = counter("sume.retries", "{retry}", "Requests sent again.")
+        self.waited = counter("sume.wait.time", "s", "Time spent waiting to send.")
+        self.takeovers = counter("sume.takeovers", "{key}", "Open keys taken over.")
+        self.failures = counter("sume.job.failures", "{job}", "Jobs seen to fail.")
+        self.cost = counter("sume.cost", "USD", "Cost of the jobs seen to complete.")
 
     def start(
         self,
@@ -77,9 +123,9 @@ class Telemetry:
         `parent` is another call's `reference`, whose trace this one is to join.
         """
         if not self._is_tracing():
-            return Trace(self, None, trace.INVALID_SPAN, now, for_caller)
+            return Trace(self, None, _NO_SPAN, now, for_caller)
         joined = trace.set_span_in_context(trace.NonRecordingSpan(_ids(parent))) if parent else None
-        span = self._tracer.start_span(f"sume.{name}", joined)
+        span = _start_span(self._tracer, f"sume.{name}", joined)
         return Trace(self, self._tracer, span, now, for_caller)
 
     def alone(self, *, private: bool) -> AbstractContextManager[None]:
@@ -102,7 +148,7 @@ class Trace:
         self,
         telemetry: Telemetry,
         tracer: trace.Tracer | None,
-        span: trace.Span,
+        span: _Shield,
         now: Callable[[], float],
         for_caller: bool,
     ) -> None:
@@ -134,7 +180,9 @@ class Trace:
 
     @contextmanager
     def as_parent(self) -> Iterator[None]:
-        parent = trace.set_span_in_context(self._span) if self._tracer else context.get_current()
+        parent = context.get_current()
+        if self._tracer:
+            parent = trace.set_span_in_context(self._span.real)
         token = context.attach(parent)
         try:
             yield
@@ -186,8 +234,8 @@ class Trace:
             self._has_cost = True
             self._span.set_attributes(facts)
         else:  # the journal's word came after the call was over, or a list showed many jobs
-            parent = trace.set_span_in_context(self._span)
-            self._tracer.start_span("sume.cost", parent, attributes=facts).end()
+            parent = trace.set_span_in_context(self._span.real)
+            _start_span(self._tracer, "sume.cost", parent, attributes=facts).end()
 
     def fail(self, error: BaseException, action: str | None = None) -> None:
         """`action` is the next step for an error that is not ours, and so has none."""
@@ -223,9 +271,9 @@ class Trace:
             facts = {**labels, "url.full": url}
             if resends:
                 facts["http.request.resend_count"] = resends
-            parent = trace.set_span_in_context(self._span)
+            parent = trace.set_span_in_context(self._span.real)
             name = method if method in _METHODS else "HTTP"
-            span = self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, facts)
+            span = _start_span(self._tracer, name, parent, trace.SpanKind.CLIENT, facts)
             attempt.enter(span)
             if not private:  # a storage host has no part in the trace
                 attempt.headers = _traceparent(span)
@@ -242,13 +290,13 @@ class Attempt:
     def __init__(self, telemetry: Telemetry, labels: dict[str, Any]) -> None:
         self._telemetry = telemetry
         self._labels = labels
-        self._span: trace.Span | None = None
+        self._span: _Shield | None = None
         self._token: Any = None
         self.headers: dict[str, str] | None = None
 
-    def enter(self, span: trace.Span | None) -> None:
+    def enter(self, span: _Shield | None) -> None:
         """An instrumentor under us would add a second span, with the whole URL."""
-        current = trace.set_span_in_context(span) if span else None
+        current = trace.set_span_in_context(span.real) if span else None
         self._token = context.attach(context.set_value(_SILENCE, True, current))
         self._span = span
 
@@ -288,7 +336,16 @@ def _others_silenced() -> Iterator[None]:
         context.detach(token)
 
 
-def _traceparent(span: trace.Span) -> dict[str, str] | None:
+def _start_span(tracer: trace.Tracer, *args: Any, **kwargs: Any) -> _Shield:
+    try:
+        span = tracer.start_span(*args, **kwargs)
+    except Exception as error:
+        _warn_once("start_span", error)
+        span = trace.INVALID_SPAN
+    return _Shield(span, trace.INVALID_SPAN)
+
+
+def _traceparent(span: _Shield) -> dict[str, str] | None:
     """Not the application's propagators, which would also send its baggage."""
     ids = span.get_span_context()
     if not ids.is_valid:

@@ -63,6 +63,16 @@ def test_any_one_of_several_secrets_will_do(monkeypatch):
         read_webhook(BODY, signed(secret=""))
 
 
+@pytest.mark.parametrize("saved", ['"{}"', "'{}'\r\n", "\u201c{}\u201d", '"old,{}"', '"old", "{}"'])
+def test_a_secret_that_is_still_in_its_quotes_will_do(monkeypatch, saved):
+    monkeypatch.setenv("SUME_WEBHOOK_SECRET", saved.format(SECRET))
+    assert read_webhook(BODY, signed()).id == "job_1"
+
+
+def test_a_secret_may_really_end_in_a_quote():
+    assert read_webhook(BODY, signed(secret="it's ours'"), secret="it's ours'").id == "job_1"
+
+
 def environ(headers):
     named = {"HTTP_" + name.upper().replace("-", "_"): value for name, value in headers.items()}
     return {"wsgi.input": io.BytesIO(), **named}
@@ -84,6 +94,10 @@ def message(headers):
         message,
         pytest.param(lambda headers: HttpHeaders(environ(headers)), id="django"),
         pytest.param(lambda headers: Headers(headers).raw, id="asgi"),
+        pytest.param(
+            lambda headers: {name.title(): [value] for name, value in headers.items()},
+            id="lambda-multiValueHeaders",
+        ),
     ],
 )
 def test_any_frameworks_headers_are_read(shape):
@@ -140,7 +154,7 @@ def test_other_wrong_arguments_are_named():
         read_webhook(BODY, signed(), secrets=SECRET)
 
 
-@pytest.mark.parametrize("given", [None, "", " \n", []])
+@pytest.mark.parametrize("given", [None, "", " \n", [], '""', "' '"])
 def test_with_no_secret_nothing_is_believed(monkeypatch, given):
     monkeypatch.delenv("SUME_WEBHOOK_SECRET")
     with pytest.raises(ValueError, match="SUME_WEBHOOK_SECRET"):
