@@ -98,9 +98,22 @@ def test_any_error_that_ends_the_wait_names_the_job(sandbox, client, error):
         raise error
 
     with pytest.raises(error) as raised:
-        client.run(on_status=interrupt)
+        client.wait(client.submit().info.job_id, on_status=interrupt)
     [note] = raised.value.__notes__
     assert sandbox.ledger[0].id in note and "wait()" in note
+
+
+@pytest.mark.parametrize(
+    ("error", "named"), [(ZeroDivisionError, True), (KeyboardInterrupt, False)]
+)
+def test_so_does_any_that_ends_run_but_ctrl_c(sandbox, client, error, named):
+    def interrupt(_status):
+        raise error
+
+    with pytest.raises(error) as raised:
+        client.run(on_status=interrupt)
+    [note] = raised.value.__notes__
+    assert (sandbox.ledger[0].id in note) == named
 
 
 def test_a_refused_resubmit_names_the_job_that_failed(sandbox, client):

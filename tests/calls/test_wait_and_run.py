@@ -97,7 +97,7 @@ def test_a_refused_poll_names_the_job_that_still_runs(sandbox, caller, refusal, 
     with pytest.raises(sume_transport.APIError, match="do not submit it again") as raised:
         caller.run()
     assert (raised.value.job_id, raised.value.action) == (sandbox.ledger[0].id, action)
-    assert caller.run().id == sandbox.ledger[0].id
+    assert caller.wait(raised.value.job_id).status == "completed"
 
 
 def test_wait_on_a_refused_submit_raises_its_error(sandbox, caller):
@@ -119,9 +119,9 @@ def test_a_canceled_job_raises(sandbox, caller):
 
 @pytest.mark.parametrize("follow", ["run", "wait"])
 @pytest.mark.parametrize("ending", [WaitTimeout, KeyboardInterrupt, ZeroDivisionError])
-def test_the_same_call_after_an_early_end_gets_the_same_job(sandbox, skipping, follow, ending):
+def test_with_resume_a_call_that_ended_early_gets_its_job_again(sandbox, skipping, follow, ending):
     client = http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH)
-    sume_transport.enable(client)
+    sume_transport.enable(client, resume=True)
 
     def cell(**options):
         if follow == "run":
@@ -134,7 +134,8 @@ def test_the_same_call_after_an_early_end_gets_the_same_job(sandbox, skipping, f
     sandbox.job_seconds = 100
     with pytest.raises(ending):
         cell(timeout=10) if ending is WaitTimeout else cell(on_status=interrupt)
-    assert states() == ["abandoned"]
+    id_withheld = (follow, ending) == ("run", KeyboardInterrupt)
+    assert states() == ["interrupted" if id_withheld else "abandoned"]
     assert cell().id == sandbox.ledger[0].id
     assert sandbox.charges == 1
     assert cell().id == sandbox.ledger[1].id
@@ -161,15 +162,8 @@ def test_a_timeout_says_that_the_job_still_bills(sandbox, caller):
     sandbox.job_seconds = 100
     with pytest.raises(WaitTimeout, match="still runs, and still bills") as raised:
         caller.run(timeout=10)
-    assert caller.run().id == raised.value.job_id
+    assert caller.wait(raised.value.job_id).id == sandbox.ledger[0].id
     assert sandbox.charges == 1
-
-
-def test_with_resume_off_a_timeout_hands_the_job_over(sandbox, connect):
-    sandbox.job_seconds = 100
-    with pytest.raises(WaitTimeout):
-        connect(resume=False).run(timeout=10)
-    assert states() == []
 
 
 def test_the_timeout_bounds_a_full_queue_and_a_silent_server(sandbox, connect):

@@ -100,10 +100,10 @@ def test_pending_shows_a_job_that_awaits_a_webhook_and_nothing_that_is_over(
     sandbox, scripts, command
 ):
     sandbox.job_seconds = math.inf
-    scripts.run("client.post(VIDEO, json=FOX)")  # its id was passed on, to whom we cannot know
     scripts.run(
         """
-        client.post(VIDEO, json=FOX)  # meets the first one's record, and writes it again
+        job = client.post(VIDEO, json=FOX).json()["data"]
+        client.post(job["cancel_url"])
         client.post("/v1/files/upload", content=b"photo", headers={"content-type": "image/png"})
         with sume_transport.replay("catalogue"):
             client.post(VIDEO, json={"webhook_url": "https://example.com/hook"})
@@ -112,7 +112,7 @@ def test_pending_shows_a_job_that_awaits_a_webhook_and_nothing_that_is_over(
         """
     )
     (row,) = json.loads(command("pending", "--json", "--check"))
-    awaited = sandbox.ledger[2].id
+    awaited = sandbox.ledger[1].id
     assert (row["state"], row["job_id"], row["sume_says"]) == ("handed_off", awaited, "queued")
     assert "No open key" in command("forget", "0.99", exit_code=1)  # what a note holds
     assert "Closed" in command("forget", row["key"])

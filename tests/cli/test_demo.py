@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from sume_transport._cli import main
-from sume_transport._keys.batch import Batch
+from sume_transport import enable
+from sume_transport._cli import demo, main
 from sume_transport.testing import Sandbox
 
 
@@ -54,6 +54,9 @@ def test_the_demo_needs_no_sdk(scripts):
 
 
 def test_the_demo_fails_if_a_job_is_bought_twice(monkeypatch, capsys):
-    monkeypatch.setattr(Batch, "_candidates", lambda *_: [])
+    def with_another_journal(client, **settings):
+        return enable(client, **settings | {"journal": "memory"})
+
+    monkeypatch.setattr(demo, "enable", with_another_journal)
     assert main(["demo"]) == 1
     assert "22 jobs wanted, 23 charged." in capsys.readouterr().out

@@ -114,19 +114,19 @@ def test_a_shell_loop_is_three_takes_and_free_on_a_rerun(sandbox, run):
     assert sandbox.charges == 3
 
 
-def test_without_replay_it_gives_what_enable_gives(sandbox, run):
+def test_resume_gets_back_an_unfinished_job_and_no_finished_one(sandbox, run):
     sandbox.job_seconds = math.inf
     sandbox.play(faults.drop_reply())
-    run.kill_when(lambda: sum(each.kind == "job" for each in sandbox.requests) >= 3, *ONE_VIDEO)
+    run.kill_when(lambda: any(each.kind == "job" for each in sandbox.requests), *ONE_VIDEO)
     sandbox.job_seconds = 0
     sandbox.finish()
 
-    out, said = run(*ONE_VIDEO)
+    out, said = run("--resume", "--", *ONE_VIDEO)
     assert out == f"{sandbox.ledger[0].id} completed\n"
     assert said.startswith("sume-transport: Taking over")
     assert sandbox.charges == 1
 
-    run(*ONE_VIDEO)
+    run("--resume", "--", *ONE_VIDEO)
     assert sandbox.charges == 2
 
 
@@ -335,4 +335,4 @@ def test_replays_do_not_nest(run):
 
 def test_help(run):
     out, _ = run("--help")
-    assert "sume-transport run [-h] [--replay NAME] -- COMMAND [ARGS ...]" in out
+    assert "sume-transport run [-h] [--resume] [--replay NAME] -- COMMAND [ARGS ...]" in out

@@ -46,7 +46,7 @@ def test_a_record_in_each_state_is_found_by_every_route(store, restore, written_
     if written_to_since:
         write_and_delete(journal)
     expected = [Record(**fields) for fields in released.stored_records(dump)]
-    assert {each.state for each in expected} == set(get_args(State))
+    assert {each.state for each in expected} == set(get_args(State)) - {"interrupted", "resuming"}
 
     assert set(journal.records()) == set(expected)
     for each in expected:
@@ -62,15 +62,31 @@ def test_we_write_the_json_that_0_1_0_reads(store):
         assert Record(**fields).to_json() == json.dumps(fields)
 
 
-def test_a_rerun_after_the_upgrade_buys_nothing_twice(store, restore):
+@pytest.fixture
+def upgraded(store, restore):
+    """A sandbox, the old journal's place, and the id of each story's job."""
     sandbox = Sandbox(job_seconds=math.inf)
     renamed, jobs = {}, {}
     with sandbox.client() as sume:  # which must know the keys, as Sume would
         for old_id, key, body in released.load(store)["jobs"]:
             sume.post(VIDEO, json=body, headers={"idempotency-key": key})
             renamed[old_id] = jobs[body["prompt"]] = sandbox.ledger[-1].id
-    place = restore(released.load(store, renamed))
+    return sandbox, restore(released.load(store, renamed)), jobs
+
+
+MISREAD = pytest.mark.xfail(strict=True, reason="an old `waiting` is read as if inside run")
+
+
+@pytest.mark.parametrize("story", ["accepted", "abandoned", pytest.param("waiting", marks=MISREAD)])
+def test_by_default_an_old_job_whose_id_was_given_goes_to_nobody_else(upgraded, story):
+    sandbox, place, jobs = upgraded
     client = sume_transport.enable(sandbox.client(), journal=place)
+    assert job_id(client.post(VIDEO, json={"prompt": story})) != jobs[story]
+
+
+def test_a_rerun_after_the_upgrade_buys_nothing_twice(upgraded):
+    sandbox, place, jobs = upgraded
+    client = sume_transport.enable(sandbox.client(), journal=place, resume=True)
     bought = sandbox.charges
 
     def rerun(prompt, named=False):

@@ -18,7 +18,6 @@ from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
 
 HOLD_FIVE = """
 jobs = [client.post(VIDEO, json=FOX).json()["data"]["status_url"] for _ in range(5)]
-client.get(jobs[0]); client.get(jobs[0])
 if sys.argv[1:] == ["fork"]:
     if os.fork() == 0:
         client.post(VIDEO, json={"prompt": "the child's"})
@@ -47,6 +46,7 @@ def connected(sandbox, journal, transport=None, kind=http.Client, **settings):
 
 def test_three_workers_race_for_a_killed_workers_five_jobs(sandbox, fleet):
     racer = """
+        sume_transport.enable(client, resume=True)
         print("ready", flush=True); input()
         for _ in range(2):
             print(client.post(VIDEO, json=FOX).json()["data"]["job"]["id"], flush=True)
@@ -67,13 +67,14 @@ def test_three_workers_race_for_a_killed_workers_five_jobs(sandbox, fleet):
 def test_a_worker_is_not_robbed_after_its_child_has_come_and_gone(sandbox, fleet):
     with fleet.started(HOLD_FIVE, "fork") as worker:
         assert worker.stdout.readline() == "waiting\n"
-        fleet.run("client.post(VIDEO, json=FOX)")
+        fleet.run("sume_transport.enable(client, resume=True).post(VIDEO, json=FOX)")
     assert sandbox.charges == 5 + 1 + 1
 
 
 def test_a_worker_is_not_robbed_when_its_connection_drops(sandbox, url, empty_redis):
     sandbox.job_seconds = math.inf
-    client = enable(http.Client(base_url=url, headers=AUTH), base_url=url, journal=empty_redis.url)
+    client = http.Client(base_url=url, headers=AUTH)
+    enable(client, base_url=url, journal=empty_redis.url, resume=True)
     with client, Scripts(url, empty_redis.url).started(HOLD_FIVE) as worker:
         assert worker.stdout.readline() == "waiting\n"
         for _ in range(3):

@@ -8,11 +8,10 @@ import pytest
 
 from sume_transport import JournalError, enable, pending
 from sume_transport._calls import patience
-from sume_transport._keys.lifecycle import Event
 from sume_transport.testing import faults, isolated
 
 from ..own_store import OwnStore
-from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, states, until
+from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
 
 IN_PROCESS = """
 import random, signal
@@ -178,17 +177,24 @@ def test_a_crowd_of_tasks_claims_its_keys_a_few_at_a_time(sandbox):
     assert sandbox.charges == 299
 
 
-def test_a_result_whose_read_is_interrupted_in_the_journal_is_still_pending(
-    sandbox, skipping, monkeypatch
-):
-    def interrupted_once_written(self, enqueued):
-        yield from see_through(self, enqueued)
-        if any(report.cause.event is Event.ENDED for _, report in enqueued):
-            raise KeyboardInterrupt
+def test_a_result_whose_read_is_cancelled_in_the_journal_is_still_pending(sandbox):
+    class Cancelling(OwnStore):
+        task = None
 
-    client, see_through = enable(sandbox.client()), patience.Patience.see_through
-    job = job_id(client.post(VIDEO, json=FOX))
-    monkeypatch.setattr(patience.Patience, "see_through", interrupted_once_written)
-    with pytest.raises(KeyboardInterrupt):
-        client.get(f"/v1/jobs/{job}")
-    assert states() == ["accepted"]
+        def swap(self, old, new):
+            if new.state == "closed" and new.job_id and (task := self.task):
+                self.task = None
+                task.get_loop().call_soon_threadsafe(task.cancel)
+                until(task.cancelling)
+            return super().swap(old, new)
+
+    async def main():
+        client = connected(sandbox, store, http.AsyncClient)
+        job = job_id(await client.post(VIDEO, json=FOX))
+        store.task = asyncio.create_task(client.get(f"/v1/jobs/{job}"))
+        with pytest.raises(asyncio.CancelledError):
+            await store.task
+
+    store = Cancelling()
+    asyncio.run(main())
+    assert [key.state for key in pending(store)] == ["accepted"]

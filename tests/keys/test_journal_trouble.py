@@ -94,7 +94,8 @@ def test_a_write_that_happened_but_raised_does_not_strand_the_key(sandbox, journ
         journal.writes_then_fails = not sandbox.requests
         return sandbox.transport(http).handle_request(request)
 
-    client = enable(http.Client(transport=http.MockTransport(answer), base_url=API, headers=AUTH))
+    client = http.Client(transport=http.MockTransport(answer), base_url=API, headers=AUTH)
+    enable(client, resume=True)
     sandbox.job_seconds = 100
     with pytest.raises(sume_transport.WaitTimeout):
         sume_transport.run(client, VIDEO, json=FOX, timeout=50)

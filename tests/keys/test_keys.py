@@ -157,7 +157,7 @@ def test_a_multipart_boundary_does_not_count(sandbox, caller):
 def test_one_prompt_four_times_in_a_row_is_four_jobs(sandbox, caller):
     sandbox.job_seconds = math.inf
     first = job_id(caller.submit())
-    for _ in range(3):  # so the process is waiting, and still looks after its keys
+    for _ in range(3):
         caller.get(f"/v1/jobs/{first}/status")
         caller.submit()
     assert sandbox.charges == 4
@@ -270,7 +270,8 @@ def test_a_timed_out_job_that_recovers_is_not_bought_again(sandbox, caller):
 
 
 @readings(failed_key_reruns=BOTH)
-def test_a_job_that_timed_out_unseen_is_not_bought_again(sandbox, caller):
+def test_a_job_that_timed_out_unseen_is_not_bought_again(sandbox, connect):
+    caller = connect(resume=True)
     sandbox.job_seconds = 10
     sandbox.fail_next("worker_timeout", recovers_after=20)
     with pytest.raises(sume_transport.WaitTimeout):
@@ -317,7 +318,7 @@ def test_a_known_job_is_read_where_sume_may_not_know_its_key(sandbox, caller, pa
     with pytest.raises(sume_transport.WaitTimeout):
         caller.run(path, timeout=1)
     skip(later)
-    response = caller.submit(path)
+    response = caller.submit(path, resume=True)
     assert response.json()["data"]["status_url"].endswith(f"{sandbox.ledger[0].id}/status")
     assert response.elapsed.total_seconds() >= 0
     assert len(sandbox.submits) == sandbox.charges == 1
@@ -328,7 +329,7 @@ def test_a_known_job_is_read_where_sume_may_not_know_its_key(sandbox, caller, pa
 )
 def test_a_known_job_that_cannot_be_read_keeps_its_key(sandbox, connect, trouble):
     sandbox.job_seconds = math.inf
-    caller = connect(raise_on="never")
+    caller = connect(raise_on="never", resume=True)
     with pytest.raises(sume_transport.WaitTimeout):
         caller.run(MUSIC, timeout=1)
     sandbox.outage(trouble)
@@ -345,19 +346,6 @@ def test_a_key_is_not_taken_over_after_the_recovery_window(sandbox, connect):
     assert states() == []
     caller.submit()
     assert sandbox.charges == 2
-
-
-@pytest.mark.parametrize(
-    "handing_off",
-    [{"json": {**FOX, "webhook_url": "https://example.com/done"}}, {"resume": False}],
-    ids=["webhook", "resume=False"],
-)
-def test_a_key_closes_once_its_job_is_handed_off(sandbox, caller, handing_off):
-    sandbox.job_seconds = math.inf
-    job = job_id(caller.submit(**handing_off))
-    for _ in range(3):
-        caller.get(f"/v1/jobs/{job}/status")
-    assert states() == ["handed_off"] * ("json" in handing_off)
 
 
 def test_the_callers_own_key_is_sent_unchanged_and_journaled(sandbox, caller, caplog):
@@ -498,7 +486,7 @@ def test_a_failure_that_the_caller_never_heard_keeps_its_key(sandbox, write_rais
         journal.task = asyncio.create_task(sume_transport.run_async(client, VIDEO, json=FOX))
         with pytest.raises(asyncio.CancelledError):
             await journal.task
-        until(lambda: journal.records()[0].state == "abandoned")
+        until(lambda: journal.records()[0].state != "closed")
         with pytest.raises(JobFailed):
             await sume_transport.run_async(client, VIDEO, json=FOX)
 

@@ -16,6 +16,7 @@ async def main():
 asyncio.run(main())
 """
 POLL_FIVE = """
+sume_transport.enable(client, resume=True)
 jobs = [client.post(VIDEO, json=FOX).json()["data"]["status_url"] for _ in range(5)]
 for _ in range(int(sys.argv[1])):
     if all([client.get(job).json()["data"]["terminal"] for job in jobs]):
@@ -25,7 +26,7 @@ sys.exit(3)
 """
 POLL_FIVE_ASYNC = """
 async def main():
-    client = sume_transport.enable(httpx.AsyncClient(**OPTIONS))
+    client = sume_transport.enable(httpx.AsyncClient(**OPTIONS), resume=True)
     replies = await asyncio.gather(*(client.post(VIDEO, json=FOX) for _ in range(5)))
     for _ in range(int(sys.argv[1])):
         polls = [await client.get(reply.json()["data"]["status_url"]) for reply in replies]
@@ -80,25 +81,6 @@ def test_a_rerun_that_dies_before_it_polls_does_not_lose_the_jobs(sandbox, scrip
     assert (sandbox.charges, states()) == (5, ["abandoned"] * 5)
 
 
-@pytest.mark.parametrize("end", ["killed", "gives up"])
-def test_a_loop_that_never_got_its_result_was_still_waiting(sandbox, scripts, end):
-    script = """
-        job = client.post(VIDEO, json=FOX).json()["data"]
-        while not client.get(job["status_url"]).json()["data"]["terminal"]:
-            time.sleep(0.01)
-        client.get(job["result_url"], extensions={"sume": {"max_attempts": 1}})
-        """
-    sandbox.job_seconds = math.inf
-    sandbox.play(faults.hang() if end == "killed" else faults.drop_reply(), on="result")
-    with scripts.started(script) as first:
-        until(lambda: polls(sandbox) > 2)
-        sandbox.finish()
-        until(lambda: sandbox.requests[-1].kind == "result")
-        assert end == "killed" or first.wait() == 1
-    scripts.run(script)
-    assert (sandbox.charges, states()) == (1, [])
-
-
 @pytest.mark.parametrize(
     "script",
     [
@@ -118,7 +100,6 @@ def test_a_script_run_four_times_to_its_end_is_four_jobs(sandbox, scripts, scrip
 
 
 def test_recycled_pool_workers_make_four_jobs(sandbox, scripts):
-    """The parent has been waiting, which its children must not inherit."""
     sandbox.poll_after, sandbox.job_seconds = 0.01, 0.1
     scripts.run(
         """
@@ -134,34 +115,10 @@ def test_recycled_pool_workers_make_four_jobs(sandbox, scripts):
     assert sandbox.charges == 1 + 4
 
 
-def test_a_living_process_is_not_robbed(sandbox, scripts):
-    sandbox.job_seconds, sandbox.poll_after = math.inf, 0.01
-    with scripts.started("sume_transport.run(client, VIDEO, json=FOX)"):
-        until(lambda: polls(sandbox))
-        assert scripts.run(SUBMIT).stdout.strip() == sandbox.ledger[1].id
-    assert sandbox.charges == 2
-
-
-def test_an_orphan_that_someone_has_read_is_not_taken_over(sandbox, scripts):
-    sandbox.job_seconds, sandbox.poll_after = math.inf, 0.01
-    with scripts.started("sume_transport.run(client, VIDEO, json=FOX)"):
-        until(lambda: polls(sandbox))
-    scripts.run(f"client.get('/v1/jobs/{sandbox.ledger[0].id}'); {SUBMIT}")
-    assert sandbox.charges == 2
-
-
-def test_a_list_of_jobs_does_not_count_as_looking_after_them(sandbox, scripts):
+def test_a_list_of_jobs_does_not_settle_those_of_another_process(sandbox, scripts):
     sandbox.job_seconds, sandbox.poll_after = math.inf, 0.01
     with scripts.started("sume_transport.run(client, VIDEO, json=FOX)"):
         until(lambda: polls(sandbox))
     sandbox.finish()
     scripts.run(f"client.get('/v1/jobs'); {SUBMIT}")
-    assert sandbox.charges == 1
-
-
-def test_a_process_that_polls_the_list_is_waiting(sandbox, scripts):
-    sandbox.job_seconds = math.inf
-    script = f"{SUBMIT}\nfor _ in range(2): client.get('/v1/jobs')"
-    scripts.run(script)
-    scripts.run(script)
     assert sandbox.charges == 1

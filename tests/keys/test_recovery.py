@@ -1,14 +1,12 @@
 """Getting an earlier key's answer, where Sume or the way to it is at its most awkward."""
 
 import math
-from unittest.mock import Mock
 
 import pytest
 
 import sume_transport
 from sume_transport import IdempotencyConflict, JobFailed, replay
 from sume_transport._calls import recover
-from sume_transport._calls.call import Call
 from sume_transport.testing import faults, isolated
 
 from ..support import (
@@ -261,12 +259,15 @@ def test_with_no_time_left_a_conflict_with_nothing_to_read_is_the_answer(sandbox
     assert len(set(keys_sent(sandbox))) == 2
 
 
-def test_a_job_that_a_submit_named_is_kept_if_the_next_read_is_interrupted(
-    sandbox, caller, monkeypatch
-):
+def test_a_job_that_a_submit_named_is_kept_if_the_next_read_is_interrupted(sandbox, connect):
+    def interrupt_reads(request):
+        if request.method == "GET":
+            raise KeyboardInterrupt
+        return sandbox.transport(http).handle_request(request)
+
+    caller = connect({"transport": http.MockTransport(interrupt_reads)})
     sandbox.fail_next("queue", at_once=True)
     lose_a_submit(sandbox, caller)
-    monkeypatch.setattr(Call, "read_job", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         caller.submit()
     assert [key.job_id for key in sume_transport.pending()] == [sandbox.ledger[0].id]

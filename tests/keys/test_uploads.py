@@ -122,6 +122,7 @@ def test_one_warning_says_that_a_rerun_will_pay_if_the_fetch_fails(sandbox, call
 
 SKIPS_WHAT_IS_DONE = f"""
 from pathlib import Path
+sume_transport.enable(client, resume=True)
 for photo in sorted(Path(sys.argv[1]).glob("*.png")):
     video, stored = photo.with_suffix(".mp4"), photo.with_suffix(".link")
     if video.exists():
@@ -143,7 +144,7 @@ for photo in sorted(Path(sys.argv[1]).glob("*.png")):
     ("rerun", "photo", "charges"),
     [("uploads again", b"two..", 3), ("has the link", b"two..", 3), ("uploads again", b"other", 4)],
 )
-def test_a_script_that_skips_its_finished_products_needs_only_enable(
+def test_a_script_that_skips_its_finished_products_needs_only_resume(
     request, sandbox, url, tmp_path, journal, rerun, photo, charges
 ):
     def polls_of(number):

@@ -87,6 +87,17 @@ def test_the_script_outlives_a_lost_reply_and_a_stop(programs, sandbox, stop):
     assert sandbox.charges == 1
 
 
+def test_the_script_picks_up_the_job_of_a_run_that_ended_with_an_error(programs, sandbox):
+    sandbox.play(faults.error("unauthorized"), on="status")
+    failed = programs.run("script", "a fox", exit_code=1)
+
+    rerun = programs.run("script", "a fox")
+
+    assert sandbox.ledger[0].id in failed.stderr
+    assert sandbox.ledger[0].artifact_id in rerun.stdout
+    assert sandbox.charges == 1
+
+
 def test_the_script_buys_a_second_take_once_it_has_finished(programs, sandbox):
     takes = {programs.run("script", "a fox").stdout for _ in range(2)}
 
@@ -264,6 +275,17 @@ def test_the_old_poll_loop_outlives_lost_replies(skipping, sandbox, capsys):
 
     assert sandbox.ledger[0].artifact_id in capsys.readouterr().out
     assert states() == []
+    assert sandbox.charges == 1
+
+
+def test_the_old_poll_loop_pays_once_if_killed_at_its_first_poll(programs, sandbox):
+    sandbox.play(faults.hang(), on="status")
+    with programs.started("from_requests"):
+        until(lambda: polled(sandbox))
+
+    rerun = programs.run("from_requests")
+
+    assert sandbox.ledger[0].artifact_id in rerun.stdout
     assert sandbox.charges == 1
 
 

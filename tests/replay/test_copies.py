@@ -144,7 +144,7 @@ def test_whatever_came_before_a_run_is_free_to_repeat_in_any_order(sandbox, run,
 def test_one_whose_wait_timed_out_keeps_its_job_from_the_next(sandbox, caller, body_for):
     def left_running(product):
         with pytest.raises(WaitTimeout) as raised:
-            caller.run(json=body_for(product), timeout=30)
+            caller.run(json=body_for(product), timeout=30, extensions={"sume": {"resume": True}})
         return raised.value.job_id
 
     sandbox.job_seconds = 1000

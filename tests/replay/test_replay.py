@@ -90,7 +90,8 @@ def test_a_retry_after_a_submit_that_gave_no_job(sandbox, caller, fault):
     assert sandbox.charges == 2
 
 
-def test_a_retry_after_a_timeout(sandbox, caller):
+def test_a_retry_after_a_timeout(sandbox, connect):
+    caller = connect(resume=True)
     sandbox.job_seconds = 100
     with replay("catalogue"):
         with pytest.raises(WaitTimeout):

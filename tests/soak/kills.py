@@ -20,7 +20,7 @@ from sume_transport.testing import Sandbox
 from ..support import PATIENCE
 from .worker import TAKES, TalkingTransport, work
 
-PROTECTIONS = ("replay", "enable", "operation")
+PROTECTIONS = ("replay", "resume", "operation")
 LATENCY = 0.02  # seconds, as are the next two
 JOB_SECONDS = 0.06
 FUSES = (0, 0.003, 0.05)  # the longest time from a worker's word to its death
@@ -37,7 +37,7 @@ PLACES = {
     "polling": "mid-wait",
     "completed": "between the job's end and the save",
 }
-EXCUSED = (PLACES["answered"], PLACES["completed"])  # with `enable` alone, for the job in hand
+EXCUSED = PLACES["completed"]  # with `resume=True` and no name, for the job in hand
 
 _fork = multiprocessing.get_context("fork")
 
@@ -106,7 +106,7 @@ class Task:
 
     def excuse_for(self, job_id):
         places = [kill.place for kill in self.kills if kill.job_id == job_id]
-        excused = self.protection == "enable" and places and places[-1] in EXCUSED
+        excused = self.protection == "resume" and places and places[-1] == EXCUSED
         return places[-1] if excused else None
 
     def _run(self, url, journal, cue, fuse):

@@ -27,4 +27,4 @@ def test_kills_on_redis_buy_no_job_twice(empty_redis):
 
 
 def test_a_journal_that_dies_with_its_process_is_caught():
-    assert soak(KILLS, "memory", protections=["enable"]).faults
+    assert soak(KILLS, "memory", protections=["resume"]).faults

@@ -1,7 +1,7 @@
 """The program that is killed. It writes each step to a pipe, which shows where a kill landed.
 
 Protected by  A rerun                               It wants
-enable        skips the takes that it has saved     two clips
+resume        skips the takes that it has saved     two clips
 operation     makes every submit again              two clips
 replay        makes every submit again              two images, and a clip of each
 """
@@ -31,7 +31,8 @@ def work(task, url, journal, pipe):
     tempfile.tempdir = str(task.folder)  # for what a killed replay leaves
     process.current().clock.real_wait = partial(min, LONGEST_PAUSE)
     wire = TalkingTransport(pipe, waiting=task.style == "run")
-    transport = sume_transport.SumeTransport(wire, base_url=url, journal=journal)
+    resume = task.protection == "resume"
+    transport = sume_transport.SumeTransport(wire, base_url=url, journal=journal, resume=resume)
     client = httpx.Client(base_url=url, headers=AUTH, transport=transport)
 
     def make(path, link):
@@ -47,7 +48,7 @@ def work(task, url, journal, pipe):
     with sume_transport.replay(task.name) if task.protection == "replay" else nullcontext():
         for take in range(TAKES):
             saved = task.folder / f"{take}.jobs"
-            if task.protection == "enable" and saved.exists():
+            if resume and saved.exists():
                 continue
             link, jobs = _upload(client, task.name.encode()), []
             if task.protection == "replay":
