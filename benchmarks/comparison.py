@@ -6,12 +6,22 @@ from tempfile import mkdtemp
 
 from sume_transport.testing import Sandbox
 
-from .contenders import REFUSALS, BodyHash, Ours, OursWithReplay, PlainHttpx, RandomKey, SumeClient
+from .contenders import (
+    REFUSALS,
+    BodyHash,
+    Ours,
+    OursWithReplay,
+    OursWithResume,
+    PlainHttpx,
+    RandomKey,
+    SumeClient,
+)
 from .processes import in_fresh_process, kill_when
 from .report import Row
 from .stories import STORIES
 
-CONTENDERS = (Ours, OursWithReplay, PlainHttpx, RandomKey, BodyHash, SumeClient)
+SET_UPS = {Ours: "by default", OursWithResume: "with `resume=True`", OursWithReplay: "in `replay`"}
+CONTENDERS = (*SET_UPS, PlainHttpx, RandomKey, BodyHash, SumeClient)
 
 
 class Stage:
@@ -64,8 +74,6 @@ def row(story, endings):
     results = {kind.name: cell(*ending) for kind, ending in endings.items()}
     holds = all(as_wanted(*endings[kind]) for kind in story.promised_by)
     target = f"{story.jobs}, {story.outcome}"
-    if Ours not in story.promised_by:
-        target += ", in `replay`"
-    elif OursWithReplay not in story.promised_by:
-        target += ", outside `replay`"
+    if len(story.promised_by) < len(SET_UPS):
+        target += ", " + " or ".join(SET_UPS[kind] for kind in story.promised_by)
     return Row(story.name, {"Jobs wanted": str(story.jobs), **results}, target, holds)

@@ -79,11 +79,18 @@ class PlainHttpx:
 
 class Ours(PlainHttpx):
     name = "sume_transport"
+    resume = False
 
     def make(self, kind, transport):
         logging.getLogger("sume_transport").setLevel(logging.ERROR)  # each takeover would warn
         client = super().make(kind, transport)
-        return sume_transport.enable(client, base_url=self.url, journal=self.journal)
+        settings = {"base_url": self.url, "journal": self.journal, "resume": self.resume}
+        return sume_transport.enable(client, **settings)
+
+
+class OursWithResume(Ours):
+    name = "sume_transport, `resume=True`"
+    resume = True
 
 
 class OursWithReplay(Ours):

@@ -13,7 +13,7 @@ import httpx
 
 from sume_transport.testing import faults
 
-from .contenders import FOX, IMAGE, REFUSALS, TRIES, Ours, OursWithReplay, prompts
+from .contenders import FOX, IMAGE, REFUSALS, TRIES, Ours, OursWithReplay, OursWithResume, prompts
 
 PRODUCTS = 8
 KILLED_AT = (4, 10, 14)  # jobs into each of the pipeline's first three runs
@@ -57,6 +57,11 @@ def one_job_after_a_cancelled_submit(sume):
 def submit_and_linger(sume):
     sume.status(sume.submit(FOX))
     time.sleep(60)
+
+
+def submit_and_look_twice(sume):
+    job_id = sume.submit(FOX)
+    return [sume.status(job_id) for _ in range(2)]
 
 
 def pipeline(sume):
@@ -122,6 +127,14 @@ def run_four_times(stage):
     return " and ".join(sorted({stage.run(one_job) for _ in range(4)}))
 
 
+def second_customer(stage):
+    stage.sandbox.job_seconds = math.inf
+    stage.run(submit_and_look_twice)
+    stage.sandbox.job_seconds = 0
+    stage.sandbox.finish()
+    return stage.run(one_job)
+
+
 def topped_up(stage):
     stage.sandbox.balance_usd = 0
     stage.run(one_job)
@@ -151,7 +164,7 @@ class Story(NamedTuple):
     play: Callable
     jobs: int = 1  # that the program means to pay for
     outcome: str = "done"  # how the wanted outcome begins
-    promised_by: tuple = (Ours, OursWithReplay)
+    promised_by: tuple = (Ours, OursWithResume, OursWithReplay)
 
 
 OUTAGE = [faults.drop_reply(), *[faults.drop_request()] * (TRIES - 1)]
@@ -172,11 +185,12 @@ STORIES = [
         "Five submits, `kill -9` while polling; a rerun",
         partial(killed_after_polls, 3, five_jobs, five_jobs),
         jobs=5,
+        promised_by=(OursWithResume, OursWithReplay),
     ),
     Story(
-        "`kill -9` between the submit and the second poll; a rerun",
+        "`kill -9` after the first poll; a rerun",
         partial(killed_after_polls, 1, submit_and_linger, one_job),
-        promised_by=(OursWithReplay,),
+        promised_by=(OursWithResume, OursWithReplay),
     ),
     Story(
         "Eight products: upload, image, video, download; `kill -9` three times; reruns",
@@ -185,7 +199,18 @@ STORIES = [
         promised_by=(OursWithReplay,),
     ),
     Story("One prompt four times in a row", meets(program=four_takes), jobs=4),
-    Story("One prompt, in a program run four times", run_four_times, jobs=4, promised_by=(Ours,)),
+    Story(
+        "One prompt, in a program run four times",
+        run_four_times,
+        jobs=4,
+        promised_by=(Ours, OursWithResume),
+    ),
+    Story(
+        "A server keeps a job's id and restarts; a second customer sends the same prompt",
+        second_customer,
+        jobs=2,
+        promised_by=(Ours,),
+    ),
     Story("A 402, a top-up; a rerun", topped_up),
     Story("A rate limit", meets(faults.error("rate_limited", retry_after=1))),
     Story("A full queue, as 429", meets(faults.error("queue_full", retry_after=1))),
