@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .._flow.clock import Clock
+from .._io import Clock
 
 PRETEND_SECRET = "_".join(("whsec", "sandbox" * 4))
 
