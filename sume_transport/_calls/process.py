@@ -17,8 +17,8 @@ from .._log import logger
 from .._recent import Expiring, Recent
 from .._retries.pacing import Pacer
 from ..journals import Record
-from ..journals._protocol import Store
-from ..journals._unbatched import batched
+from ..journals._store import Store
+from ..journals._store import adapted as batched
 from .habits import Habits
 from .patience import Patience
 from .signs import LostPolls, ended_by_exception

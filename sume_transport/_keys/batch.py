@@ -9,8 +9,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..journals import Record
-from ..journals._protocol import BatchJournal, CorruptRecord, Found, Orphans, changed
+from ..journals import BatchJournal, CorruptRecord, Found, Orphans, Record
 from . import lifecycle
 from .entries import Claim, Entry, Listing, Lookup, Note, Report, Series, Waiting
 from .identity import Fingerprint

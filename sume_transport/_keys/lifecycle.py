@@ -31,7 +31,6 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, cast
 
 from ..journals import Record, State
-from ..journals._protocol import changed
 from .identity import Fingerprint, numbered_key
 
 # The journal's format has no word for three of them. Each borrows another state's word, and is told

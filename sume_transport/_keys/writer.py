@@ -17,7 +17,7 @@ from .._errors.kinds import JournalError
 from .._flow.clock import Clock
 from .._log import logger
 from .._redaction.text import printable
-from ..journals._protocol import BatchJournal
+from ..journals._store import BatchJournal
 from .batch import Author, Batch
 from .entries import Entry, Lookup, News, Question
 

@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from operator import attrgetter
 
-from ._batches import record_id, written_at
-from ._fork import ForkLock
-from ._protocol import Found, Orphans, Record, Swap
+from ._locks import ForkLock
+from ._store import Found, Orphans, Record, Swap
 
 SWEEP_PER_SWAP = 4  # records checked for expiry
 
@@ -46,7 +45,7 @@ class MemoryJournal:
     def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
         with self._lock:
             won = [self._swap(old, new) for old, new in swaps]
-            self._purge(written_at(swaps), SWEEP_PER_SWAP * len(swaps))
+            self._purge(max((new.updated for _, new in swaps), default=0.0), SWEEP_PER_SWAP * len(swaps))
             return won
 
     def records(self) -> list[Record]:
@@ -68,7 +67,7 @@ class MemoryJournal:
         return sorted(orphans, key=_age)
 
     def _swap(self, old: Record | None, new: Record | None) -> bool:
-        stored = self._records.get(record_id((old, new)))
+        stored = self._records.get(new.id)
         if (stored and stored.revision) != (old and old.revision):
             return False
         if stored:

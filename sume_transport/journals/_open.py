@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ._memory import MemoryJournal
-from ._protocol import Store
+from ._store import Store
 
 Place = TypeVar("Place", str, Path)
 Where = str | os.PathLike[str] | Store | None

@@ -7,11 +7,9 @@ from contextlib import suppress
 
 from .._errors.kinds import JournalError
 from . import _redis_scripts as scripts
-from ._batches import record_id
-from ._protocol import Orphans, Record, Swap
 from ._redis_link import Link
 from ._redis_owners import RedisOwners
-from ._rows import NO_OWNER, PURGE_LIMIT, Row, RowJournal, Rows, finite
+from ._store import NO_OWNER, PURGE_LIMIT, Orphans, Record, Row, RowJournal, Rows, Swap, finite
 
 MIGRATION_SECONDS = 1.0  # that a process's first write may spend; later ones take a step each
 
@@ -83,7 +81,7 @@ class RedisJournal(RowJournal):
 
 def _encode(swap: Swap) -> dict[str, object]:
     old, new = swap
-    encoded: dict[str, object] = {"id": record_id(swap), "old": f"={old.revision}" if old else ""}
+    encoded: dict[str, object] = {"id": new.id, "old": f"={old.revision}" if old else ""}
     if new:
         encoded["new"] = _contents(new)
     return encoded

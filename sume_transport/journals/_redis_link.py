@@ -9,10 +9,10 @@ from redis.sentinel import SentinelConnectionPool
 
 from .._errors.kinds import JournalError
 from .._redaction.text import MASK, printable
-from ._fork import ForkLock
+from ._locks import ForkLock
 from ._redis_scripts import REFUSED
 from ._redis_url import FAILURES, new_connection, server_at
-from ._rows import dump, load
+from ._store import dump, load
 
 _UNAVAILABLE = "Check that Redis is up and accepts this user's writes."
 _REMEDIES: dict[type[Exception], str] = {

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 
-from ._fork import ForkLock
+from ._locks import ForkLock
 from ._redis_link import Link
 from ._redis_scripts import ABSENT, CHANNEL, SOME_OWNERS
 from ._redis_url import FAILURES, TIMEOUT_SECONDS

@@ -20,8 +20,8 @@ little further for such keys. The scripts need no command but those that 0.1.0 w
 Each script takes one JSON document, and gives one.
 """
 
-from ._protocol import FORMAT
-from ._rows import NO_OWNER
+from ._records import FORMAT
+from ._store import NO_OWNER
 
 CHANNEL = "sume:owner:"
 REFUSED = "SUME "  # starts an error that a script has worded in full

@@ -7,12 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from . import _sqlite_statements as sql
-from ._batches import record_id, written_at
-from ._fork import ForkLock
+from ._locks import ForkLock
+from ._memory import MemoryJournal as MemoryJournal
 from ._owners import Owners
-from ._protocol import Orphans, Record, Swap
-from ._rows import NO_OWNER, PURGE_LIMIT, Row, RowJournal, Rows, dump, finite, load
 from ._sqlite_file import connect, explain
+from ._store import (
+    NO_OWNER,
+    PURGE_LIMIT,
+    Orphans,
+    Record,
+    Row,
+    RowJournal,
+    Rows,
+    Swap,
+    dump,
+    finite,
+    load,
+)
 
 
 class SQLiteJournal(RowJournal):
@@ -49,7 +60,7 @@ class SQLiteJournal(RowJournal):
             if synchronous != self._synchronous:
                 db.execute(f"PRAGMA synchronous = {synchronous}")
                 self._synchronous = synchronous
-            db.execute(sql.SWAP_ALL, (batch, written_at(swaps), PURGE_LIMIT))
+            db.execute(sql.SWAP_ALL, (batch, max((new.updated for _, new in swaps), default=0.0), PURGE_LIMIT))
             [winners] = _query(db, sql.WINNERS)
         won = set(winners)
         return [position in won for position in range(len(swaps))]
@@ -124,7 +135,7 @@ def _query(db: sqlite3.Connection, statement: str, **parameters: str | int) -> l
 
 def _encode(swap: Swap) -> tuple[object, ...]:
     old, new = swap
-    return record_id(swap), old and old.revision, new and _columns(new)
+    return new.id, old and old.revision, new and _columns(new)
 
 
 def _columns(record: Record) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._errors.kinds import JournalError
-from ._protocol import FORMAT
+from ._records import FORMAT
 from ._sqlite_statements import APPLICATION_ID, SCHEMA, SET_UP
 
 BUSY_SECONDS = 5.0

@@ -5,7 +5,7 @@ it back. So each statement takes its batch as a JSON array, and gives one row of
 CROSS JOIN fixes the order of the loops: for each item of the batch, one search of an index.
 """
 
-from ._protocol import FORMAT
+from ._records import FORMAT
 
 APPLICATION_ID = int.from_bytes(b"SUME")
 

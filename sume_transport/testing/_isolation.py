@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from .._calls import process
 from .._flow.clock import Clock
-from ..journals._memory import MemoryJournal
 from ..journals._open import Where, open_journal
+from ..journals._sqlite import MemoryJournal
 
 
 class SkippingClock(Clock):

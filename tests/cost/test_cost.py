@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 import sume_transport
-from sume_transport.journals._memory import MemoryJournal
+from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import Readings, Sandbox, faults, isolated
 
 from ..support import API, AUTH, BOTH, FOX, ROOT, VIDEO, http, job_id, readings, skip

@@ -8,7 +8,7 @@ import pytest
 
 from sume_transport.journals import BatchJournal, Found, Orphans
 from sume_transport.journals._open import open_journal
-from sume_transport.journals._unbatched import batched
+from sume_transport.journals._store import adapted
 
 from .actions import (
     LABEL,
@@ -38,7 +38,7 @@ def journal(request, tmp_path):
     if request.param == "redis":
         return open_journal(request.getfixturevalue("empty_redis").url)
     places = {"memory": "memory", "sqlite": tmp_path / "journal", "a user's own": OwnStore()}
-    return batched(open_journal(places[request.param]))
+    return adapted(open_journal(places[request.param]))
 
 
 def test_a_new_journal_is_empty(journal):

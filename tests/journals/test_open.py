@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sume_transport.journals._memory import MemoryJournal
 from sume_transport.journals._open import default_location, disk_will_not_last, open_journal
-from sume_transport.journals._unbatched import batched
+from sume_transport.journals._sqlite import MemoryJournal
+from sume_transport.journals._store import adapted
 
 from .own_store import OwnStore
 
@@ -80,7 +80,7 @@ def test_a_path_may_have_odd_names_in_it(text):
 def test_a_store_of_either_kind_is_taken_as_it_is():
     calls = ("owner", "living", "look_up", "swap_all", "records")
     batching = SimpleNamespace(**{name: getattr(MemoryJournal(), name) for name in calls})
-    assert batched(open_journal(batching)) is batching
+    assert adapted(open_journal(batching)) is batching
     store = OwnStore()
     assert open_journal(store) is store
 

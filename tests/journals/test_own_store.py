@@ -5,7 +5,7 @@ import time
 import pytest
 
 from sume_transport.journals import CorruptRecord, Orphans, Record
-from sume_transport.journals._unbatched import batched
+from sume_transport.journals._store import adapted
 
 from .actions import LABEL, add, orphans, record
 from .own_store import OwnStore
@@ -18,7 +18,7 @@ def store():
 
 @pytest.fixture
 def journal(store):
-    return batched(store)
+    return adapted(store)
 
 
 def test_the_usual_questions_need_no_scan(store, journal):

@@ -8,7 +8,7 @@ from sume_transport import JournalError
 from sume_transport._calls import process, replay
 from sume_transport._keys.entries import Claim
 from sume_transport._keys.writer import Writer
-from sume_transport.journals._memory import MemoryJournal
+from sume_transport.journals._sqlite import MemoryJournal
 
 from .loop import sleep
 from .oracle import require

@@ -13,8 +13,8 @@ from opentelemetry.trace import StatusCode
 
 import sume_transport
 from sume_transport._calls import process
-from sume_transport.journals._memory import MemoryJournal
 from sume_transport.journals._open import open_journal
+from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import faults, isolated
 
 from ..cost.meter import Meter, costs
