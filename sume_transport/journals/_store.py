@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from .._log import logger
 from .._redaction.text import printable
+from ._migrate import Upgrading
 from ._records import CorruptRecord, Record
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
@@ -147,7 +148,7 @@ class UsersStore:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._batches = store if isinstance(store, BatchJournal) else _OneAtATime(store)
+        self._batches = Upgrading(store if isinstance(store, BatchJournal) else _OneAtATime(store))
 
     def __repr__(self) -> str:
         return repr(self._store)
@@ -167,7 +168,7 @@ class UsersStore:
         return self._batches.swap_all(swaps)
 
     def records(self) -> list[Record]:
-        return list(self._store.records())
+        return self._batches.records()
 
     def named(self, name: str) -> list[Record]:
         return [record for record in self._listed("named", name) if is_named(record, name)]
@@ -177,7 +178,7 @@ class UsersStore:
 
     def _listed(self, optional_method: str, *arguments: str) -> Iterable[Record]:
         listing = getattr(self._store, optional_method, None)
-        return list(listing(*arguments)) if callable(listing) else self.records()
+        return self._batches.upgraded(listing(*arguments)) if callable(listing) else self.records()
 
 
 class _OneAtATime:
