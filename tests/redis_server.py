@@ -19,6 +19,7 @@ from redis.retry import Retry
 
 from sume_transport.journals import _open
 from sume_transport.journals._redis import RedisJournal
+from sume_transport.journals._redis_scripts import KEYS
 
 START_SECONDS = 20
 
@@ -62,6 +63,31 @@ class RedisServer:
     def __exit__(self, *_: object) -> None:
         self.close_journals()
         self.kill()
+
+    @classmethod
+    def cluster_node(cls, tmp_path: Path) -> Self:
+        """A server in cluster mode, not yet started, that has no slots."""
+        bus_port = free_port()
+        node = cls(tmp_path, options=["--cluster-enabled", "yes", "--cluster-port", str(bus_port)])
+        node._bus_port = bus_port
+        return node
+
+    def take_every_slot(self) -> None:
+        self.client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+        self._wait_for_cluster()
+
+    def meet(self, other: "RedisServer") -> None:
+        self.client.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, other._bus_port)
+        self._wait_for_cluster()
+
+    def url_of_user(self, permissions: str, database: int = 0) -> str:
+        self.client.execute_command(f"ACL SETUSER sume reset on >secret {permissions}")
+        return f"redis://sume:secret@127.0.0.1:{self.port}/{database}"
+
+    def overwrite(self, record_id: str, text: bytes) -> None:
+        """Damage a record's JSON, and leave the header on the line before it."""
+        header = self.client.hget(KEYS[0], record_id).partition("\n")[0]
+        self.client.hset(KEYS[0], record_id, f"{header}\n".encode() + text)
 
     def sentinel(self, tmp_path: Path, service: str, quorum: int) -> "RedisServer":
         """A Sentinel, not yet started, that watches this server and is quick to give up on it."""
@@ -113,6 +139,12 @@ class RedisServer:
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)
+
+    def _wait_for_cluster(self) -> None:
+        give_up = time.monotonic() + START_SECONDS
+        while "cluster_state:ok" not in self.client.execute_command("CLUSTER", "INFO"):
+            assert time.monotonic() < give_up, "the cluster did not form"
+            time.sleep(0.02)
 
     def _end(self, how: signal.Signals) -> None:
         self.client.connection_pool.disconnect()

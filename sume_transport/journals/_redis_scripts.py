@@ -1,116 +1,198 @@
 """The layout of a journal in Redis, and the Lua that reads and writes it atomically.
 
-sume:format        the format's number
-sume:record:<id>   a hash: the record's JSON, its revision, and where it is indexed
-sume:open:<label>  an index of the records with this label
-sume:job:<job id>  an index of the records of this job
-sume:deadlines     an index of all records, by when they expire on the server's clock
-sume:owners        those who have had a labelled record, scored by its deadline
-sume:migration     how far the search for keys with a TTL has come
-sume:primary       which server was last promoted, and when we first saw that
-sume:owner:<name>  a channel, to which that owner subscribes while it lives
+A journal is two keys. They share a hash tag, and every script declares both, as Cluster requires.
+Neither has a TTL, so no volatile-* policy can evict one: each write purges some expired records.
 
-An index is a sorted set in lexicographic order. Its entries are `owner|created|id`, or among the
-deadlines `milliseconds|id`.
+`sume:{journal}:records` is a hash from each record's id to two lines. The first is a JSON array of
+the record's revision and its places in the index, and the second is the record. It also has:
 
-No key has a TTL, so no volatile-* policy can evict one: each batch of swaps purges some expired
-records instead. Version 0.1.0 sets TTLs, and may still be running, so each batch also searches a
-little further for such keys. The scripts need no command but those that 0.1.0 was allowed.
+    #format     the format's number, or how far the migration from format 1 has come
+    #primary    which server was last promoted, and when we first saw that
 
-Each script takes one JSON document, and gives one.
+`sume:{journal}:index` is a sorted set in lexicographic order, so a prefix selects a range of it.
+Each entry is a place, a newline, and a record's id. The places are:
+
+    deadline <milliseconds>            every record, by when it expires on the server's clock
+    label "<label>" <owner>|<created>  a key that an identical submit may find
+    owner <owner>|                     the same keys, if they have an owner
+    job "<job id>"                     a key that has a job
+    name "<name>"                      a key or a job that has a name
+    unfinished                         a key that `pending` lists
+
+`sume:owner:<name>` is a channel, to which that owner subscribes while it lives.
+
+Each script takes one JSON document, and returns one.
 """
 
 from ._records import FORMAT
-from ._store import NO_OWNER
 
+KEYS = ("sume:{journal}:records", "sume:{journal}:index")
 CHANNEL = "sume:owner:"
 REFUSED = "SUME "  # starts an error that a script has worded in full
 
-_PRELUDE = f"""
-local FORMAT, CHANNEL, NO_OWNER, REFUSED = '{FORMAT}', '{CHANNEL}', '{NO_OWNER}', '{REFUSED}'
-"""
-_PRELUDE += """
-local RECORD, DEADLINES, OWNERS = 'sume:record:', 'sume:deadlines', 'sume:owners'
-local INDEXES = {label = 'sume:open:', job = 'sume:job:'}
-local request, resent = cjson.decode(ARGV[1]), ARGV[2] == 'resent'
+_BASICS = f"""
+local FORMAT, CHANNEL, REFUSED = '{FORMAT}', '{CHANNEL}', '{REFUSED}'
 
-local server = redis.call('INFO', 'server')
-if server:find('_mode:cluster', 1, true) then
-  return redis.error_reply(REFUSED .. 'is a Cluster node, and Cluster is not supported. Point '
-    .. 'journal= or SUME_TRANSPORT_JOURNAL at one server, or at Sentinels.')
-end
-local format = redis.call('GET', 'sume:format')
-if format and format ~= FORMAT then
+local function newer(format)
   return redis.error_reply(REFUSED .. 'has format ' .. format .. ', and this version of '
     .. 'sume_transport reads format ' .. FORMAT .. '. Upgrade sume_transport.')
 end
+"""
 
-local function info(section, name)
-  local _, last = section:find('\\n' .. name .. ':', 1, true)
-  return section:match('[^\\r]*', last + 1)
+_PRELUDE = (
+    _BASICS
+    + r"""
+local RECORDS, INDEX = KEYS[1], KEYS[2]
+local LAST = '\255'  -- sorts after all UTF-8, so it ends the range of a prefix
+local request, resent = cjson.decode(ARGV[1]), ARGV[2] == 'resent'
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function deadline(milliseconds)
+  return string.format('deadline %016d', milliseconds)
+end
+local due = deadline(now)  -- the deadlines that have passed sort before this
+
+local function stored(id)
+  return redis.call('HMGET', RECORDS, id)[1]
 end
 
-local now = math.floor(info(server, 'server_time_usec') / 1000)
-local due = string.format('%016d', now)  -- the deadlines that have passed sort before this
-
--- Fields of a record's hash. A key of another type has none.
-local function fields(id, ...)
-  return redis.pcall('HMGET', RECORD .. id, ...)
+local format = stored('#format')
+if format and format ~= FORMAT and format ~= 'copying' and format ~= 'copied' then
+  return newer(format)
+end
+-- The migration makes both keys at once, and neither is ever empty afterwards.
+if (format and 1 or 0) ~= redis.call('EXISTS', INDEX) then
+  return redis.error_reply(REFUSED .. 'has lost one of the keys ' .. RECORDS .. ' and ' .. INDEX
+    .. ', so a job could be bought twice. Set maxmemory-policy to noeviction or to a volatile-* '
+    .. 'policy. Then restore a backup, or delete the other key to start an empty journal.')
 end
 
--- A stored revision has a prefix, so that '' can stand for no record.
-local function row(id)
-  local stored = fields(id, 'revision', 'json')
-  return {id, (stored[1] or ''):sub(2), stored[2] or ''}
+-- Records
+
+-- Returns a record's header (its revision, its deadline, and its other places) and its JSON.
+-- A damaged header is read as one with no places.
+local function read(id)
+  local value = stored(id)
+  if not value then return end
+  local newline = value:find('\n', 1, true) or 0
+  local parsed, header = pcall(cjson.decode, value:sub(1, newline))
+  if not (parsed and type(header) == 'table' and type(header[1]) == 'string') then header = {''} end
+  return header, value:sub(newline + 1)
 end
 
-local function entries(index, from, to, count)
-  return redis.call('ZRANGEBYLEX', index, from, to, 'LIMIT', 0, count)
+local function unlist(id, header)
+  for at = 2, #header do redis.call('ZREM', INDEX, header[at] .. '\n' .. id) end
 end
 
-local function remove(id)
-  local entry, label, job, deadline = unpack(fields(id, 'entry', 'label', 'job', 'deadline'))
-  if entry and label then redis.call('ZREM', INDEXES.label .. label, entry) end
-  if entry and job then redis.call('ZREM', INDEXES.job .. job, entry) end
-  if deadline then redis.call('ZREM', DEADLINES, deadline) end
-  redis.call('DEL', RECORD .. id)
+local function remove(id, header)
+  unlist(id, header)
+  redis.call('HDEL', RECORDS, id)
 end
 
--- The row of an index's entry. If 0.1.0 let the record expire, its id may have been used again.
-local function follow(field, value, entry)
-  local id = entry:match('^[^|]*|[^|]*|(.*)') or ''
-  local stored = fields(id, 'entry', field, 'deadline')
-  if stored[1] ~= entry or stored[2] ~= value then
-    redis.call('ZREM', INDEXES[field] .. value, entry)
-  elseif stored[3] and stored[3] < due then
-    remove(id)  -- so that a backlog of expired records slows one claim, and not each
-  else
-    return row(id)
+-- A full Redis judges a script by its first write, so the one that it refuses comes first.
+local function put(new, old_header)
+  local header = {new.revision, deadline(now + new.lifetime), unpack(new.places)}
+  redis.call('HSET', RECORDS, new.id, cjson.encode(header) .. '\n' .. new.json)
+  if old_header then unlist(new.id, old_header) end
+  for at = 2, #header do redis.call('ZADD', INDEX, 0, header[at] .. '\n' .. new.id) end
+end
+
+-- The index
+
+-- Returns the entries with a prefix: the first ones, or those that sort after `after`.
+local function entries(prefix, after, count)
+  local from = after and '(' .. after or '[' .. prefix
+  return redis.call('ZRANGEBYLEX', INDEX, from, '(' .. prefix .. LAST, 'LIMIT', 0, count)
+end
+
+-- Returns the row that an entry leads to. It is stale if someone has deleted the record by hand.
+local function follow(entry)
+  local place, id = entry:match('^([^\n]*)\n?(.*)')
+  local header, json = read(id)
+  for at = 2, header and #header or 0 do
+    if header[at] == place then
+      if header[2] >= due then return {id, header[1], json} end
+      remove(id, header)  -- so that a backlog of expired records slows one claim, and not each
+    end
+  end
+  redis.call('ZREM', INDEX, entry)
+end
+
+-- Iterates over the owners that follow a prefix, in one step each however many records they have.
+local function owners(prefix)
+  local after
+  return function()
+    local entry = entries(prefix, after, 1)[1]
+    if not entry then return end
+    local owner = entry:match('^[^|]*', #prefix + 1)
+    after = prefix .. owner .. '|' .. LAST
+    return owner
   end
 end
+
+-- The server
 
 local function subscribed(owner)
   return redis.call('PUBSUB', 'NUMSUB', CHANNEL .. owner)[2] > 0
 end
 
--- Seconds since this server started, and since it took over from another, if it ever did.
-local function ages()
-  local replication = redis.call('INFO', 'replication')
-  local ages = {started = tonumber(info(server, 'uptime_in_seconds'))}
-  if info(replication, 'second_repl_offset') == '-1' then return ages end
-  local history = info(replication, 'master_replid')
-  local noted, since = (redis.call('GET', 'sume:primary') or ''):match('(%x+) (%d+)')
+-- Returns a section of INFO, which is empty if this user may not run it. Asking first keeps the
+-- refusal out of the server's ACL log.
+local function info(section)
+  local asked, allowed = pcall(redis.acl_check_cmd, 'INFO')
+  if asked and not allowed then return '' end
+  local text = redis.pcall('INFO', section)
+  return type(text) == 'string' and text or ''
+end
+
+local function field(section, name)
+  local _, last = section:find('\n' .. name .. ':', 1, true)
+  return last and section:match('[^\r]*', last + 1)
+end
+
+local function eviction_refusal()
+  local policy = field(info('memory'), 'maxmemory_policy') or ''
+  if not policy:find('^allkeys') then return end
+  return redis.error_reply(REFUSED .. 'has maxmemory-policy ' .. policy .. ', which can evict an '
+    .. 'open key and so buy a job twice. Set it to noeviction or to a volatile-* policy.')
+end
+
+-- Returns the seconds since this server took over from another, if it ever did.
+local function since_promotion()
+  local replication = info('replication')
+  if (field(replication, 'second_repl_offset') or '-1') == '-1' then return end
+  local history = field(replication, 'master_replid')
+  local noted, since = (stored('#primary') or ''):match('(%x+) (%d+)')
   if noted ~= history then
     since = now
-    redis.pcall('SET', 'sume:primary', string.format('%s %d', history, now))
+    redis.pcall('HSET', RECORDS, '#primary', string.format('%s %d', history, now))
   end
-  ages.promoted = (now - since) / 1000
-  return ages
+  return (now - since) / 1000
+end
+
+local function server_facts()
+  return {
+    started = tonumber(field(info('server'), 'uptime_in_seconds') or ''),
+    promoted = since_promotion(),
+    sees_me = subscribed(request.me),
+  }
 end
 """
+)
+
+# No record is read or written until the migration is complete. A server that we would refuse
+# anyway is refused before the migration stops the old processes.
+_MIGRATED = (
+    _PRELUDE
+    + """
+if format ~= FORMAT then return eviction_refusal() or cjson.encode({unmigrated = true}) end
+"""
+)
 
 LOOK_UP = (
-    _PRELUDE
+    _MIGRATED
     + """
 -- What cannot be read here is judged when it is parsed.
 local function too_old(json, question)
@@ -119,17 +201,15 @@ local function too_old(json, question)
   return updated < question.since or expires <= question.now
 end
 
--- An owner's entries lie between `owner|` and `owner}`, since } is the character that follows |.
 local function oldest(question, owner)
-  local rows, from = {}, '[' .. owner .. '|'
-  local page_size = question.limit
+  local rows, page_size, after = {}, question.limit, nil
   repeat
-    local page = entries(INDEXES.label .. question.label, from, '(' .. owner .. '}', page_size)
+    local page = entries(question.prefix .. owner .. '|', after, page_size)
     for _, entry in ipairs(page) do
-      local found = follow('label', question.label, entry)
-      if found and not too_old(found[3], question) then table.insert(rows, found) end
+      local row = follow(entry)
+      if row and not too_old(row[3], question) then table.insert(rows, row) end
       if #rows == question.limit then return rows end
-      from = '(' .. entry
+      after = entry
     end
     page_size = 100
   until #page == 0
@@ -138,144 +218,88 @@ end
 
 local reply = {by_id = {}, by_job = {}, unattended = {}}
 for _, id in ipairs(request.ids) do
-  if redis.call('PTTL', RECORD .. id) ~= -2 then table.insert(reply.by_id, row(id)) end
+  local header, json = read(id)
+  if header then table.insert(reply.by_id, {id, header[1], json}) end
 end
-for _, job in ipairs(request.jobs) do
-  for _, entry in ipairs(entries(INDEXES.job .. job, '-', '+', -1)) do
-    reply.by_job[#reply.by_job + 1] = follow('job', job, entry)
+for _, prefix in ipairs(request.jobs) do
+  for _, entry in ipairs(entries(prefix, nil, -1)) do
+    reply.by_job[#reply.by_job + 1] = follow(entry)
   end
 end
--- It steps from each owner straight to the next, however many records they hold.
 for position, question in ipairs(request.orphans) do
-  local index = INDEXES.label .. question.label
-  local entry = entries(index, '-', '+', 1)[1]
-  while entry do
-    local owner = entry:match('^[^|]*')
+  for owner in owners(question.prefix) do
     if not subscribed(owner) then
-      for _, found in ipairs(oldest(question, owner)) do
-        table.insert(reply.unattended, {position - 1, owner, found})
+      for _, row in ipairs(oldest(question, owner)) do
+        table.insert(reply.unattended, {position - 1, owner, row})
       end
     end
-    entry = entries(index, '(' .. owner .. '}', '+', 1)[1]
   end
 end
-if #reply.unattended > 0 then reply.ages = ages() end
+if #reply.unattended > 0 then reply.server = server_facts() end
 return cjson.encode(reply)
 """
 )
 
 SWAP_ALL = (
-    _PRELUDE
-    + """
-local policy = info(redis.call('INFO', 'memory'), 'maxmemory_policy')
-if policy:find('^allkeys') then
-  return redis.error_reply(REFUSED .. 'has maxmemory-policy ' .. policy .. ', which can evict an '
-    .. 'open key and so buy a job twice. Set it to noeviction or to a volatile-* policy.')
-end
+    _MIGRATED
+    + r"""
+local refusal = eviction_refusal()
+if refusal then return refusal end
 
-local function remove_ttl_of_index(index)
-  if redis.call('PTTL', index) < 0 or redis.pcall('PERSIST', index) == 1 then return end
-  -- This user may not PERSIST, so write the index anew.
-  local all = entries(index, '-', '+', -1)
-  redis.call('DEL', index)
-  for _, entry in ipairs(all) do redis.call('ZADD', index, 0, entry) end
-end
-
-local function add(id, new)
-  local key, deadline = RECORD .. id, string.format('%016d|', now + new.lifetime) .. id
-  redis.call('HSET', key, 'json', new.json, 'revision', new.revision, 'entry', new.entry,
-    'deadline', deadline)
-  redis.call('ZADD', DEADLINES, 0, deadline)
-  local owner = new.entry:match('^[^|]*')
-  if new.label and owner ~= NO_OWNER then
-    redis.call('ZADD', OWNERS, 'GT', now + new.lifetime, owner)
-  end
-  for field, prefix in pairs(INDEXES) do
-    if new[field] then
-      redis.call('HSET', key, field, new[field])
-      redis.call('ZADD', prefix .. new[field], 0, new.entry)
-      remove_ttl_of_index(prefix .. new[field])
-    end
-  end
-end
-
+-- It comes first, since a full Redis lets a script go on once it has deleted something.
 local function purge(limit)
-  for _, deadline in ipairs(entries(DEADLINES, '-', '(' .. due, limit)) do
-    local id = deadline:match('|(.*)') or ''
-    -- Unless 0.1.0 has written the record since.
-    if fields(id, 'deadline')[1] == deadline then remove(id) end
-    redis.call('ZREM', DEADLINES, deadline)
-  end
-  local sample = redis.call('ZRANDMEMBER', OWNERS, 3, 'WITHSCORES')
-  for at = 1, #sample, 2 do
-    if tonumber(sample[at + 1]) < now then redis.call('ZREM', OWNERS, sample[at]) end
+  local expired = redis.call('ZRANGEBYLEX', INDEX, '[deadline ', '(' .. due, 'LIMIT', 0, limit)
+  for _, entry in ipairs(expired) do
+    local id = entry:match('\n(.*)') or ''
+    local header = read(id)
+    if header and (header[2] or '') < due then remove(id, header) end
+    redis.call('ZREM', INDEX, entry)
   end
 end
 
-local function swap(id, old, new)
-  local revision = fields(id, 'revision')[1] or ''
+-- `old` is a revision, or false for no record.
+local function swap(old, new)
+  local header = read(new.id)
+  local revision = header and header[1] or false
   if revision ~= old then
-    return resent and revision == (new and new.revision or '')  -- we won, and the reply was lost
+    return resent and revision == new.revision  -- we won, and the reply was lost
   end
-  remove(id)
-  if new then add(id, new) end
+  put(new, header)
   return true
 end
 
-local function migrate_record(id)
-  local lifetime = redis.call('PTTL', RECORD .. id)
-  if lifetime < 0 then return end
-  local json, revision, entry, label, job =
-    unpack(fields(id, 'json', 'revision', 'entry', 'label', 'job'))
-  if not (json and revision and entry) then return end  -- corrupt, so let it expire
-  redis.call('DEL', RECORD .. id)
-  add(id, {
-    json = json, revision = revision, entry = entry, label = label, job = job, lifetime = lifetime,
-  })
-end
-
--- With its TTL gone, an index would keep for ever the entries of records that expired by theirs.
-local function migrate_index(field, value)
-  local index = INDEXES[field] .. value
-  remove_ttl_of_index(index)
-  for _, entry in ipairs(redis.pcall('ZRANDMEMBER', index, 3)) do follow(field, value, entry) end
-end
-
--- One step of an endless search. The steps are long until it has been all the way round once.
-local function migrate()
-  local lap, cursor = (redis.call('GET', 'sume:migration') or 'first 0'):match('(%a+) (%d+)')
-  local step = lap == 'first' and 500 or 10
-  local next_cursor, keys = unpack(redis.call('SCAN', cursor, 'MATCH', 'sume:*', 'COUNT', step))
-  for _, key in ipairs(keys) do
-    local kind, name = key:match('^(sume:%a+:)(.*)')
-    if kind == RECORD then migrate_record(name) end
-    if kind == INDEXES.label then migrate_index('label', name) end
-    if kind == INDEXES.job then migrate_index('job', name) end
-  end
-  if next_cursor == '0' then lap = 'later' end
-  redis.call('SET', 'sume:migration', lap .. ' ' .. next_cursor)
-  return lap ~= 'first'
-end
-
--- A full Redis judges a script by its first write. It lets a purge through, which makes room;
--- failing that it refuses the SET, and with it the whole batch.
 purge(request.purge_limit)
-if request.adds then redis.call('SET', 'sume:format', FORMAT) end
-
 local won = {}
-for position, each in ipairs(request.swaps) do won[position] = swap(each.id, each.old, each.new) end
-ages()  -- so that a promotion is noted when it happens, and not at some later takeover
-return cjson.encode({won = won, migrated = migrate()})
+for position, each in ipairs(request.swaps) do won[position] = swap(each.old, each.new) end
+since_promotion()  -- so that a promotion is noted when it happens, and not at some later takeover
+return cjson.encode({won = won})
 """
 )
 
-PAGE = (
-    _PRELUDE
+# Both listings return some rows, and the cursor of the next page if there is one.
+PAGE_OF_ALL = (
+    _MIGRATED
     + """
-local cursor, keys = unpack(redis.call('SCAN', request, 'MATCH', RECORD .. '*', 'COUNT', 500))
+local cursor, found =
+  unpack(redis.call('HSCAN', RECORDS, request.cursor or 0, 'COUNT', request.count))
 local rows = {}
-for position, key in ipairs(keys) do rows[position] = row(key:sub(#RECORD + 1)) end
-return cjson.encode({cursor = cursor, rows = rows})
+for at = 1, #found, 2 do
+  local id = found[at]
+  if id ~= '#format' and id ~= '#primary' then
+    local header, json = read(id)
+    table.insert(rows, {id, header[1], json})
+  end
+end
+return cjson.encode({rows = rows, cursor = cursor ~= '0' and cursor})
+"""
+)
+
+PAGE_OF_INDEX = (
+    _MIGRATED
+    + """
+local page, rows = entries(request.prefix, request.cursor, request.count), {}
+for _, entry in ipairs(page) do rows[#rows + 1] = follow(entry) end
+return cjson.encode({rows = rows, cursor = page[request.count] or false})
 """
 )
 
@@ -283,16 +307,52 @@ ABSENT = (
     _PRELUDE
     + """
 local absent = {}
-for _, owner in ipairs(request) do
+for _, owner in ipairs(request.owners) do
   if not subscribed(owner) then table.insert(absent, owner) end
 end
-return cjson.encode({absent = absent, ages = ages()})
+return cjson.encode({absent = absent, server = server_facts()})
 """
 )
 
 SOME_OWNERS = (
     _PRELUDE
     + """
-return cjson.encode(redis.call('ZRANDMEMBER', OWNERS, request))
+local some = {}
+for owner in owners('owner ') do
+  table.insert(some, owner)
+  if #some == request.limit then break end
+end
+return cjson.encode(some)
+"""
+)
+
+# The steps of the migration, which `_redis` explains.
+
+# Its one key is `sume:format`. It returns 1 if any version has written to this database.
+STOP_OLD_VERSIONS = (
+    _BASICS
+    + """
+local format = redis.call('GET', KEYS[1])
+if format and format ~= '1' and format ~= FORMAT then return newer(format) end
+redis.call('SET', KEYS[1], FORMAT)
+return format and 1 or 0
+"""
+)
+
+COPY = (
+    _PRELUDE
+    + """
+if format and format ~= 'copying' then return end  -- another process has copied everything
+redis.call('HSET', RECORDS, '#format', 'copying')
+redis.call('ZADD', INDEX, 0, '#')
+for _, new in ipairs(request.records) do put(new, (read(new.id))) end
+if request.is_last then redis.call('HSET', RECORDS, '#format', 'copied') end
+"""
+)
+
+OPEN = (
+    _PRELUDE
+    + """
+if format == 'copied' then redis.call('HSET', RECORDS, '#format', FORMAT) end
 """
 )

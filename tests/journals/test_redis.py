@@ -1,19 +1,22 @@
 import logging
 import pickle
+import re
 import signal
 import threading
 import time
 import traceback
 from collections import Counter
+from itertools import takewhile
 from urllib.parse import quote
 
 import pytest
 import redis
 
 from sume_transport import JournalError
-from sume_transport.journals import _redis_owners
+from sume_transport.journals import _presence, _redis
 from sume_transport.journals._open import open_journal
-from tests.redis_server import RedisServer, free_port
+from sume_transport.journals._redis_scripts import KEYS
+from tests.redis_server import RedisServer
 
 from .actions import (
     LABEL,
@@ -32,12 +35,12 @@ from .actions import (
     sees_alive,
     swap,
     take_over,
-    write_and_delete,
+    write_in_passing,
 )
-from .permissions import ACL, ACL_OF_0_1
+from .permissions import ACL, ACL_OF_0_2, NOTHING_DANGEROUS
 
 PASSWORD = "hunter2/s3cr@t#"
-BOOKKEEPING = {"sume:format", "sume:migration"}
+RECORDS, INDEX = KEYS
 IMPATIENT = "?socket_timeout=0.1"
 
 EVERY_USE = (
@@ -48,6 +51,8 @@ EVERY_USE = (
     lambda journal: find(journal, "job_1"),
     lambda journal: first_orphan(journal, LABEL),
     lambda journal: journal.records(),
+    lambda journal: journal.named("shoot"),
+    lambda journal: journal.unfinished(),
 )
 
 
@@ -66,10 +71,18 @@ def refusals(journal):
 
 
 def test_a_newer_format_is_refused_untouched(empty_redis, journal):
-    empty_redis.client.set("sume:format", 2)
+    empty_redis.client.hset(RECORDS, "#format", 3)
     assert all("Upgrade sume_transport" in str(error) for error in refusals(journal))
+    assert empty_redis.client.keys() == [RECORDS]
+    assert empty_redis.client.hgetall(RECORDS) == {"#format": "3"}
+
+
+def test_a_newer_format_in_another_layout_is_not_migrated(empty_redis, journal):
+    empty_redis.client.set("sume:format", 3)
+    with pytest.raises(JournalError, match=r"has format 3.*Upgrade sume_transport"):
+        add(journal)
     assert empty_redis.client.keys() == ["sume:format"]
-    assert empty_redis.client.get("sume:format") == "2"
+    assert empty_redis.client.get("sume:format") == "3"
 
 
 @pytest.mark.parametrize("skew", [-1e6, 1e6])
@@ -77,31 +90,39 @@ def test_a_lifetime_does_not_depend_on_our_clock(journal, skew):
     on_time = add(journal)
     now = time.time() + skew
     skewed = add(journal, updated=now, expires=now + 3600)
-    write_and_delete(journal)
+    journal.swap_all([])  # which purges
     assert set(journal.records()) == {on_time, skewed}
 
 
 def test_an_expired_record_leaves_nothing_behind(empty_redis, journal):
-    add(journal, job_id="job_1", owner=STRANGER, expires=time.time() + 0.02)
+    first = add(journal, job_id="job_1", owner=STRANGER, name="shoot")
+    assert swap(journal, first, revised(first, job_id="job_2", expires=first.updated + 0.02))
 
-    def all_gone():
-        write_and_delete(journal)
-        return set(empty_redis.client.keys()) == BOOKKEEPING
-
-    assert eventually(all_gone)
+    assert eventually(lambda: journal.swap_all([]) == [] and journal.records() == [])
+    assert empty_redis.client.hkeys(RECORDS) == ["#format"]
+    assert empty_redis.client.zrange(INDEX, 0, -1) == ["#"]
 
 
-def test_an_index_that_never_rests_sheds_its_stale_entries(empty_redis, journal):
-    owner = journal.owner()
-    claim(journal)
-    for _ in range(300):
-        empty_redis.client.delete(f"sume:record:{add(journal, owner=owner).id}")  # as expiry does
-    assert empty_redis.client.zcard(f"sume:open:{LABEL}") <= 4
+@pytest.mark.parametrize("listing", ["named", "unfinished"])
+def test_a_listing_is_read_in_pages_and_reads_no_other_record(
+    empty_redis, journal, monkeypatch, listing
+):
+    monkeypatch.setattr(_redis, "PAGE_SIZE", 10)
+    add_all(journal, [record(name=f"shooting/{n}", state="closed") for n in range(500)])
+    wanted = add_all(journal, [record(name=f"shoot/{n}") for n in range(35)])
+    empty_redis.client.config_resetstat()
+
+    found = journal.named("shoot") if listing == "named" else journal.unfinished()
+
+    assert set(found) == set(wanted)
+    commands = calls(empty_redis.client)
+    assert commands["evalsha"] >= 4
+    assert commands["hmget"] < 50
 
 
 def test_a_stale_entry_does_not_expose_the_next_user_of_its_id(empty_redis, journal):
     add(journal, id="order-42")
-    empty_redis.client.delete("sume:record:order-42")
+    empty_redis.client.hdel(RECORDS, "order-42")
     add(journal, id="order-42", label="another", owner=journal.owner())
     assert first_orphan(journal, LABEL) is None
 
@@ -139,8 +160,8 @@ def test_a_backlog_of_expired_records_slows_only_the_first_claim(empty_redis, jo
 
 @pytest.mark.parametrize("asked", ["for orphans", "who is living", "one by one"])
 def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, asked):
-    monkeypatch.setattr(_redis_owners, "RESTART_SECONDS", 0)
-    monkeypatch.setattr(_redis_owners, "VERDICT_SECONDS", 600)
+    monkeypatch.setattr(_presence, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_presence, "VERDICT_SECONDS", 600)
     left_open = add_all(journal, [record(owner=f"{number:016x}") for number in range(40)])
     owners = [each.owner for each in left_open]
     questions = {"for orphans": [], "who is living": [owners], "one by one": list(zip(owners))}
@@ -150,7 +171,7 @@ def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, as
     assert set(orphans(journal)) == set(left_open)
 
     polls = calls(empty_redis.client)["evalsha"] - len(questions[asked])
-    assert 3 < polls <= _redis_owners.GRACE_SECONDS / _redis_owners.POLL_SECONDS + 8
+    assert 3 < polls <= _presence.GRACE_SECONDS / _presence.POLL_SECONDS + 8
 
 
 @pytest.fixture
@@ -171,7 +192,7 @@ def suspend(start_worker):
 def test_an_owner_whose_connection_drops_is_not_robbed(
     empty_redis, journal, start_worker, suspend, monkeypatch
 ):
-    monkeypatch.setattr(_redis_owners, "GRACE_SECONDS", 20)  # so that a busy machine passes too
+    monkeypatch.setattr(_presence, "GRACE_SECONDS", 20)  # so that a busy machine passes too
     worker = start_worker(empty_redis.url)
     worker.do(claim)
     for _ in range(2):
@@ -180,10 +201,22 @@ def test_an_owner_whose_connection_drops_is_not_robbed(
         assert take_over(journal) == []
 
 
-def test_a_restart_keeps_keys_and_spares_the_living(tmp_path, start_worker, suspend):
-    with RedisServer(tmp_path, appendonly=True) as server:
-        journal, living, dead = open_journal(server.url), *map(start_worker, [server.url] * 2)
+@pytest.mark.parametrize(
+    "permissions",
+    [ACL, pytest.param(NOTHING_DANGEROUS, marks=pytest.mark.slow)],
+    ids=["INFO", "no"],
+)
+def test_a_restart_keeps_keys_and_spares_the_living(
+    tmp_path, start_worker, suspend, monkeypatch, permissions
+):
+    monkeypatch.setattr(_redis, "FAILOVER_SECONDS", 3.0)
+    user = ["--user", "sume", "on", ">secret", *permissions.split()]
+    with RedisServer(tmp_path, appendonly=True, options=user) as server:
+        url = f"redis://sume:secret@127.0.0.1:{server.port}"
+        journal, living, dead = open_journal(url), *map(start_worker, [url] * 2)
         written = claim(journal) + living.do(claim) + dead.do(claim)
+        if permissions == NOTHING_DANGEROUS:
+            assert not sees_alive(journal, STRANGER)  # which waits until our subscription is old
         suspend(living, seconds=0.7)  # longer than a dropped connection's grace
         server.kill()
         dead.kill()
@@ -235,15 +268,14 @@ def lose_next_reply(monkeypatch):
 
 
 def test_a_swap_whose_reply_is_lost_still_tells_who_won(journal, lose_next_reply):
-    assert get(journal, "id") is None
+    write_in_passing(journal)  # so that the next reply is a swap's
     first = record()
     second = revised(first)
     for old, new, wins in [
         (None, first, True),
         (first, second, True),
         (first, revised(first), False),
-        (first, None, False),
-        (second, None, True),
+        (None, revised(first), False),
     ]:
         lose_next_reply()
         assert swap(journal, old, new) is wins
@@ -263,16 +295,52 @@ def test_a_full_redis_refuses_a_change_whole(redis_server):
     with pytest.raises(JournalError, match="maxmemory"):
         swap(journal, stored, revised(stored))
     assert get(journal, stored.id) == stored
-    assert swap(journal, stored, None)
+    assert orphans(journal) == journal.unfinished() == [stored]
 
 
-def test_a_cluster_is_refused_by_name(tmp_path):
-    options = ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
-    with (
-        RedisServer(tmp_path, options=options) as server,
-        pytest.raises(JournalError, match="Cluster"),
-    ):
-        claim(open_journal(server.url))
+def use_in_every_way(journal):
+    left_open = [add(journal, job_id="job_1", name="shoot/1", owner=STRANGER).id for _ in range(2)]
+    assert take_over(journal) == left_open
+    assert find(journal, "job_1") in journal.records()
+    assert set(journal.named("shoot")) == set(journal.unfinished()) == set(journal.records())
+    expired = add(journal, expires=0.0)
+    assert eventually(lambda: journal.swap_all([]) == [] and get(journal, expired.id) is None)
+
+
+@pytest.fixture
+def short_graces(monkeypatch):
+    monkeypatch.setattr(_presence, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_redis, "FAILOVER_SECONDS", 0.3)
+
+
+@pytest.mark.usefixtures("short_graces")
+def test_it_works_in_cluster_mode_and_scripts_touch_only_the_keys_they_declare(tmp_path):
+    with RedisServer.cluster_node(tmp_path) as server:
+        server.take_every_slot()
+        with server.client.monitor() as monitor:
+            use_in_every_way(open_journal(server.url))
+            server.client.echo("the end")
+            seen = list(takewhile(lambda each: "the end" not in each["command"], monitor.listen()))
+        assert len({server.client.execute_command("CLUSTER", "KEYSLOT", key) for key in KEYS}) == 1
+
+    declared, touched = [], set()
+    for each in seen:
+        command, *arguments = each["command"].split(" ")
+        if command.startswith("EVAL"):
+            declared = re.findall(r" (sume:format|sume:\{journal\}:\w+)", each["command"])
+        elif each["client_type"] == "lua" and command not in ("TIME", "INFO", "PUBSUB"):
+            assert arguments[0] in declared
+            touched.add(arguments[0])
+    assert touched == {*KEYS, "sume:format"}
+
+
+@pytest.mark.slow
+def test_a_node_that_redirects_is_named_as_the_cause(tmp_path):
+    with RedisServer.cluster_node(tmp_path) as empty, RedisServer.cluster_node(tmp_path) as full:
+        full.take_every_slot()
+        empty.meet(full)
+        with pytest.raises(JournalError, match="one of several Cluster nodes"):
+            claim(open_journal(empty.url))
 
 
 def test_a_unix_socket_works(tmp_path_factory):
@@ -282,20 +350,47 @@ def test_a_unix_socket_works(tmp_path_factory):
         assert [add(journal)] == journal.records()
 
 
-@pytest.mark.parametrize("permissions", [ACL, ACL_OF_0_1], ids=["today's", "0.1.0's"])
+@pytest.mark.usefixtures("short_graces")
+@pytest.mark.parametrize("permissions", [ACL, NOTHING_DANGEROUS], ids=["listed", "not dangerous"])
 def test_the_documented_permissions_are_enough(redis_server, permissions):
-    redis_server.client.execute_command(f"ACL SETUSER sume on >secret {permissions}")
-    journal = open_journal(f"redis://sume:secret@127.0.0.1:{redis_server.port}/1")
-    left_open = [add(journal, job_id="job_1").id for _ in range(2)]
-    assert take_over(journal) == left_open
-    assert find(journal, "job_1") in journal.records()
-    assert (calls(redis_server.client)["eval"] > 0) == (permissions == ACL_OF_0_1)
+    use_in_every_way(open_journal(redis_server.url_of_user(permissions, database=1)))
+    assert redis_server.client.execute_command("ACL", "LOG") == []
+
+
+def test_a_user_who_lacks_a_permission_is_told_so_and_changes_nothing(redis_server):
+    journal = open_journal(redis_server.url_of_user(ACL_OF_0_2))
+    assert all("Give this user the permissions" in str(error) for error in refusals(journal))
+    assert redis_server.client.keys() == []
+
+
+@pytest.mark.parametrize("lost", KEYS)
+def test_a_journal_that_has_lost_a_key_serves_nothing(empty_redis, lost):
+    """Without INFO we cannot see an allkeys-* policy, but we can see what it does."""
+    journal = open_journal(empty_redis.url)
+    add(journal)
+    empty_redis.client.delete(lost)
+    assert all("has lost one of the keys" in str(error) for error in refusals(journal))
+    empty_redis.client.delete(*KEYS)
+    assert claim(journal) == journal.records()
+
+
+def test_without_info_only_a_new_subscription_means_a_long_grace(redis_server, monkeypatch):
+    monkeypatch.setattr(_redis, "FAILOVER_SECONDS", 1.0)
+    journal = open_journal(redis_server.url_of_user(NOTHING_DANGEROUS))
+    began = time.monotonic()
+    assert not sees_alive(journal, STRANGER)
+    assert time.monotonic() - began >= 1.0
+
+    redis_server.client.config_resetstat()
+    assert not sees_alive(journal, "another")
+    polls = calls(redis_server.client)["evalsha"]
+    assert polls <= _presence.GRACE_SECONDS / _presence.POLL_SECONDS + 8
 
 
 def test_scripts_are_loaded_again_when_redis_forgets_them(empty_redis, journal):
     stored = add(journal)
     empty_redis.client.script_flush()
-    assert swap(journal, stored, None)
+    assert swap(journal, stored, revised(stored))
 
 
 @pytest.mark.parametrize("policy", ["lru", "lfu", "random", "ttl"])
@@ -342,10 +437,10 @@ def test_a_replica_is_named_as_the_cause(tmp_path, redis_server):
 
 
 def test_a_user_who_may_not_subscribe_gets_no_name(redis_server, monkeypatch):
-    monkeypatch.setattr(_redis_owners, "TIMEOUT_SECONDS", 0.2)
-    redis_server.client.execute_command(f"ACL SETUSER sume on >secret {ACL} resetchannels")
+    monkeypatch.setattr(_presence, "APPEAR_SECONDS", 0.2)
+    journal = open_journal(redis_server.url_of_user(f"{ACL} resetchannels"))
     with pytest.raises(JournalError, match=r"subscribing to sume:owner:\* failed"):
-        open_journal(f"redis://sume:secret@127.0.0.1:{redis_server.port}").owner()
+        journal.owner()
 
 
 @pytest.mark.parametrize(
