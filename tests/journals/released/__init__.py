@@ -1,4 +1,4 @@
-"""Journals that version 0.1.0 wrote, put back as if it had written them a moment ago."""
+"""Journals that released versions wrote, put back as if they had been written a moment ago."""
 
 import json
 import re
@@ -7,12 +7,17 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from .text_store import TextStore
+
+HERE = Path(__file__).parent
+COMMITS = {"0.1.0": "cf5c4cb", "0.2.0": "e30ee98"}
+PHOTO = b"\x89PNG\r\n\x1a\n one photo"  # as in stories.py, which an old version runs by itself
 A_YEAR = 365 * 86400
 
 
-def load(store, new_job_ids=()):
-    """The dump of "sqlite" or "redis", with its times moved up and its jobs renamed."""
-    text = Path(__file__).with_name(f"{store}.json").read_text()
+def load(store, version="0.1.0", new_job_ids=()):
+    """The dump of "sqlite", "redis" or "own", with its times moved up and its jobs renamed."""
+    text = (HERE / f"{version}-{store}.json").read_text()
     made_at = json.loads(text)["made_at"]
     shift = int(time.time()) - made_at - 1
 
@@ -26,6 +31,8 @@ def load(store, new_job_ids=()):
 
 
 def stored_records(dump):
+    if "texts" in dump:
+        return [json.loads(text) for text in dump["texts"].values()]
     if "rows" in dump:
         return [json.loads(row[-1]) for row in dump["rows"]]
     return [json.loads(value["json"]) for key, _, value in dump["keys"] if ":record:" in key]
@@ -49,3 +56,15 @@ def restore_redis(dump, client):
         if milliseconds > 0:
             commands.pexpire(key, milliseconds)
     commands.execute()
+
+
+def restore(dump, folder, redis_server=None):
+    """Puts a dump in a store of its kind, and returns the `journal` setting for that store."""
+    if "keys" in dump:
+        restore_redis(dump, redis_server.client)
+        return redis_server.url
+    if "rows" in dump:
+        restore_sqlite(dump, folder / "old.sqlite3")
+        return folder / "old.sqlite3"
+    (folder / "old.json").write_text(json.dumps(dump["texts"]))
+    return TextStore(folder / "old.json")
