@@ -18,6 +18,7 @@ from ._api import (
 )
 from ._errors.kinds import (
     APIError,
+    BudgetExceeded,
     IdempotencyConflict,
     InsufficientCredits,
     InvalidWebhook,
@@ -31,25 +32,25 @@ from ._errors.kinds import (
     WaitTimeout,
 )
 from ._job import Job
-from ._keys.names import operation
+from ._keys.names import operation, step
 from ._redaction.text import redact
 from ._sume.advice import next_step
 
 # Imported on first use, since they bring the journal's writer or httpx, and many a process that
 # imports this package never calls Sume.
 _LAZY = {
-    "._calls.outcome": ("CallInfo",),
-    "._calls.replay": ("replay",),
+    "._calls.call": ("CallInfo",),
+    "._keys.replay": ("replay",),
     "._clients.transports": ("AsyncSumeTransport", "SumeTransport"),
-    "._pending": ("OpenKey", "pending"),
+    "._history": ("JobEntry", "OpenKey", "jobs", "pending", "redo"),
     "._webhooks": ("read_webhook", "read_webhook_async"),
 }
 
 if _typing.TYPE_CHECKING:
-    from ._calls.outcome import CallInfo
-    from ._calls.replay import replay
+    from ._calls.call import CallInfo
     from ._clients.transports import AsyncSumeTransport, SumeTransport
-    from ._pending import OpenKey, pending
+    from ._history import JobEntry, OpenKey, jobs, pending, redo
+    from ._keys.replay import replay
     from ._webhooks import read_webhook, read_webhook_async
 else:
 
@@ -66,12 +67,14 @@ else:
 __all__ = [
     "APIError",
     "AsyncSumeTransport",
+    "BudgetExceeded",
     "CallInfo",
     "IdempotencyConflict",
     "InsufficientCredits",
     "InvalidWebhook",
     "Job",
     "JobCanceled",
+    "JobEntry",
     "JobFailed",
     "JournalError",
     "OpenKey",
@@ -85,15 +88,18 @@ __all__ = [
     "download_async",
     "enable",
     "install",
+    "jobs",
     "next_step",
     "operation",
     "pending",
     "read_webhook",
     "read_webhook_async",
     "redact",
+    "redo",
     "replay",
     "run",
     "run_async",
+    "step",
     "uninstall",
     "upload",
     "upload_async",

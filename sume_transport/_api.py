@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from uuid import UUID
 
@@ -176,10 +177,11 @@ def run(
     client: Any,
     url: Any,
     *,
-    timeout: Timeout = 1800,
+    timeout: Timeout | EllipsisType = ...,
     resubmits: int = 2,
     on_status: OnStatus = None,
     operation: str | int | UUID | None = None,
+    step: str | int | UUID | None = None,
     **request: Any,
 ) -> Job:
     """Submit a job, wait for it, and return it.
@@ -187,38 +189,43 @@ def run(
     Args:
         client: An enabled `httpx.Client` or `requests.Session`.
         url: The route that takes the submit.
-        timeout: In seconds for the submit and the wait together, or None for no limit.
+        timeout: In seconds for the submit and the wait together, or None for no limit. The
+            default is 30 minutes from when the job is accepted, and a place in a line that is
+            moving never times out.
         resubmits: How often a job that fails in a way worth a retry is submitted again.
         on_status: Called with each new status.
         operation: A name for the job, as a `with operation(...)` around the call would give it.
+        step: Likewise, as a `with step(...)` around it would.
         request: The arguments of `client.post`, such as `json`.
 
     Raises:
         APIError: Sume refused the submit.
         JournalError: The journal cannot be used. Nothing was sent.
+        BudgetExceeded: The job would pass the cap of the `replay`. Nothing was sent.
 
     It also raises what `wait` does, and the client's own error for a submit that gets no answer.
     """
     requester = _requester(_blocking(client, "run"), timeout, on_status)
-    return run_blocking(requester.run(url, resubmits, operation, request))
+    return run_blocking(requester.run(url, resubmits, request, operation=operation, step=step))
 
 
 async def run_async(
     client: Any,
     url: Any,
     *,
-    timeout: Timeout = 1800,
+    timeout: Timeout | EllipsisType = ...,
     resubmits: int = 2,
     on_status: OnStatus = None,
     operation: str | int | UUID | None = None,
+    step: str | int | UUID | None = None,
     **request: Any,
 ) -> Job:
     """`run` for an `AsyncClient`. `on_status` may be a coroutine function."""
     requester = _requester(_async(client, "run"), timeout, on_status)
-    return await requester.run(url, resubmits, operation, request)
+    return await requester.run(url, resubmits, request, operation=operation, step=step)
 
 
-def _requester(client: "Client", timeout: Timeout, on_status: OnStatus) -> "JobRequester":
+def _requester(client: "Client", timeout: object, on_status: OnStatus) -> "JobRequester":
     from ._clients.client import JobRequester
 
     return JobRequester(client, timeout, on_status)

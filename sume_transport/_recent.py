@@ -7,7 +7,7 @@ atomic, and a race between two can only forget an entry at a slightly different 
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -59,8 +59,9 @@ class Expiring(Generic[K, V]):
         self._entries: dict[K, tuple[V, float]] = {}
         self._sweep_at = 1024  # entries
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._entries
+    def __contains__(self, key: Any) -> bool:
+        entry = self._entries.get(key)
+        return entry is not None and entry[1] > self._now()
 
     def put(self, key: K, value: V, seconds: float) -> None:
         now = self._now()
@@ -77,7 +78,3 @@ class Expiring(Generic[K, V]):
 
     def discard(self, key: K) -> None:
         self._entries.pop(key, None)
-
-    def items(self) -> list[tuple[K, V]]:
-        now = self._now()
-        return [(key, value) for key, (value, end) in self._entries.copy().items() if end > now]

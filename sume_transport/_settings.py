@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from uuid import UUID
 
@@ -52,6 +53,7 @@ class Settings:
     meter_provider: "MeterProvider | None" = None
     fresh: bool = False
     operation: str | None = None
+    step: str | None = None
     unchanged_script: bool = False  # under `sume-transport run`
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
@@ -84,6 +86,20 @@ def count(name: str, value: object, least: int = 1) -> int:
     if value < least:
         raise ValueError(_must_be(name, f"{least} or more", value))
     return value
+
+
+def amount(name: str, value: object) -> Decimal:
+    """In USD. Text may come from a command line or a variable, and have a dollar sign."""
+    expected = "an amount in USD from zero up, such as 25 or 0.50"
+    if isinstance(value, bool) or not isinstance(value, int | float | str | Decimal):
+        raise TypeError(_must_be(name, expected, value))
+    try:
+        usd = Decimal(str(value).strip().removeprefix("$"))
+    except InvalidOperation:
+        raise ValueError(_must_be(name, expected, value)) from None
+    if not usd.is_finite() or usd < 0:
+        raise ValueError(_must_be(name, expected, value))
+    return usd
 
 
 def flag(name: str, value: object) -> bool:
@@ -153,10 +169,11 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "meter_provider": _provider("get_meter"),
     "fresh": flag,
     "operation": name_text,
+    "step": name_text,
 }
 _PER_REQUEST = (
     *("raise_on", "max_attempts", "max_wait", "caller_keys"),
-    *("resume", "recovery_window", "fresh", "operation"),
+    *("resume", "recovery_window", "fresh", "operation", "step"),
 )
 
 

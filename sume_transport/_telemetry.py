@@ -123,10 +123,14 @@ class Telemetry:
         `parent` is another call's `reference`, whose trace this one is to join.
         """
         if not self._is_tracing():
-            return Trace(self, None, _NO_SPAN, now, for_caller)
+            return self.untraced(now)
         joined = trace.set_span_in_context(trace.NonRecordingSpan(_ids(parent))) if parent else None
         span = _start_span(self._tracer, f"sume.{name}", joined)
         return Trace(self, self._tracer, span, now, for_caller)
+
+    def untraced(self, now: Callable[[], float]) -> "Trace":
+        """A trace with no span, whose metrics still count."""
+        return Trace(self, None, _NO_SPAN, now, for_caller=False)
 
     def alone(self, *, private: bool) -> AbstractContextManager[None]:
         """Silence tracers that stand above us, if our spans say it all or the URL is a secret."""

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Unpack
 
+from . import _process
 from ._clients import hooks
-from ._calls import process
 from ._errors.kinds import InvalidWebhook
 from ._io import ASYNC, BLOCKING, IO, run_blocking
 from ._job import Job
@@ -78,11 +78,17 @@ async def read_webhook_async(
 
 
 async def _read(
-    io: IO, body: object, headers: Any, secret: Secrets, tolerance: object, options: Mapping[str, Any]
+    io: IO,
+    body: object,
+    headers: Any,
+    secret: Secrets,
+    tolerance: object,
+    options: Mapping[str, Any],
 ) -> Job:
     from ._calls import deliveries
+    from ._keys.writer import writer_for
 
-    here, guard = process.current(), hooks.installed
+    here, guard = _process.current(), hooks.installed
     settings = (guard.settings if guard else Settings()).updated(options)
     if settings.redact_logs:
         start_redacting("transport")
@@ -95,7 +101,7 @@ async def _read(
     job = job_in_webhook(event)
     if not job.ended:
         return Job(job.id, job.status, event)
-    writer = here.writer(open_journal(settings.journal))
+    writer = writer_for(open_journal(settings.journal), here)
     telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
     max_wait = min(settings.max_wait, MAX_WAIT)
     return await deliveries.receive(job, here, writer, telemetry, max_wait, io)

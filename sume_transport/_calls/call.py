@@ -5,27 +5,33 @@ also remembers whether any attempt may have been carried out unheard, for that d
 of its key.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+import json
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Protocol
+from decimal import Decimal
+from typing import Any, Protocol
 
+from .._deadline import LAST_CHANCE, Deadline
+from .._errors.kinds import APIError, JobFailed, SumeError
 from .._io import IO, Wakeup
-from .._keys.entries import Claim
+from .._keys.claims import Claim
 from .._keys.identity import Body
-from .._keys.writer import Writer
+from .._keys.ledger import Ledger
+from .._keys.writer import writer_for
+from .._process import Process
 from .._retries.pacing import Hold, Turn
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .._settings import Settings
 from .._sume import synthetic_replies
+from .._sume.origins import Origins
 from .._sume.replies import JobView, Lost, Received, Reply, Result
-from .._sume.routes import Route, is_read
+from .._sume.routes import ESTIMATE, Route, is_read
 from .._telemetry import Trace
-from .outcome import Outcome
-from .patience import LAST_CHANCE, Patience
-from .process import Process
+from ..journals._store import Store
 
 QUEUE_HINT = 2.0  # seconds, if a full queue gives none
 SHORTEST_HINT = 0.1
+ESTIMATE_ATTEMPTS = 3
 
 _OUT_OF_TIME = {
     "rate_limited": "Sume's rate limit would not let this request go within max_wait",
@@ -56,28 +62,19 @@ class Target:
 
 
 @dataclass(slots=True)
-class Watch:
-    """Passes between `wait` or `run` and the calls that it makes."""
-
-    caller: str
-    job_id: str | None = None
-    id_given: bool = False  # some caller has had that id, so the job is open to no other
-    record_id: str | None = None  # that a resubmit carries on from
-    claims: Sequence[Claim] = ()  # of its last submit that was accepted
-    body: Body | None = None  # of its submit
-    outcome: Outcome | None = None
-    quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
-
-
-@dataclass(slots=True)
 class Send:
-    """One attempt: the caller's request, or a read of our own with its credential."""
+    """One attempt: the caller's request, or one of our own with its credential."""
 
     route: Route
     key: str | None = None
     internal_read: str | None = None  # the path and query to GET, in place of the request
+    internal_json: bytes | None = None  # makes that a POST, for a question that needs a body
     headers: dict[str, str] | None = None
     time_limit: float | None = None
+
+    @property
+    def internal_method(self) -> str:
+        return "POST" if self.internal_json else "GET"
 
 
 class Connection(Protocol):
@@ -96,7 +93,49 @@ class Connection(Protocol):
         """GET a link with no credential. Returns its SHA-256, or None if it fails or is too big."""
 
     async def etag_of(self, link: str) -> str | None:
-        """Ask for a link's first byte, with no credential. Returns its strong ETag, or None."""
+        """Ask for a link's first byte, with no credential.
+
+        Returns its strong ETag, "" if it has none, or None if it is worth asking again.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class CallInfo:
+    """What a call came to, found at `response.extensions["sume"]`.
+
+    `attempts` is 0 if the answer came from a read of the job. `replayed` is true for a job that an
+    earlier request made. `usd` is the price that a submit's reply gives.
+    """
+
+    idempotency_key: str | None
+    request_id: str | None
+    job_id: str | None
+    attempts: int
+    replayed: bool
+    usd: Decimal | None
+
+
+@dataclass(slots=True)
+class Outcome:
+    result: Result
+    info: CallInfo | None = None
+    job: JobView | None = None
+    failure: JobFailed | None = None
+    error: APIError | None = None  # what raise_for_status() raises
+    raises: SumeError | None = None  # what the call itself raises, under its `raise_on`
+
+
+@dataclass(slots=True)
+class Watch:
+    """Passes between `wait` or `run` and the calls that it makes."""
+
+    caller: str
+    keeps_its_place: bool = False  # its submit waits for as long as the line is moving
+    job_id: str | None = None
+    claim: Claim | None = None  # of its last submit that was accepted
+    body: Body | None = None  # of its submit
+    outcome: Outcome | None = None
+    quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
 
 class Call:
@@ -104,45 +143,62 @@ class Call:
         self,
         connection: Connection,
         settings: Settings,
+        origins: Origins,
+        journal: Store,
         process: Process,
-        writer: Writer,
         trace: Trace,
-        watch: Watch | None = None,
+        watch: Watch | None,
     ) -> None:
         self.connection = connection
+        self.io = connection.io
         self.target = target = connection.target
         self.settings = settings
+        self.origins = origins
         self.process = process
-        self.writer = writer
+        self.clock = process.clock
         self.trace = trace
         self.watch = watch
-        self.clock = process.clock
-        self.patience = Patience(settings.max_wait, process.clock, connection.io)
+        self.deadline = Deadline(settings.max_wait, process, connection.io)
         self.pacer = process.pacer(target.origin, target.credential)
         self.resendable = target.resendable
         self.attempts = 0
-        self.unsure = False  # an attempt may have been carried out, and we never heard how
+        self.outcome_unknown = False  # an attempt may have been carried out, and we never heard how
         self.verdict = FINAL  # on the last attempt
+        self._journal = journal
+        self._ledger: Ledger | None = None
         self.pacer.budget.earn(RetryBudget.FOR_A_CALL)
+
+    @property
+    def ledger(self) -> Ledger:
+        """Made on first use, since most polls have nothing to tell the journal."""
+        if self._ledger is None:
+            writer = writer_for(self._journal, self.process)
+            self._ledger = Ledger(writer, self.process, self.deadline, self.trace)
+        return self._ledger
 
     async def send(self) -> Result:
         """Send the caller's request, which needs no key."""
-        return await self._exchange(Send(self.target.route), self.settings.max_attempts)  # type: ignore[return-value]
+        return await self._ask(Send(self.target.route), self.settings.max_attempts)
 
-    async def send_key(self, key: str, *, used: bool, still_needed: StillNeeded) -> Result | None:
-        """Send the caller's submit. Gives None if `still_needed` says no before some attempt.
+    async def send_key(self, key: str, used: bool, still_needed: StillNeeded) -> Result | None:
+        """Send the caller's submit. Returns None if `still_needed` says no before some attempt.
 
-        `used`: an earlier request with this key may have reached Sume.
+        `used` says that an earlier request with this key may have reached Sume.
         """
         send = Send(self.target.route, key)
         return await self._exchange(send, self.settings.max_attempts, used, still_needed)
 
-    async def read_job(self, job_id: str, *, attempts: int = 1) -> Result:
+    async def read_job(self, job_id: str, attempts: int = 1) -> Result:
         return await self.read(Route("job", True, job_id), f"/v1/jobs/{job_id}", attempts)
 
     async def read(self, route: Route, path: str, attempts: int) -> Result:
         """A read of our own, with the caller's credential."""
-        return await self._exchange(Send(route, internal_read=path), attempts)  # type: ignore[return-value]
+        return await self._ask(Send(route, internal_read=path), attempts)
+
+    async def estimate(self, question: dict[str, Any]) -> Decimal | None:
+        send = Send(Route("read", True), None, ESTIMATE, json.dumps(question).encode())
+        result = await self._ask(send, ESTIMATE_ATTEMPTS)
+        return result.estimate if isinstance(result, Reply) else None
 
     async def with_reason(self, job: JobView | None) -> JobView | None:
         """The job, read again if it has failed with no reason given."""
@@ -152,6 +208,17 @@ class Call:
             return job
         fuller = job_in(await self.read_job(job.id))
         return fuller if fuller and fuller.failed else job
+
+    async def pause(self, seconds: float, reason: str) -> None:
+        with self.trace.waiting(reason):
+            await self.deadline.sleep(seconds, reason)
+
+    # Attempts
+
+    async def _ask(self, send: Send, attempts: int) -> Result:
+        result = await self._exchange(send, attempts)
+        assert result is not None
+        return result
 
     async def _exchange(
         self,
@@ -167,12 +234,10 @@ class Call:
         try:
             while True:
                 hold = self.pacer.ask(turn)
-                if hold:
-                    hold = await self._wait_for_turn(turn, hold)
-                if hold:
+                if hold and (hold := await self._wait_for_turn(turn, hold)):
                     hold = self.pacer.what_holds(turn) or hold
                     return result or _not_sent(hold, self.clock.monotonic())
-                if still_needed and not (await still_needed()):
+                if still_needed and not await still_needed():
                     return None
                 if result:
                     self.trace.retried(reason_for(result, verdict))
@@ -186,8 +251,7 @@ class Call:
                 if retries >= attempts:
                     return result
                 if verdict.retry is Retry.WITH_BACKOFF:
-                    reason = reason_for(result, verdict)
-                    await self.patience.traced_sleep(self.trace, reason, wait)
+                    await self.pause(wait, reason_for(result, verdict))
                     # Paid after the pause, by when others' successes show if the outage is over.
                     if not self.pacer.budget.spend():
                         self.trace.describe(gave_up="retry_budget")
@@ -196,21 +260,21 @@ class Call:
             self.pacer.leave(turn)
 
     def _may_resend(self, send: Send, verdict: Verdict) -> bool:
-        if verdict.unsure and not send.route.repeatable:
+        if verdict.outcome_unknown and not send.route.repeatable:
             return False
         return self.resendable or send.internal_read is not None
 
     async def _attempt(self, send: Send, resends: int, key_used: bool) -> tuple[Result, Verdict]:
-        target, was_unsure = self.target, self.unsure
+        target, was_unknown = self.target, self.outcome_unknown
         if send.internal_read:
-            method, path = "GET", send.internal_read.partition("?")[0]
+            method, path = send.internal_method, send.internal_read.partition("?")[0]
         else:
             method, path = target.method, target.path
             self.attempts += 1
-            self.unsure = True  # until we hear otherwise
+            self.outcome_unknown = True  # until we hear otherwise
         attempt = self.trace.attempt(method, target.root, path, resends, send.route.transfer)
         send.headers = attempt.headers
-        send.time_limit = max(self.patience.left, LAST_CHANCE) if self.watch else None
+        send.time_limit = max(self.deadline.left, LAST_CHANCE) if self.watch else None
         began = self.clock.monotonic()
         try:
             result = await self.connection.send(send)
@@ -220,23 +284,23 @@ class Call:
         ending = result.error if isinstance(result, Lost) else result
         protocol = result.protocol if isinstance(result, Received) else None
         attempt.end(self.clock.monotonic() - began, ending, protocol)
-        verdict = judge(result, paid=send.route.paid, key_used=key_used or was_unsure)
+        verdict = judge(result, paid=send.route.paid, key_used=key_used or was_unknown)
         if not send.internal_read:
             self.verdict = verdict
-            self.unsure = was_unsure or verdict.unsure
+            self.outcome_unknown = was_unknown or verdict.outcome_unknown
         return result, verdict
 
     def _tell_pacer(
         self, turn: Turn, result: Result, verdict: Verdict, retries: int
     ) -> float | None:
-        """Gives the seconds until the next attempt, or None if there is none."""
+        """Returns the seconds until the next attempt, or None if there is none."""
         if isinstance(result, Reply) and not verdict.retry:
             self.pacer.answered(turn, result, None, 0)
             return None
         hint = None if isinstance(result, Lost) else result.retry_after(self.clock.now())
         if hint and self.watch and not turn.write:
             self.watch.quiet_until = self.clock.monotonic() + hint
-        left = self.patience.left
+        left = self.deadline.left
         wait = delay(retries, hint, left, self.process.random.random())
         if verdict.retry is Retry.WITH_ROOM:  # the line decides: one of our jobs may end sooner
             wait = max(hint or QUEUE_HINT, SHORTEST_HINT)
@@ -248,18 +312,23 @@ class Call:
         return wait if wait and left else None
 
     async def _wait_for_turn(self, turn: Turn, hold: Hold | None) -> Hold | None:
-        """Wait for the pacer's leave. Gives the hold that time ran out on, if it did."""
-        patience = self.patience
+        """Wait until the pacer lets the request go. Returns what time ran out on, if it did."""
+        deadline = self.deadline
         while hold:
             reason = hold.reason
             with self.trace.waiting(reason):
                 while hold and hold.reason == reason:
-                    if not patience.left or (hold.certain and hold.until > patience.deadline):
+                    if not deadline.left or (hold.certain and hold.until > deadline.at):
                         return hold
-                    seconds = max(0, min(hold.until, patience.deadline) - self.clock.monotonic())
-                    wait = patience.wait_for_others if hold.on_others else patience.sleep
-                    await wait(reason, seconds, turn.wakeup or Wakeup())
-                    if not patience.left:
+                    seconds = max(0, min(hold.until, deadline.at) - self.clock.monotonic())
+                    wakeup, accepted = turn.wakeup or Wakeup(), self.pacer.accepted
+                    if hold.on_others:
+                        await deadline.wait_for_others(seconds, reason, wakeup)
+                    else:
+                        await deadline.sleep(seconds, reason, wakeup)
+                    if self.watch and self.watch.keeps_its_place and self.pacer.accepted > accepted:
+                        deadline.restart()
+                    if not deadline.left:
                         return hold
                     hold = self.pacer.ask(turn)
         return None

@@ -5,37 +5,30 @@ from .._errors.kinds import APIError, JobFailed, SumeError
 from .._log import logger
 from .._settings import RaiseOn
 from .._sume.replies import JobView, Lost, Reply, Result
-from .call import Call
-from .outcome import CallInfo, Outcome
+from ..journals._records import KeyRecord
+from .call import Call, CallInfo, Outcome
 
 
 def conclude(
-    call: Call,
-    result: Result,
-    job: JobView | None,
-    key: str | None = None,
-    note: str = "",
-    named: bool = False,
+    call: Call, result: Result, job: JobView | None, key: KeyRecord | None = None, note: str = ""
 ) -> Outcome:
-    """`note` is added to the error, if there is one. `named`: the submit is an operation's."""
+    """`key` is a submit's own. `note` is added to the error, if there is one."""
     route, trace = call.target.route, call.trace
     job_id = job.id if job else route.job_id
-    known = call.process.jobs.get(job_id) if job_id else None
-    record = known.record if known else None
-    if record and not key:
-        key = record.key
+    if key is None and job_id and (known := call.process.jobs.get(job_id)):
+        key = known.key
+    key_text = key.key if key else None
     if trace.recording:
-        trace.describe(job_id=job_id, idempotency_key=key, attempts=call.attempts)
-        trace.link(record.trace if record and not route.paid else None)
-
+        trace.describe(job_id=job_id, idempotency_key=key_text, attempts=call.attempts)
+        trace.link(key.trace if key and not route.paid else None)
     if isinstance(result, Lost):
         if note:
             result.error.add_note(note)
-        may_double = call.unsure and not route.repeatable
+        may_double = call.outcome_unknown and not route.repeatable
         trace.fail(result.error, "poll_first" if may_double else "retry_later")
         return Outcome(result)
 
-    info = CallInfo(key, result.request_id, job_id, call.attempts, result.replayed, result.usd)
+    info = CallInfo(key_text, result.request_id, job_id, call.attempts, result.replayed, result.usd)
     if trace.recording:
         status, replayed = job and job.status, info.replayed or None
         trace.describe(request_id=info.request_id, job_status=status, replayed=replayed)
@@ -45,8 +38,15 @@ def conclude(
 
     error = None
     if not result.ok:
-        now = call.clock.now()
-        error = explain.api_error(result, now, route, key=key, named=named, unsure=call.unsure)
+        operation = key.name if key and route.paid and key.source == "operation" else None
+        error = explain.api_error(
+            result,
+            call.clock.now(),
+            route,
+            key_text,
+            operation,
+            outcome_unknown=call.outcome_unknown,
+        )
         if note:
             error.add_note(note)
     if failure:
@@ -65,8 +65,8 @@ def _failure(call: Call, job: JobView, reply: Reply) -> JobFailed | None:
     ids = {"request_id": reply.request_id, **call.process.ids_of(job.id)}
     failure = explain.job_failed(job, ids)
     known = call.process.jobs.get(job.id or "")
-    if known and not known.counted:
-        known.counted = True
+    if known and not known.failure_counted:
+        known.failure_counted = True
         call.trace.count_failure(job)
         settings = call.settings
         if settings.unchanged_script and settings.raise_on == "never" and not call.watch:

@@ -1,40 +1,26 @@
 """What a webhook's delivery tells the journal and the trace.
 
-A delivery can come before the submit's own reply, when the journal does not yet know the job. So
-each side first writes what it knows, and only then looks for the other's news:
-
-    the delivery    notes the ending, then looks for the job's record
-    the submit      gives the record its job, then looks for the note
-
-Whichever is second finds the first, and settles the key. The note also tells a repeated delivery
-from the first.
+A delivery can come before the submit's own reply, when the journal does not yet know the job's key.
+Both write to the job's record, so whichever is second finds the other there, and settles the key.
 """
 
-import json
 from dataclasses import replace
+from decimal import Decimal
 
+from .._deadline import Deadline
 from .._errors import explain
 from .._io import IO
 from .._job import Job, finished
-from .._keys import lifecycle
-from .._keys.entries import Lookup, Note
+from .._keys import jobs, lifecycle
+from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause
 from .._keys.writer import Writer
-from .._sume.replies import ENDINGS, JobView
-from .._sume.values import as_object, parse_json
+from .._process import KnownJob, Process
+from .._sume.replies import JobView
 from .._telemetry import Telemetry
-from ..journals import Record
-from . import cost
+from ..journals._records import JobRecord
 from .call import Call
-from .outcome import delivery_of
-from .patience import Patience
-from .process import KnownJob, Process
-from .read import saw, tell_of_job
-
-LIFETIME = 24 * 3600.0  # seconds; Sume delivers again for about three hours
-
-# Free text is left out of the journal, since it may quote the prompt.
-_NOTED = ("category", "stage", "code", "retryable", "next_action")
+from .read import delivery_of, free_place
 
 
 async def receive(
@@ -42,70 +28,48 @@ async def receive(
 ) -> Job:
     """Act on a delivery that says how a job ended. Journal trouble never reaches the caller."""
     assert job.id
-    patience = Patience(max_wait, process.clock, io)
-    saw(process, job)
-    cause = Cause(delivery_of(job), process.new_caller())
-    ending = writer.enqueue(_ending(job))
-    record = await _settle(job.id, cause, writer, patience)
-    if not (record and record.state in lifecycle.FOLLOWED):
-        record = await _settle(job.id, cause, writer, patience)  # now that the note is in
+    deadline = Deadline(max_wait, process, io)
     known = process.jobs.ensure(job.id, KnownJob)
-    known.record = record = record or known.record
-    ids = _ids(process, job)
-    repeated = ending.done.is_set and not (ending.problem or ending.written)
-
-    parent = record.trace if record else None
+    free_place(process, job)
+    cause = Cause(delivery_of(job), process.new_id())
+    # The key comes first, since the delivery's span is to join the trace that it names.
+    ledger = Ledger(writer, process, deadline, telemetry.untraced(process.clock.monotonic))
+    report = ledger.report_job(job.id, cause)
+    await ledger.flush()
+    known.key = report.result or known.key
+    parent = known.key.trace if known.key else None
     with telemetry.start("webhook", process.clock.monotonic, parent=parent) as trace:
-        trace.describe(**ids, job_status=job.status, redelivered=repeated or None)
-        if job.failed and not repeated:
+        ledger = Ledger(writer, process, deadline, trace)
+        delivered = ledger.job_delivered(job)
+        await ledger.flush()
+        news = delivered.result
+        was_settled = report.result and report.result.state in lifecycle.RUNNING
+        if news and news.record.key is not None and not (was_settled or news.redelivered):
+            report = ledger.report_job(job.id, cause)  # its submit has been written meanwhile
+            await ledger.flush()
+            known.key = report.result or known.key
+        ids, redelivered = _ids(process, job), bool(news and news.redelivered)
+        trace.describe(**ids, job_status=job.status, redelivered=redelivered or None)
+        if job.failed and not redelivered:
             trace.fail(explain.job_failed(job, ids))
-            if not known.counted:
+            if not known.failure_counted:
                 trace.count_failure(job)
-        known.counted |= job.failed
-        counted = cost.count(writer, trace, job)
-        if counted:
-            await patience.see_through([(writer, counted)])
-    hold = cost.hold_in(counted) if counted else None
-    return replace(finished(job, replayed=False, hold=hold), _ids=ids)
+        known.failure_counted |= job.failed
+    hold = news.record.hold if news and job.status == "completed" else None
+    return replace(finished(job, replayed=False, hold=Decimal(hold) if hold else None), _ids=ids)
 
 
-async def catch_up(call: Call, job_id: str) -> None:
+async def catch_up(call: Call, record: JobRecord) -> None:
     """For a submit that has its job: act on a delivery that got here first."""
-    if call.writer.problem:
+    job = jobs.as_delivered(record)
+    if job is None:
         return
-    lookup = call.writer.enqueue(Lookup([_note_id(job_id, status) for status in ENDINGS]))
-    await call.patience.see_through([(call.writer, lookup)])
-    if not lookup.notes:
-        return
-    latest = max(lookup.notes.values(), key=lambda note: note.created)
-    noted = as_object(parse_json(latest.key.encode()))
-    job = JobView(job_id, noted["status"], noted)
-    saw(call.process, job)
-    cause = Cause(delivery_of(job), call.process.new_caller())
-    cost.count(call.writer, call.trace, job)
-    await _settle(job_id, cause, call.writer, call.patience)
+    free_place(call.process, job)
+    call.ledger.report_job(record.job, Cause(delivery_of(job), call.process.new_id()))
+    call.ledger.job_seen(job)
+    await call.ledger.flush()
     if job.failed:
         call.trace.fail(explain.job_failed(job, _ids(call.process, job)))
-
-
-async def _settle(job_id: str, cause: Cause, writer: Writer, patience: Patience) -> Record | None:
-    """Gives the job's record, as it was found."""
-    reports = tell_of_job(writer, cause, job_id)
-    await patience.see_through(reports)
-    return reports[0][1].record
-
-
-def _ending(job: JobView) -> Note:
-    assert job.id
-    failure = explain.job_failed(job, {})
-    error = {name: getattr(failure, name) for name in _NOTED} if job.failed and job.error else {}
-    value = json.dumps({"status": job.status, "error": error})
-    return Note(_note_id(job.id, job.status), value, LIFETIME, first_wins=True)
-
-
-def _note_id(job_id: str, status: str) -> str:
-    """One for each status, since a job that has timed out may yet complete."""
-    return f"delivered-{status}-{job_id}"
 
 
 def _ids(process: Process, job: JobView) -> dict[str, str | None]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from .. import _process
 from .._errors import explain
 from .._keys.identity import digest
 from .._redaction.logs import start_redacting
@@ -16,9 +17,7 @@ from .._settings import Settings
 from .._sume.origins import Origins
 from .._telemetry import telemetry_for
 from ..journals._open import disk_will_not_last, open_journal
-from . import process
-from .call import Call, Connection, Watch
-from .outcome import Outcome
+from .call import Call, Connection, Outcome, Watch
 from .read import read
 from .submit import submit
 
@@ -41,12 +40,12 @@ class Guard:
         self, connection: Connection, overrides: object, watch: Watch | None
     ) -> Outcome:
         """One whole call. `overrides` are the settings that were given for this request alone."""
-        here, route = process.current(), connection.target.route
+        here, route = _process.current(), connection.target.route
         settings = self.settings.for_request(overrides)
         if self._fleeting_disk and route.paid and here.journal is None:
             here.warn_once(explain.fleeting_journal(self._fleeting_disk))
         with self.telemetry.start(route.name, here.clock.monotonic, for_caller=not watch) as trace:
-            call = Call(connection, settings, here, here.writer(self.journal), trace, watch)
+            call = Call(connection, settings, self.origins, self.journal, here, trace, watch)
             outcome = await (submit(call) if route.paid else read(call))
         if watch:
             watch.outcome = outcome
@@ -56,9 +55,9 @@ class Guard:
         """For a request that has a Sume key, and that `origins` does not know."""
         prefix, under_v1, _ = path.rpartition("/v1/")
         if under_v1:
-            process.current().warn_once(explain.unprotected(origin + printable(prefix)))
+            _process.current().warn_once(explain.unprotected(origin + printable(prefix)))
         elif self.origins.root_of(origin) is None:
-            process.current().warn_once(explain.unprotected(origin))
+            _process.current().warn_once(explain.unprotected(origin))
 
 
 def credential_digest(value: bytes) -> str | None:

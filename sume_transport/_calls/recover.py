@@ -8,126 +8,134 @@ when it sees the key. So a key is sent only when nothing better can be done:
    in the account's list.
 3. Otherwise it is sent, and Sume's answer may in turn name a job to read.
 
-A key is *spent* if it has cost nothing and can only ever bring back the same failure or 402, or if
-it can only ever bring back a 409 that names a job which is gone. The submit then goes on with
-another.
+A key is *spent* if it has cost nothing and can only ever bring back the same failure or 402, or a
+409 that names a job which is gone. The submit then goes on with another.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._errors import explain
-from .._keys import lifecycle
-from .._keys.entries import Claim, Lookup, Report
-from .._keys.identity import Fingerprint, Submission, first_use_note
-from .._keys.lifecycle import Cause, Event
+from .._keys.claims import CallersKeyClaim, Claim, NumberedClaim, OperationClaim
+from .._keys.identity import Fingerprint
+from .._keys.runs import Run
 from .._log import logger
 from .._sume import synthetic_replies
 from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
 from .._sume.replies import JobView, Lost, Reply, Result
 from .._sume.routes import Route, list_page
+from ..journals._records import AliasRecord
+from . import budget, inputs
 from .call import Call, job_in
+from .read import note_end
 
 SURE_KEY_LIFETIME = 600.0  # seconds, as are the next two; for which Sume is trusted to keep a key
 CLOCK_MARGIN = 300.0  # by which its clock and ours may differ
 SECOND_LOOK = 2.0  # between two reads of a job that has timed out
 MOST_LISTED = 5000  # jobs that are searched for a key
 
-_NOTHING_TO_READ = (
-    "An earlier submit paid for this request, but Sume has no job to read for it, so it is bought"
-    ' again. If this route answers with its result, add mode: "async" to the request.'
-)
-
 
 class Spent(NamedTuple):
     answer: Result  # what the key brings back
 
 
-class Recovery:
-    def __init__(
-        self, call: Call, what: Submission, claim: Claim, *, renewed: bool, new_take: bool
-    ) -> None:
-        """`renewed`: this call has already replaced a spent key.
+class Foreign:
+    """The name's job was bought with another credential, and this one cannot see it."""
 
-        `new_take`: it is inside `replay`, and any job that its key has is from an earlier run.
+
+class Recovery:
+    """The search for one key's answer."""
+
+    def __init__(
+        self,
+        call: Call,
+        claim: Claim,
+        run: Run | None,
+        *,
+        is_first: bool,
+        job_id: str | None = None,
+    ) -> None:
+        """`is_first` is False for a key that replaces a spent one. That may have been found with
+        a job, which some other machine bought.
         """
-        assert claim.record
+        assert claim.key
         self.learned: dict[str, Any] = {}  # of the key's job; however the call ends, it is written
         self._call = call
-        self._what = what
         self._claim = claim
-        self._renewed = renewed
-        self._new_take = new_take
-        self._key = claim.record.key
-        self._created = claim.record.created
-        self._inherited = lifecycle.was_sent(claim.previous_state)
-        self._unanswered = lifecycle.was_unanswered(claim.previous_state)
-        # Who has sent the key before this call, and with which requests.
+        self._run = run
+        self._submission = claim.submission
+        self._key = claim.key.key
+        self._job_id = claim.key.job_id if is_first else None
+        # What earlier calls have done with the key.
+        self._inherited = is_first and claim.inherited
+        self._unanswered = is_first and claim.previous_state == "unanswered"
         earlier = claim.previous.fingerprint if claim.previous and self._inherited else ""
-        self._earlier = Fingerprint.parse(earlier)
-        self._job_id = claim.record.job_id
-        self._changed = not self._made_it(self._earlier.request)  # another request made that job
+        self._senders = Fingerprint.parse(earlier)
+        self._created = claim.key.created
+        # What this call has found out.
+        self._is_ours = self._is_our_request(self._senders.request)  # of the key's job
         self._searched = False
         self._refunded_job_id: str | None = None  # for which the key went again
+        if job_id:
+            self._learn_of(job_id, maker="")
 
-    async def send_or_recover(self) -> Result | Spent:
+    async def answer(self) -> Result | Spent | Foreign:
         await self._search_if_in_doubt()
         while True:
             if self._job_id:
-                answer = await self._recover(self._job_id)
-                if answer:
+                if answer := await self._recover(self._job_id):
                     return answer
                 await self._forget_job()
-            used = self._inherited or self._claim.by_name
-            result = await self._call.send_key(
-                self._key, used=used, still_needed=self._search_if_in_doubt
-            )
+            if self._run and (instead := await budget.clear(self._call, self._run, self._claim)):
+                return instead
+            used = self._inherited or self._claim.is_named or self._claim.sends_callers_key
+            result = await self._call.send_key(self._key, used, self._search_if_in_doubt)
             if result:
                 return await self._judge(result)
 
     # A job that is known
 
-    async def _recover(self, job_id: str) -> Result | Spent | None:
-        """The answer that a read of the job gives, or None if the key should be sent."""
-        read = await self._confirmed(await self._read(job_id))
+    async def _recover(self, job_id: str) -> Result | Spent | Foreign | None:
+        """Returns the answer that a read of the job gives, or None if the key should be sent."""
+        read = await self._read(job_id)
         job = job_in(read)
         if _is_gone(read):
+            other_credential = self._senders.credential != self._call.target.credential
+            return (
+                Foreign() if self._claim.is_named and self._inherited and other_credential else None
+            )
+        if job and job.failed and job.refunded and self._claim.sends_callers_key:
             return None
-        if job and job.failed and job.refunded and self._what.callers_key:
-            return None
-        if job and job.failed and self._is_worth_replacing(job) and not self._differs_from(job):
+        if job and job.failed and self._is_spent_by(job) and not self._differs_from(job):
             self._refunded_job_id = job_id  # Sume asks for the same key, and may run it again
             return None
-        return self._answer(read)
+        return self._as_answer(read)
 
     async def _forget_job(self) -> None:
         """The key may now buy another job. A rerun must not take the old one for its last."""
         self._created = self._call.clock.now()
-        self._job_id, self._earlier, self._unanswered = None, Fingerprint.parse(""), False
+        self._job_id, self._senders, self._unanswered = None, Fingerprint.parse(""), False
         self.learned.clear()
-        facts = {
-            "job_id": None,
-            "request_id": None,
-            "created": self._created,
-            "fingerprint": str(self._what.fingerprint),
-            "trace": self._call.trace.reference,
-        }
-        report = Report(Cause(Event.RESENDING, self._claim.caller, facts), claim=self._claim)
-        await self._call.patience.commit(self._call.writer, report)
+        await self._call.ledger.resend(self._claim, {})
 
-    async def _read(self, job_id: str) -> Result:
-        return await self._call.read_job(job_id, attempts=self._call.settings.max_attempts)
+    async def _read(self, job_id: str, attempts: int | None = None) -> Result:
+        call = self._call
+        read = await call.read_job(job_id, attempts or call.settings.max_attempts)
+        job = job_in(read)
+        if job and job.action == "poll_first" and self._is_spent_by(job):
+            # A timeout is not proof that the work was lost, so it is read again before we act.
+            if call.deadline.left:
+                await call.pause(min(SECOND_LOOK, call.deadline.left), "confirm_failure")
+            read = await call.read_job(job_id, call.settings.max_attempts)
+            job = job_in(read)
+        in_doubt = isinstance(self._claim, OperationClaim) and not self._is_ours
+        if job and in_doubt and await inputs.made_by(call, job, self._submission):
+            self._learn_of(job_id, self._submission.fingerprint.request)
+        if job and job.refunded and not self._claim.claimant.dry:
+            note_end(call, job)
+        return read
 
-    async def _confirmed(self, read: Result) -> Result:
-        """A timeout is not proof that the work was lost, so it is read again before we act."""
-        job, patience = job_in(read), self._call.patience
-        if not (job and job.id and job.action == "poll_first" and self._is_worth_replacing(job)):
-            return read
-        if patience.left:
-            pause = min(SECOND_LOOK, patience.left)
-            await patience.traced_sleep(self._call.trace, "confirm_failure", pause)
-        return await self._read(job.id)
-
-    def _answer(self, read: Result, conflict: Reply | None = None) -> Result | Spent:
+    def _as_answer(self, read: Result, conflict: Reply | None = None) -> Result | Spent:
         """What Sume would answer to the key, given a read of its job."""
         if isinstance(read, Lost) or (read.status >= 400 and read.status != 404):
             return read
@@ -138,78 +146,71 @@ class Recovery:
             answer = conflict or synthetic_replies.conflict(job.id)
         else:
             answer = synthetic_replies.replay(read, self._call.target.root, self._call.target.path)
-        if self._is_worth_replacing(job):
+        if self._is_spent_by(job):
             return Spent(answer)
-        if self._changed and not self._conflicts and self._what.name:
-            logger.warning("%s", explain.another_bodys_job(self._what.name.shown, job.id))
+        if isinstance(self._claim, OperationClaim) and not (self._is_ours or self._conflicts):
+            logger.warning("%s", explain.another_bodys_job(self._claim.name, job.id))
         return answer
 
     @property
     def _conflicts(self) -> bool:
         """Whether the key's job must be withheld from this request."""
-        name, request = self._what.name, self._what.fingerprint.request
-        if name and name.served.get(self._call.target.path, request) != request:
+        if not isinstance(self._claim, OperationClaim):
+            return not self._is_ours
+        operation, request = self._claim.operation, self._submission.fingerprint.request
+        if operation.served.get(self._call.target.path, request) != request:
             return True  # two requests in one block are two jobs, whatever `any_body` says
-        return self._changed and not (name and name.any_body)
+        return not (self._is_ours or operation.any_body)
 
     # A job that may exist
 
     async def _search_if_in_doubt(self) -> bool:
-        """Gives False if the search finds the key's job, so that the key must not be sent."""
-        may_have_job = self._unanswered or self._call.unsure
+        """Returns False if the search finds the key's job, so that the key must not be sent."""
+        call = self._call
+        may_have_job = self._unanswered or call.outcome_unknown
         if self._job_id or self._searched or not may_have_job or self._sume_knows_the_key():
             return True
         self._searched = True
-        job_id = await self._search_list()
-        if job_id is None or not (await self._is_keys_first_request()):
+        job = await search_list(call, self._key.__eq__, self._created - CLOCK_MARGIN)
+        if not (isinstance(job, JobView) and job.id and await self._is_keys_first_request()):
             return True
-        makers = self._earlier | self._what.fingerprint if self._call.unsure else self._earlier
-        self._learn_of(job_id, makers.request)
+        ours = self._submission.fingerprint
+        self._learn_of(
+            job.id, (self._senders | ours if call.outcome_unknown else self._senders).request
+        )
         return False
 
     def _sume_knows_the_key(self) -> bool:
+        """Whether sending the key is sure to bring back any job that it has."""
         target = self._call.target
         recent = self._call.clock.now() < self._created + SURE_KEY_LIFETIME
-        same_credential = not self._unanswered or self._earlier.credential == target.credential
-        return target.route.repeatable and recent and same_credential
-
-    async def _search_list(self) -> str | None:
-        """The id of the newest job with our key. None too if the list cannot be had."""
-        call, cursor, seen = self._call, None, 0
-        while True:
-            path, attempts = list_page(cursor), call.settings.max_attempts
-            page = await call.read(Route("list", True), path, attempts)
-            jobs = page.listed_jobs if isinstance(page, Reply) else []
-            for job in jobs:
-                if job.raw.get("idempotency_key") == self._key:
-                    return job.id
-            if isinstance(page, Lost) or not (jobs and page.next_cursor):
-                return None
-            cursor, seen, oldest = page.next_cursor, seen + len(jobs), jobs[-1].created
-            far_enough = oldest is not None and oldest < self._created - CLOCK_MARGIN
-            if far_enough or seen >= MOST_LISTED or not call.patience.left:
-                return None
+        same_credential = not self._unanswered or self._senders.credential == target.credential
+        # Under a cap or in a dry run, a key that is sent has to be taken for a purchase.
+        is_free_to_send = not (self._run and self._run.is_limited and self._unanswered)
+        return target.route.repeatable and recent and same_credential and is_free_to_send
 
     async def _is_keys_first_request(self) -> bool:
         """A caller may have sent its own key with another body, whose job this would then be."""
-        if not self._what.callers_key:
+        if not isinstance(self._claim, CallersKeyClaim):
             return True
-        note_id = first_use_note(self._key, self._what.fingerprint)
-        lookup = await self._call.patience.ask(self._call.writer, Lookup([note_id]))
-        note = lookup.notes.get(note_id)
-        return note is not None and note.key == self._what.fingerprint.request
+        first = await self._call.ledger.look_up(self._claim.first_request_id, AliasRecord)
+        return first is not None and first.target == self._submission.fingerprint.request
 
     def _learn_of(self, job_id: str, maker: str) -> None:
         """`maker` is the request that made it, if we can tell. Only an operation leaves doubt."""
-        fingerprint = self._what.fingerprint
-        if self._what.name and not self._what.name.from_replay:
+        fingerprint = self._submission.fingerprint
+        if isinstance(self._claim, OperationClaim):
             fingerprint = fingerprint._replace(request=maker)
         self._job_id = job_id
-        self._changed = not self._made_it(fingerprint.request)
+        self._is_ours = self._is_our_request(fingerprint.request)
         self.learned.update(job_id=job_id, fingerprint=str(fingerprint))
 
-    def _made_it(self, maker: str) -> bool:
-        return self._what.whole and maker == self._what.fingerprint.request
+    def _is_our_request(self, maker: str) -> bool:
+        submission = self._submission
+        if isinstance(self._claim, NumberedClaim):  # whose record is found by its request
+            return submission.whole
+        ours = (submission.fingerprint.request, submission.literal_request)
+        return submission.whole and maker in ours
 
     # Sume's answer to the key
 
@@ -218,13 +219,14 @@ class Recovery:
             return result
         job = result.job
         if job and job.id:
-            self._learn_of(job.id, self._what.fingerprint.request)
-            self._changed = False  # on Sume's own word
-        if self._what.callers_key:
+            self._learn_of(job.id, self._submission.fingerprint.request)
+            self._is_ours = True  # on Sume's own word
+        if self._claim.sends_callers_key:
             return result
         if result.out_of_funds:
-            remembered = self._inherited and not self._call.unsure and self._may_be_spent
-            return Spent(result) if remembered else result
+            # With no record of it here, an operation's key may have been refused elsewhere.
+            may_be_remembered = self._inherited or isinstance(self._claim, OperationClaim)
+            return Spent(result) if may_be_remembered and not self._call.outcome_unknown else result
         if result.conflict and result.named_job_id:
             return await self._after_conflict(result, result.named_job_id)
         if job and job.id and job.status in ("failed", "canceled"):
@@ -236,60 +238,86 @@ class Recovery:
 
         So a conflict does not show that this request did not make the job.
         """
-        what = self._what
-        if not (what.name or self._inherited or self._call.unsure):
+        if not (self._claim.is_named or self._inherited or self._call.outcome_unknown):
             return conflict
-        self._learn_of(job_id, self._earlier.request)
-        read = await self._confirmed(await self._read(job_id))
-        if _is_gone(read) and self._may_buy_again:
-            logger.warning("%s", _NOTHING_TO_READ)
+        self._learn_of(job_id, self._senders.request)
+        read = await self._read(job_id)
+        # Nobody can have that result. An operation still buys no other: one name, one job.
+        may_buy_again = self._is_ours and not isinstance(self._claim, OperationClaim)
+        if _is_gone(read) and may_buy_again and self._may_be_spent:
+            logger.warning("%s", explain.NOTHING_TO_READ)
             return Spent(conflict)
-        stands = _is_gone(read) or self._conflicts
-        if stands and not job_in(read):
+        if (_is_gone(read) or self._conflicts) and not job_in(read):
             return conflict
-        return self._answer(read, conflict)
+        return self._as_answer(read, conflict)
 
     async def _after_failure(self, reply: Reply, job_id: str) -> Result | Spent:
         if job_id == self._refunded_job_id:
             return Spent(reply)
         if not (reply.replayed and self._may_be_spent):
             return reply
-        read = await self._call.read_job(job_id)  # a submit's reply never shows a refund
-        if not job_in(read):
-            return reply
-        return self._answer(await self._confirmed(read))
+        read = await self._read(job_id, attempts=1)  # a submit's reply never shows a refund
+        return self._as_answer(read) if job_in(read) else reply
 
     # When a key may be replaced
 
     @property
     def _may_be_spent(self) -> bool:
         """Only by an earlier call: this call's own failure is for its caller to hear."""
-        if self._what.name is None:
-            return self._inherited and not self._what.callers_key
-        # With no record of it here, a name's key may still have been used on another machine.
-        return not self._renewed and (self._inherited or not self._call.unsure)
-
-    @property
-    def _may_buy_again(self) -> bool:
-        """Of a result that nobody can have. An operation never does: one name, one job."""
-        name = self._what.name
-        return self._may_be_spent and not self._conflicts and (name is None or name.from_replay)
-
-    def _is_worth_replacing(self, job: JobView) -> bool:
-        if not (job.refunded and self._may_be_spent):
+        if self._claim.sends_callers_key:
             return False
-        if not job.failed:
-            return job.status == "canceled" and self._new_take
-        if job.action in WORTH_A_RETRY:
-            return True
-        # A name keeps its key after any failure, so it must move on if the cause may have gone.
-        mended = self._differs_from(job) or remedy(job.error) in MENDED_ON_THE_ACCOUNT
-        return mended and self._what.name is not None
+        # With no record of it here, a name's key may still have been used on another machine.
+        return self._inherited or (self._claim.is_named and not self._call.outcome_unknown)
+
+    def _is_spent_by(self, job: JobView) -> bool:
+        claim = self._claim
+        return self._may_be_spent and is_worth_replacing(
+            job,
+            named=claim.is_named,
+            from_earlier_run=isinstance(claim, NumberedClaim) and claim.is_first_use,
+            request_differs=self._differs_from(job),
+        )
 
     def _differs_from(self, job: JobView) -> bool:
-        """A new link to the same bytes counts here, for the old link may be why the job failed."""
-        links_then = str(job.raw.get("input"))
-        return self._changed or any(link not in links_then for link in self._what.uploads)
+        """A new link to the same input counts here, for the old link may be why the job failed."""
+        links = (*self._submission.files.hashes, *self._submission.signed_links)
+        links_then = str(job.raw.get("input")) if links else ""
+        return not self._is_ours or any(link not in links_then for link in links)
+
+
+def is_worth_replacing(
+    job: JobView, *, named: bool, from_earlier_run: bool, request_differs: bool
+) -> bool:
+    """Whether a new job should be bought in the place of this one."""
+    if not job.refunded:
+        return False
+    if not job.failed:
+        return job.status == "canceled" and from_earlier_run
+    if job.action in WORTH_A_RETRY:
+        return True
+    # A name keeps its key after any failure, so it must move on if the cause may have gone.
+    return named and (request_differs or remedy(job.error) in MENDED_ON_THE_ACCOUNT)
+
+
+async def search_list(call: Call, is_ours: Callable[[str], object], since: float) -> JobView | bool:
+    """Returns the account's newest job with one of our keys, or else whether the list was had."""
+    cursor, seen = None, 0
+    while True:
+        page = await call.read(Route("list", True), list_page(cursor), call.settings.max_attempts)
+        if isinstance(page, Lost) or not (page.ok and page.legible):
+            return False
+        jobs = page.listed_jobs
+        for job in jobs:
+            key = job.raw.get("idempotency_key")
+            if isinstance(key, str) and is_ours(key):
+                return job
+        if not (jobs and page.next_cursor):
+            return True
+        cursor, seen, oldest = page.next_cursor, seen + len(jobs), jobs[-1].created
+        if (oldest is not None and oldest < since) or seen >= MOST_LISTED:
+            return True
+        if not call.deadline.left:
+            return False
 
 
 def _is_gone(read: Result) -> bool:

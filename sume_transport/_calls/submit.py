@@ -1,144 +1,226 @@
 """A call that buys a job: claim a key, get its answer, and leave the journal telling the truth.
 
+    identify    reads the request, and chooses its claim
+    ledger      has the journal grant the claim, and so a key
+    recover     finds the key's answer: by reading its job, or else by sending it
+    here        works out what that answer means for the key, and reports it
+
 Whatever ends the call, be it an answer, an exception or a cancellation, one event says what became
 of the key. If the caller is interrupted after that, a second says that it never heard.
 """
 
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from decimal import Decimal
 from typing import Any
 
 from .._errors import explain
-from .._errors.kinds import JournalError
-from .._keys import lifecycle
-from .._keys.entries import Claim, Entry
+from .._errors.kinds import BudgetExceeded, JournalError
+from .._io import ASYNC, Wakeup, stagger
+from .._keys import lifecycle, names, runs
+from .._keys.claims import Claim, NamedClaim, OperationClaim
 from .._keys.lifecycle import Event
-from .._keys.writer import Writer
+from .._keys.runs import Run
 from .._log import logger
+from .._process import KnownJob
 from .._sume import synthetic_replies
 from .._sume.replies import JobView, Reply, Result
-from ..journals import Record
-from . import cost, deliveries, replay
-from .call import Call, job_in
-from .claims import Claims
+from .._sume.routes import model_of
+from ..journals._records import KeyRecord
+from . import budget, deliveries, identify
+from .call import Call, Outcome, job_in
 from .conclude import conclude
-from .outcome import Outcome, delivery_of
-from .process import KnownJob
-from .recover import Recovery, Spent
-from .submission import read_submission
+from .read import delivery_of
+from .recover import Foreign, Recovery, Spent, search_list
+
+MOST_KEYS = 20  # that one call tries, as it passes the failures and other accounts of a name
+LONGEST_TURN = 60.0  # seconds for which a task waits for an earlier one to ask for its number
 
 
 async def submit(call: Call) -> Outcome:
-    run = replay.current_run()
-    if run and run.ended:
-        raise explain.run_has_ended(run.name)
-    what = await read_submission(call, replaying=run is not None)
-    call.resendable = what.whole
-    return await _Submit(call, Claims(call, what, run), run).run()
+    operation = names.current_operation(call.settings.operation)
+    run = runs.for_submit(has_operation=operation is not None)
+    naming = identify.naming_of(call, operation, run)
+    async with _in_order_of_calls(call, naming.is_numbered):
+        submission = await identify.read_submission(call, naming)
+        claim = await identify.claim_for(call, submission, naming, run)
+    call.resendable = submission.whole
+    return await _Submit(call, claim, run).make()
+
+
+class _Turns(dict[int, Wakeup]):
+    """For each thread's event loop, the turn of the last submit to arrive."""
+
+
+@asynccontextmanager
+async def _in_order_of_calls(call: Call, is_numbered: bool) -> AsyncIterator[None]:
+    """Let an event loop's tasks draw their numbers in the order of their calls.
+
+    One may take longer than the next to hash its body, or to ask an input for its ETag.
+    """
+    if call.io is not ASYNC:
+        yield
+        return
+    turns, turn, thread = call.process.instance_of(_Turns), Wakeup(), threading.get_ident()
+    earlier = turns.get(thread) if is_numbered else None
+    if is_numbered:
+        turns[thread] = turn
+    try:
+        await stagger()
+        yield
+        if earlier and not earlier.is_set:
+            await call.io.sleep(LONGEST_TURN, earlier)
+    finally:
+        turn.set()  # the next task cannot run until this one has asked, and so waits
+        if turns.get(thread) is turn:
+            del turns[thread]
 
 
 class _Submit:
-    def __init__(self, call: Call, claims: Claims, run: replay.Run | None) -> None:
+    def __init__(self, call: Call, claim: Claim, run: Run | None) -> None:
         self._call = call
-        self._claims = claims
+        self._ledger = call.ledger
+        self._claim = claim
         self._run = run  # which counts this submit's cost, even if it does not name it
         self._learned: dict[str, Any] = {}  # of the key's job
 
-    async def run(self) -> Outcome:
-        call, claims = self._call, self._claims
+    async def make(self) -> Outcome:
+        call, claim = self._call, self._claim
         try:
             result = await self._get_answer()
             job = await call.with_reason(job_in(result))
-            note = await self._settle(result, job)
-            key = claims.key.record.key if claims.key and claims.key.record else None
-            return conclude(call, result, job, key, note, named=claims.what.name is not None)
+            reply = result if isinstance(result, Reply) else None
+            if claim.key and reply and (job or (reply.ok and reply.legible)):
+                await self._accept(claim.key, reply, job)
+                return conclude(call, result, job, claim.key)
+            self._report_no_job(self._event_without_job(reply))
+            await self._ledger.flush()
+            if reply and reply.status in (401, 403) and not reply.out_of_funds:
+                identify.expect_new_credential(call, claim)
+            return conclude(call, result, job, claim.key, self._note_on(reply))
         except BaseException as error:
             # The caller gets no answer, so the key stays open even if we had one for it.
-            sent = call.attempts or "job_id" in self._learned
-            reports = self._report(Event.NO_ANSWER if sent else Event.REFUSED)
+            event = Event.NO_ANSWER if call.attempts or self._learned else Event.REFUSED
+            if claim.claimant.dry and isinstance(error, BudgetExceeded):
+                event = Event.ENDED  # its number is used, as it would have been
+            self._report_no_job(event)
             # A cancellation or Ctrl-C waits for nothing.
             if isinstance(error, Exception) and not isinstance(error, JournalError):
-                await call.patience.see_through(reports)
+                await self._ledger.flush()
             raise
 
+    # Getting an answer
+
     async def _get_answer(self) -> Result:
-        call, claims, renewed = self._call, self._claims, False
-        while await claims.acquire():
-            claim = claims.key
-            assert claim and claim.record
-            self._announce(claim)
-            new_take = claims.take is not None and claims.take.previous is None
-            recovery = Recovery(call, claims.what, claim, renewed=renewed, new_take=new_take)
+        call, claim = self._call, self._claim
+        if not await self._take_claim():
+            return _in_use()
+        recovery, has_met_402 = Recovery(call, claim, self._run, is_first=True), False
+        for keys_left in reversed(range(MOST_KEYS)):
             self._learned = recovery.learned
-            result = await recovery.send_or_recover()
+            result = await recovery.answer()
+            if isinstance(result, Foreign):
+                assert isinstance(claim, NamedClaim)
+                claim.for_another_account()
+                if not await self._take_claim():
+                    break
+                recovery = Recovery(call, claim, self._run, is_first=True)
+                continue
             if not isinstance(result, Spent):
                 return result
-            call.trace.spent(claim.record.key)
-            spent = claims.report(claim, Event.SPENT, {})
-            claims.key, self._learned, call.unsure, renewed = None, {}, False, True
-            await call.patience.see_through([spent])
-            if call.attempts and not (call.patience.left and call.resendable):
-                return result.answer  # the next call gets the new key
-        return synthetic_replies.gave_up("idempotency_conflict", explain.OPERATION_IN_USE)
+            is_402 = isinstance(result.answer, Reply) and result.answer.out_of_funds
+            if (is_402 and has_met_402) or not keys_left:
+                return result.answer
+            has_met_402 |= is_402
+            next_recovery = await (self._pass_402() if is_402 else self._replace_key())
+            if next_recovery is None:
+                return result.answer
+            recovery = next_recovery
+        return _in_use()
 
-    def _announce(self, claim: Claim) -> None:
-        call, record, previous = self._call, claim.record, claim.previous
-        assert record
-        call.trace.describe(idempotency_key=record.key, operation=record.operation)
-        if claim.passed_over and previous is None and not call.settings.fresh:
+    async def _take_claim(self) -> bool:
+        if not await self._ledger.claim(self._claim):
+            return False
+        self._announce()
+        return True
+
+    async def _replace_key(self, generation: int | None = None) -> Recovery | None:
+        """Move on from a spent key. Returns None if it is for the next call to send the new one."""
+        call, claim = self._call, self._claim
+        assert claim.key
+        call.trace.spent(claim.key.key)
+        call.outcome_unknown, self._learned = False, {}
+        if self._run:
+            budget.release(call, self._run, claim.key.key)
+        await self._ledger.resend(claim, claim.next_key(generation or claim.key.generation + 1))
+        claim.previous = claim.previous_state = None
+        if call.attempts and not (call.resendable and (call.deadline.left or generation)):
+            return None
+        return Recovery(call, claim, self._run, is_first=False)
+
+    async def _pass_402(self) -> Recovery | None:
+        """Sume may remember a 402 with its key after a top-up, so try a spare key once.
+
+        A name's key must stay the one that any machine derives, unless Sume has shown that it is
+        dead by accepting the spare. Only then can another machine meet a 402 while the name has a
+        job, so it looks for that job in the list before it tries a spare of its own.
+        """
+        call, claim = self._call, self._claim
+        refused = claim.key
+        assert refused
+        if not claim.is_named:
+            return await self._replace_key()
+        stem = refused.key.rpartition("-")[0]
+        if isinstance(claim, OperationClaim):
+            job = await search_list(call, lambda key: _generation(key, stem) is not None, since=0)
+            if job is False:
+                return None
+            if isinstance(job, JobView) and job.id:
+                await self._replace_key(_generation(job.raw["idempotency_key"], stem))
+                return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
+        recovery = await self._replace_key(10**6 + call.process.random.getrandbits(40))
+        if recovery:  # if the spare buys nothing either, the record goes back to this
+            claim.previous = refused.replace(state="refused", owner=None)
+            claim.previous_state = "refused"
+        return recovery
+
+    def _announce(self) -> None:
+        """Tell the trace and the log whose key this is."""
+        call, claim = self._call, self._claim
+        key, previous, state = claim.key, claim.previous, claim.previous_state
+        assert key
+        call.trace.describe(idempotency_key=key.key, operation=key.name)
+        if previous is None and claim.passed_over:
             self._warn_of(claim.passed_over)
-        if previous is None or previous.revision.startswith(claim.caller):
+        if previous is None or previous.caller == claim.caller:
             return
-        if claim.by_name and claim.previous_state not in lifecycle.OPEN + lifecycle.LEFT:
+        if state not in lifecycle.OPEN + lifecycle.LEFT:
             return
-        call.trace.took_over(record.key, previous.state, previous.trace)
-        news = explain.takeover(record.key, claim.previous_state, record.job_id, record.operation)
-        if self._claims.run:
-            logger.info("%s", news)  # that is what a replay is for
-        elif not claim.by_name and call.process.first_time(explain.TRY_REPLAY):
+        call.trace.took_over(key.key, previous.state, previous.trace)
+        news = explain.takeover(key.key, state, key.job_id, key.name)
+        if key.source in ("take", "step"):
+            logger.info("%s", news)  # that is what they are for
+        elif key.source == "random" and call.process.first_time(explain.TRY_REPLAY):
             logger.warning("%s %s", news, explain.TRY_REPLAY)
         else:
             logger.warning("%s", news)
 
-    def _warn_of(self, passed_over: Record) -> None:
-        process, labels = self._call.process, lifecycle.labels(passed_over.fingerprint)
-        if passed_over.job_id and passed_over.label == labels.left:
+    def _warn_of(self, passed_over: KeyRecord) -> None:
+        process = self._call.process
+        if (
+            passed_over.job_id
+            and passed_over.label == lifecycle.labels(passed_over.fingerprint).left
+        ):
             if process.first_time("left job"):
                 logger.warning("%s", explain.bought_beside(passed_over.job_id))
-        elif self._claims.what.callers_key:
+        elif self._claim.sends_callers_key:
             process.warn_once(explain.THROWAWAY_KEYS)
 
-    def _report(self, event: Event) -> list[tuple[Writer, Entry]]:
-        reports: list[tuple[Writer, Entry]] = []
-        for claim in self._claims.held:
-            resumed = event is Event.NO_ANSWER and _is_resumed(claim)
-            each = Event.NOT_RESUMED if resumed else event
-            reports.append(self._claims.report(claim, each, dict(self._learned)))
-        return reports
-
-    async def _settle(self, result: Result, job: JobView | None) -> str:
-        """Gives a note for the error, if the caller is left with no answer."""
-        call, claim = self._call, self._claims.key
-        reply = result if isinstance(result, Reply) else None
-        if claim is None or claim.record is None:
-            await call.patience.see_through(self._report(Event.REFUSED))
-            return ""
-        if reply and (job or (reply.ok and reply.legible)):
-            await cost.note_purchase(call, claim, reply, job)
-            await call.patience.see_through(self._accept(claim, reply, job))
-            if job and job.id and not (job.ended or call.watch) and self._has_webhook(job):
-                await deliveries.catch_up(call, job.id)
-            return ""
-        await call.patience.see_through(self._report(self._event_without_job(reply)))
-        if reply and reply.status in (401, 403) and not reply.out_of_funds:
-            self._claims.expect_new_credential()
-        says_it_all = reply and (reply.conflict or reply.out_of_funds or reply.not_sent)
-        may_exist = call.unsure or (lifecycle.was_sent(claim.previous_state) and not says_it_all)
-        if reply and not may_exist:
-            return ""
-        honours_key = call.target.route.repeatable
-        return explain.lost_submit(claim.record.key, may_exist=may_exist, honours_key=honours_key)
+    # The caller gets no job
 
     def _event_without_job(self, reply: Reply | None) -> Event:
-        if self._call.unsure or "job_id" in self._learned:
+        if self._call.outcome_unknown or self._learned:
             return Event.NO_ANSWER
         if reply and reply.not_sent:
             return Event.REFUSED
@@ -146,70 +228,91 @@ class _Submit:
             return Event.DEFERRED
         return Event.OUT_OF_FUNDS if reply.out_of_funds else Event.REFUSED
 
-    # The submit is accepted
+    def _report_no_job(self, event: Event) -> None:
+        self._ledger.report(self._claim, event, self._learned)
+        if self._run and self._claim.key:
+            budget.release(self._call, self._run, self._claim.key.key)
 
-    def _has_webhook(self, job: JobView) -> bool:
-        return self._claims.what.names_webhook or job.raw.get("communication_mode") == "webhook"
+    def _note_on(self, reply: Reply | None) -> str:
+        """What the error is to say of the key, if the answer leaves any doubt."""
+        call, claim = self._call, self._claim
+        says_it_all = reply and (reply.conflict or reply.out_of_funds or reply.not_sent)
+        may_exist = call.outcome_unknown or (claim.inherited and not says_it_all)
+        if claim.key is None or (reply and not may_exist):
+            return ""
+        honours_key = call.target.route.repeatable
+        return explain.lost_submit(claim.key.key, may_exist=may_exist, honours_key=honours_key)
 
-    def _accept(
-        self, claim: Claim, reply: Reply, job: JobView | None
-    ) -> list[tuple[Writer, Entry]]:
-        call, claims, what = self._call, self._claims, self._claims.what
-        job_id = job.id if job else None
-        if what.name:
-            what.name.served[call.target.path] = what.fingerprint.request
-        if call.watch:
-            call.watch.job_id, call.watch.record_id = job_id, claims.record_id
-            call.watch.claims = claims.held
-            call.watch.id_given = _is_resumed(claims.take or claim)
+    # The caller gets its job
+
+    async def _accept(self, key: KeyRecord, reply: Reply, job: JobView | None) -> None:
+        call, claim, ledger = self._call, self._claim, self._ledger
+        # A replay is new to the journal if it answers a request of ours that had no answer.
+        is_new = not reply.replayed or call.outcome_unknown or claim.previous_state == "unanswered"
+        hold = await self._hold(reply, job, is_new)
         # A job that was only read back keeps the id of the request that made it.
-        read_back = claim.record if not call.attempts else None
-        request_id = (read_back and read_back.request_id) or reply.request_id
-        facts = {**self._learned, "job_id": job_id, "request_id": request_id}
-        reports: list[tuple[Writer, Entry]] = []
-        for each in claims.held:
-            reports.append(claims.report(each, self._event_with_job(job), facts))
-        if job and job.id:
-            self._remember(claim, reply, job.id, job, request_id)
-        if claims.run and job is None:
-            call.process.warn_once(explain.RESULT_WITH_NO_JOB)
+        request_id = (None if call.attempts else key.request_id) or reply.request_id
+        self._remember(key, reply, job, request_id)
+
+        facts = {**self._learned, "job_id": job and job.id, "request_id": request_id}
+        ledger.report(claim, self._event_with_job(job), facts)
         if self._run:
-            reports.append(self._tally(self._run, claim, reply, job))
-        return reports
+            budget.record_job(call, self._run, claim, reply, job, hold)
+        bought = None
+        if job and job.id and not claim.claimant.dry:
+            model = model_of(call.target.path, claim.submission.fields)
+            bought = ledger.job_bought(key, job, hold, model, new=is_new)
+        elif job is None and is_new and hold and reply.is_result:  # which is never seen again
+            call.trace.count_cost(hold, key.name)
+        if job is None and key.source in ("take", "step"):
+            call.process.warn_once(explain.RESULT_WITH_NO_JOB)
+        await ledger.flush()
+        if bought and bought.result and job and not (job.ended or call.watch):
+            await deliveries.catch_up(call, bought.result.record)
+
+    async def _hold(self, reply: Reply, job: JobView | None, is_new: bool) -> Decimal | None:
+        """The job's price. A replay need not give it, and a cap cannot do without it."""
+        hold = job.usd if job and reply.usd is None else reply.usd
+        is_needed = (reply.replayed and is_new) or (self._run and self._run.terms.cap.usd)
+        if hold is None and is_needed and job and job.id and not self._claim.claimant.dry:
+            read = job_in(await self._call.read_job(job.id))
+            return read.usd if read else None
+        return hold
 
     def _event_with_job(self, job: JobView | None) -> Event:
-        watch = self._call.watch
-        if watch:
-            return Event.ACCEPTED if watch.id_given else Event.POLLING
+        if self._call.watch:
+            return Event.POLLING
         if job is None:
             return Event.ENDED
         if job.ended:
             return delivery_of(job)
-        return Event.HANDED_OFF if self._has_webhook(job) else Event.ACCEPTED
+        by_sume = job.raw.get("communication_mode") == "webhook"
+        return (
+            Event.HANDED_OFF if by_sume or self._claim.submission.names_webhook else Event.ACCEPTED
+        )
 
     def _remember(
-        self, claim: Claim, reply: Reply, job_id: str, job: JobView, request_id: str | None
+        self, key: KeyRecord, reply: Reply, job: JobView | None, request_id: str | None
     ) -> None:
-        call = self._call
-        known = call.process.jobs.ensure(job_id, KnownJob)
-        known.record = claim.record
-        known.submit_request_id = request_id
-        known.pacer = call.pacer
-        known.reported = None if job.ended else Event.READ
-        known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)
-
-    def _tally(
-        self, run: replay.Run, claim: Claim, reply: Reply, job: JobView | None
-    ) -> tuple[Writer, Entry]:
-        assert claim.record
-        first_sent = claim.record.created if claim.previous or self._call.unsure else 0
-        group = "replayed" if reply.replayed and first_sent < run.began else "bought"
-        if job and job.refunded:
-            group = "refunded"
-        note = run.tally(job.id if job and job.id else claim.record.id, group, reply.usd)
-        return run.writer, run.writer.enqueue(note)
+        call, claim = self._call, self._claim
+        if isinstance(claim, OperationClaim):
+            claim.operation.served[call.target.path] = claim.submission.fingerprint.request
+        if call.watch:
+            call.watch.job_id, call.watch.claim = job.id if job else None, claim
+        if job and job.id:
+            known = call.process.jobs.ensure(job.id, KnownJob)
+            known.key, known.looked_up, known.reported, known.recorded = key, True, None, None
+            known.submit_request_id = request_id
+            known.pacer = call.pacer
+            known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)
 
 
-def _is_resumed(claim: Claim) -> bool:
-    """Whether it is for a job whose id an earlier caller has had."""
-    return bool(claim.record and claim.record.state == "resuming")
+def _in_use() -> Reply:
+    return synthetic_replies.gave_up("idempotency_conflict", explain.OPERATION_IN_USE)
+
+
+def _generation(key: str, stem: str) -> int | None:
+    """Which of a name's keys this is, or None if it is not one of them."""
+    its_stem, _, number = key.rpartition("-")
+    is_number = number.isascii() and number.isdigit() and len(number) < 18
+    return int(number) if its_stem == stem and is_number else None

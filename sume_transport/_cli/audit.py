@@ -9,14 +9,14 @@ from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from .._calls import process
+from .. import _process
+from .._history import ledger_of
+from .._io import run_blocking
 from .._keys import identity, links
-from .._keys.entries import Lookup
-from .._keys.writer import Writer
+from .._keys.ledger import Ledger
 from .._redaction.text import printable
 from .._sume.replies import JobView
-from ..journals import Record
-from ..journals._open import missing_file, open_journal
+from ..journals._open import missing_file
 from .account import Account
 from .console import Failure, print_table
 from .on_call import require_journal
@@ -45,13 +45,13 @@ def audit(journal: str | None, since: str, as_json: bool) -> None:
 
     It changes nothing. It needs SUME_API_KEY, and uses the journal only to compare uploads.
     """
-    start = _parse_since(since, process.current().clock.now())
+    start = _parse_since(since, _process.current().clock.now())
     if journal:
         require_journal(journal)
-    writer = None if missing_file(journal) else process.current().writer(open_journal(journal))
+    ledger = None if missing_file(journal) else ledger_of(journal)
     with Account(MAX_WAIT) as account, closing(Tally()) as tally:
         try:
-            _read_jobs(account, start, writer, tally)
+            _read_jobs(account, start, ledger, tally)
         finally:
             _show_progress("")
         (_print_json if as_json else _print_text)(start, tally.totals, tally.groups())
@@ -71,11 +71,11 @@ def _parse_since(text: str, now: float) -> float:
     return max(0.0, start)
 
 
-def _read_jobs(account: Account, since: float, writer: Writer | None, tally: Tally) -> None:
+def _read_jobs(account: Account, since: float, ledger: Ledger | None, tally: Tally) -> None:
     _show_progress("Reading the list of jobs")
     for page in filter(None, account.pages(account.default_root, since)):
         jobs = [_whole(account, job) for job in page]
-        for job, request in zip(jobs, _requests(jobs, writer), strict=True):
+        for job, request in zip(jobs, _requests(jobs, ledger), strict=True):
             tally.add(job, request)
         _show_progress(f"Read {tally.totals.jobs:,} jobs, back to {_time(jobs[-1].created)}")
 
@@ -88,10 +88,10 @@ def _whole(account: Account, job: JobView) -> JobView:
 # Which requests are identical
 
 
-def _requests(jobs: list[JobView], writer: Writer | None) -> list[str | None]:
+def _requests(jobs: list[JobView], ledger: Ledger | None) -> list[str | None]:
     """A digest of what each job asked for, or None where Sume does not show that."""
     bodies = [_body(job) for job in jobs]
-    hashes = _upload_hashes(b"\n".join(bodies), writer) if writer else {}
+    hashes = _upload_hashes(b"\n".join(bodies), ledger) if ledger else {}
     return [identity.digest(links.with_hashes(body, hashes)) if body else None for body in bodies]
 
 
@@ -102,21 +102,11 @@ def _body(job: JobView) -> bytes:
     return json.dumps(asked, sort_keys=True).encode()
 
 
-def _upload_hashes(bodies: bytes, writer: Writer) -> dict[str, str]:
+def _upload_hashes(bodies: bytes, ledger: Ledger) -> dict[str, str]:
     """The SHA-256 of each link in them whose bytes the journal knows."""
     found = links.find(bodies)
-    issued = _notes(writer, list(found))
-    content_notes = {
-        found[note.id]: links.Upload.parse(note.key).content_note for note in issued.values()
-    }
-    contents = _notes(writer, list(content_notes.values()))
-    return {link: contents[note].key for link, note in content_notes.items() if note in contents}
-
-
-def _notes(writer: Writer, note_ids: list[str]) -> dict[str, Record]:
-    lookup = Lookup(note_ids)
-    process.current().commit(writer, lookup)
-    return lookup.notes
+    uploads = run_blocking(ledger.uploads(list(found)))
+    return {found[upload.id]: sha256 for upload, sha256 in uploads if sha256}
 
 
 # Printing

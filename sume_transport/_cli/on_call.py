@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from .. import OpenKey, _pending
-from .._calls import process
+from .. import OpenKey, _history, _process
 from .._calls.recover import CLOCK_MARGIN
 from .._errors import explain
 from .._errors.kinds import ticket
@@ -22,7 +21,7 @@ MAX_WAIT = 3.0  # seconds for each read, since somebody is watching
 def pending(journal: str | None, as_json: bool, check: bool) -> None:
     """List the journal's open keys. It changes nothing."""
     require_journal(journal)
-    keys = _pending.pending(journal)
+    keys = _history.pending(journal)
     rows = [{**asdict(key), "age": round(key.age)} for key in keys]
     problems = _check(keys, rows) if check else []
     if as_json:
@@ -43,7 +42,7 @@ def forget(journal: str | None, key: str) -> None:
     The job that the key may have is not canceled.
     """
     require_journal(journal)
-    closed = _pending.forget(key.strip(), journal)
+    closed = _history.forget(key.strip(), journal)
     if not closed:
         raise Failure(f"No open key is {key!r}. `sume-transport pending` lists them.")
     print(f"Closed {printable(closed[0].key)}.")
@@ -60,7 +59,7 @@ def report(journal: str | None, job_id: str) -> None:
         raise Failure("JOB_ID must be an id such as job_1a2b, with no URL around it.", 2)
     if journal:
         require_journal(journal)
-    known = _pending.record_of(job_id, journal)
+    known = _history.key_of(job_id, journal)
     with Account(MAX_WAIT) as account:
         root = known.origin if known else account.default_root
         reply = account.get(root, f"/v1/jobs/{job_id}")
@@ -105,7 +104,7 @@ class _Search:
     def __init__(self, account: Account, keys: list[OpenKey]) -> None:
         self._account = account
         self._keys = [key for key in keys if not key.job_id]
-        self._now = process.current().clock.now()
+        self._now = _process.current().clock.now()
         self._found: dict[str, dict[str, JobView]] = {}  # by origin, then by key
         self._problems: dict[str, Failure] = {}  # that cut an origin's pass short
 

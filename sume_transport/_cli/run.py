@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._bootstrap.child import show_log
 from .._bootstrap.launch import environment_for, why_unprotected
-from .._calls.replay import replay
+from .._keys.replay import replay
 from .._log import logger
 from .._redaction.text import printable
 from .console import Failure

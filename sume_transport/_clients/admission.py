@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from .._calls import process
+from .. import _process
 from .._calls.call import Target
 from .._calls.guard import Guard, credential_digest
 from .._sume import origins
@@ -57,7 +57,7 @@ def may_be_ours(
                 return True
         elif str(value).startswith(_KEY_PREFIXES_AS_TEXT):
             return True
-    return not is_read(method) and origin + path() in process.current().upload_urls
+    return not is_read(method) and origin + path() in _process.current().upload_urls
 
 
 def info_of(
@@ -95,7 +95,7 @@ def _origin(scheme_and_host: str) -> str:
 def locate(guard: Guard, info: RequestInfo) -> Place | None:
     """None for traffic that is not ours to touch."""
     method, origin = info.method, info.origin
-    place = guard.origins.locate(method, origin, info.path, process.current().upload_urls)
+    place = guard.origins.locate(method, origin, info.path, _process.current().upload_urls)
     if place or not origin:
         return place
     if info.redirected and guard.origins.root_of(origin) is None:

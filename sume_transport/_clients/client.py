@@ -14,13 +14,13 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-from .._calls import process
-from .._calls.call import Watch
-from .._calls.follow import Follower, as_job, finished_without_job
+from .. import _process
+from .._calls.call import Outcome, Watch
 from .._calls.guard import Guard
-from .._calls.outcome import Outcome
+from .._calls.wait import Follower, as_job, finished_without_job
 from .._io import ASYNC, IO
 from .._job import Job
+from .._keys.writer import writer_for
 from .._redaction.text import printable
 from .._settings import count, seconds
 from .._sume import origins
@@ -35,6 +35,7 @@ E = TypeVar("E", bound=BaseException)
 
 SUBMITTED = "sume.submitted"  # a response's extension, which holds a `Submitted`
 
+RUN_TIMEOUT = 1800.0  # seconds, from when the job is accepted
 # Seconds, for a transfer on a client that has no timeout of its own choosing.
 CONNECT_TIMEOUT = 5.0
 STALL_TIMEOUT = 60.0
@@ -162,6 +163,8 @@ class JobRequester:
             raise TypeError(f"{name}() cannot await on_status. Use {name}_async() for that.")
         self.io = client.io
         self._client = client
+        self._has_default_timeout = timeout is ...
+        timeout = RUN_TIMEOUT if timeout is ... else timeout
         self._timeout = seconds("timeout", math.inf if timeout is None else timeout)
         self._on_status = on_status
         self._root = ""  # of the API that polls go to
@@ -190,13 +193,12 @@ class JobRequester:
         with self._following(url) as follower:
             return await follower.wait(job_id, info)
 
-    async def run(
-        self, url: Any, resubmits: int, operation: object, options: dict[str, Any]
-    ) -> Job:
+    async def run(self, url: Any, resubmits: int, options: dict[str, Any], **names: object) -> Job:
+        """`names` are its `operation` and its `step`."""
         count("resubmits", resubmits, least=0)
         client = self._client
-        if operation is not None:
-            options = _overriding(options, operation=operation)
+        if given := {kind: name for kind, name in names.items() if name is not None}:
+            options = _overriding(options, **given)
         self._url, self._options = client.for_submit(url, options)
         whole_url = client.whole_url(url)
         if not whole_url:
@@ -213,13 +215,15 @@ class JobRequester:
 
     @contextmanager
     def _following(self, url: str) -> Iterator[Follower]:
-        here, guard = process.current(), self._client.guard(url)
+        here, guard = _process.current(), self._client.guard(url)
         # Polls go to the submit's origin, never to a status_url, which could name any host.
         self._root = api_root(guard, url)
-        writer = here.writer(guard.journal)
+        writer = writer_for(guard.journal, here)
         trace = guard.telemetry.start(self._client.function, here.clock.monotonic)
         with trace, trace.as_parent():
-            yield Follower(self, here, writer, trace, self._timeout)
+            yield Follower(
+                self, here, writer, trace, self._timeout, from_acceptance=self._has_default_timeout
+            )
 
     # What the follower asks for
 

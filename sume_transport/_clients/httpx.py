@@ -18,10 +18,9 @@ from typing import Any
 
 import wrapt
 
-from .._calls.call import Send, Target
+from .._calls.call import Outcome, Send, Target
 from .._calls.guard import Guard
-from .._calls.outcome import Outcome
-from .._io import ASYNC, BLOCKING, IO, run_blocking, stagger
+from .._io import ASYNC, BLOCKING, IO, run_blocking
 from .._redaction.text import redact
 from .._settings import Settings
 from .._sume.replies import Lost, Received, Reply
@@ -150,8 +149,6 @@ class Guarded:
         admitted = self._admit(inner, request, ASYNC)
         if type(admitted) is not HttpxWire:
             return await inner.handle_async_request(admitted)
-        if admitted.target.route.paid:
-            await stagger()
         return await admitted.serve(self.guard)
 
     def _admit(self, inner: Any, request: Any, io: IO) -> Any:
@@ -252,7 +249,8 @@ class HttpxWire(Wire):
             copy.headers.update(NO_CACHE)
             copy.extensions.update(_OBEY_NO_CACHE)
         if url:
-            copy.method, copy.url, copy.stream = "GET", library.URL(url), library.ByteStream(b"")
+            copy.method, copy.url = send.internal_method, library.URL(url)
+            copy.stream = library.ByteStream(send.internal_json or b"")
         if isinstance(copy.stream, library.ByteStream):
             content = copy.read()  # also for a transport that wants .content
             if self._is_upload:

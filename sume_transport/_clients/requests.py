@@ -18,9 +18,8 @@ import wrapt
 from requests import exceptions
 from requests.adapters import HTTPAdapter
 
-from .._calls.call import Send, Target
+from .._calls.call import Outcome, Send, Target
 from .._calls.guard import Guard
-from .._calls.outcome import Outcome
 from .._io import BLOCKING, run_blocking
 from .._redaction.text import redact
 from .._settings import Settings
@@ -244,7 +243,7 @@ class RequestsWire(FileWire):
         """Returns a request and its timeout, which requests keeps apart."""
         copy = _with_changes(self.request, changes)
         if url:
-            copy.method, copy.url, copy.body = "GET", url, None
+            copy.method, copy.url, copy.body = send.internal_method, url, send.internal_json
         else:
             _set_body(copy, self._content_to_send())
         return copy, _timeout(self._options.get("timeout"), send.time_limit)

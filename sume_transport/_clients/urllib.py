@@ -17,9 +17,8 @@ from typing import Any, NoReturn
 from urllib.error import HTTPError, URLError
 from urllib.request import OpenerDirector, Request
 
-from .._calls.call import Send, Target
+from .._calls.call import Outcome, Send, Target
 from .._calls.guard import Guard
-from .._calls.outcome import Outcome
 from .._errors.kinds import APIError, SumeError
 from .._io import run_blocking
 from .._redaction.text import redact
@@ -178,7 +177,7 @@ class UrllibWire(FileWire):
     def _copy(self, send: Send, url: str | None, changes: Changes) -> Any:
         request = copy.copy(self.request)
         if url:
-            request = Request(url)
+            request = Request(url, send.internal_json)
             request.timeout = self.request.timeout
         else:
             request.headers, request.unredirected_hdrs = {}, {}

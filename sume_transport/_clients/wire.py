@@ -17,10 +17,9 @@ from http import HTTPStatus
 from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
-from .._calls import process
-from .._calls.call import Send, Target, Watch
+from .. import _process
+from .._calls.call import Outcome, Send, Target, Watch
 from .._calls.guard import Guard
-from .._calls.outcome import Outcome
 from .._errors.kinds import JournalError, SumeError
 from .._io import ASYNC, BLOCKING, IO, Overdue, abandon_after, cancel_after, run_blocking
 from .._keys.identity import Body
@@ -94,7 +93,7 @@ class Wire(ABC):
                 await self._close(self._unread)
             if isinstance(error, JournalError) and guard.settings.unchanged_script:
                 # It knows none of our errors, but may well handle a request that was not sent.
-                process.current().warn_once(str(error))
+                _process.current().warn_once(str(error))
                 raise self.errors.as_unreachable(error) from None
             raise
 
@@ -147,12 +146,14 @@ class Wire(ABC):
         return None
 
     async def etag_of(self, link: str) -> str | None:
-        """Returns the strong ETag of a link's file, or None if it has none or cannot be had."""
+        """Returns the strong ETag of a link's file, "" if it has none, or None after a fault."""
 
         async def ask() -> str | None:
             incoming = await self._get_link(link, _FIRST_BYTE, ETAG_TIMEOUT)
             await self._close(incoming)
-            return bodies.strong_etag(incoming.headers) if incoming.status in (200, 206) else None
+            if incoming.status in (200, 206):
+                return bodies.strong_etag(incoming.headers) or ""
+            return None if incoming.status >= 500 or incoming.status in (408, 429) else ""
 
         try:
             return await self._within(ETAG_TIMEOUT, ask, reads=True)
@@ -198,7 +199,11 @@ class Wire(ABC):
             url = self.target.root + send.internal_read
             if self.target.query:  # a gateway may want it
                 url += ("&" if "?" in url else "?") + self.target.query.decode("latin-1")
-            return self._copy(send, url, {**changes, **_WITHOUT_BODY, **NO_CACHE})
+            changes = {**changes, **_WITHOUT_BODY, **NO_CACHE}
+            if send.internal_json:
+                length = str(len(send.internal_json))
+                changes |= {"content-type": "application/json", "content-length": length}
+            return self._copy(send, url, changes)
         if self._rewind:
             self._rewind()
         return self._copy(send, None, {**changes, KEY_HEADER: send.key} if send.key else changes)
@@ -285,7 +290,7 @@ class Wire(ABC):
 
     @abstractmethod
     def _copy(self, send: Send, url: str | None, changes: Changes) -> Any:
-        """Returns the request for one attempt. With a `url`, it is a GET of that with no body.
+        """Returns the request for one attempt. With a `url`, it is our own request to that.
 
         Our key must never stay on the caller's own request, which may be sent again or redirected.
         """

@@ -1,6 +1,9 @@
 """Turning a reply into an error that reads: what happened, the ids, what to do."""
 
 from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from .._redaction.text import printable
@@ -23,14 +26,11 @@ _ADVICE: dict[Action, str] = {
     "support": "send error.report() to Sume's support",
     "stop": "do not send the same request again; Sume says that it cannot succeed",
 }
-_NAMED_402 = (
-    " Inside operation(), send it again with the same journal: only the journal knows that this"
-    " name must move on to a new key."
-)
-_NAMED_FAILURE = ". Until its body or its name changes, this operation gets this job back"
-_NAMED_CONFLICT = (
-    " This operation's name already has a job with another body. For several submits, nest a name"
-    " for each. To get an earlier run's job back, use operation(name, any_body=True)."
+_NAMED_FAILURE = ". Until its request changes or you redo() it, this name gets this job back"
+_ANOTHER_REQUEST = (
+    "the operation {name!r} already has a job, made by another request, and one name is one job. To"
+    " buy a job whenever the request changes, use step() in its place. For one more job, use a new"
+    " name. To get the earlier job back, pass any_body=True"
 )
 _CONFLICT = (
     " The key belongs to a request with another body. Read that job, or use a new key: your own,"
@@ -38,7 +38,7 @@ _CONFLICT = (
 )
 _CHARGED = (
     "Sume has kept the charge, so the same request gets this job back. To pay for another, send it"
-    ' with extensions={"sume": {"fresh": True}}, or under a new operation name'
+    ' with extensions={"sume": {"fresh": True}}, or redo() its name'
 )
 _LOOK_FIRST = "wait a moment and send it again, which first looks for the job in Sume's list"
 _NO_SUCH_JOB = "check the job id, and that the job was made with this account and on this host"
@@ -46,9 +46,18 @@ _STILL_THERE = "read the job again by its id, and do not submit it again: it may
 _STALE_LINK = "the link is wrong or has expired, so ask Sume for a new one"
 
 OPERATION_IN_USE = "Another call was still sending this operation when max_wait ran out"
-KEY_IN_OPERATION = (
-    "A submit inside operation() has its own Idempotency-Key, which is sent unchanged, so the"
-    ' name does not protect it. Leave the header out, or set caller_keys="replace".'
+NOTHING_TO_READ = (
+    "An earlier submit paid for this request, but Sume has no job to read for it, so it is bought"
+    ' again. If this route answers with its result, add mode: "async" to the request.'
+)
+UNORDERED_TAKES = (
+    "Two threads or processes have sent identical requests in this replay. They have no order, so"
+    " a rerun may give each the other's job. Put step() around each piece of work."
+)
+KEY_UNDER_A_NAME = (
+    "A submit inside operation() or step() has its own Idempotency-Key, which is sent"
+    " unchanged, so the name does not protect it. Leave the header out, or set"
+    ' caller_keys="replace".'
 )
 UUID_IN_KEY = (
     "An Idempotency-Key has a random UUID in it, but is more than that UUID, so it is sent"
@@ -100,13 +109,21 @@ def job_failed(job: JobView, ids: Mapping[str, Any]) -> kinds.JobFailed:
 
 
 def api_error(
-    reply: Reply, now: float, route: Route, *, key: str | None, named: bool, unsure: bool
+    reply: Reply,
+    now: float,
+    route: Route,
+    key: str | None,
+    operation: str | None,
+    *,
+    outcome_unknown: bool,
 ) -> kinds.APIError:
     kind, action = _classify(reply)
     advice = _NO_SUCH_JOB if reply.not_found and route.job_id else None
     if route.transfer and reply.status in (403, 404):
         action, advice = "fix_input", _STALE_LINK
-    elif route.paid and unsure and not route.repeatable:
+    elif operation and reply.conflict and reply.named_job_id:
+        advice = _ANOTHER_REQUEST.format(name=operation)
+    elif route.paid and outcome_unknown and not route.repeatable:
         action, advice = "poll_first", _LOOK_FIRST
     elif route.job_id and route.shows_failure and not (reply.job or advice):  # a refused poll
         action = "poll_first" if action == "fix_input" else action
@@ -130,17 +147,15 @@ def api_error(
     for field in as_objects(reply.details.get("errors"))[:5]:
         what += f" [{printable(field.get('path'), 60)}: {printable(field.get('message'), 120)}]"
     text = _sentences(what, facts, advice)
-    if reply.conflict and facts["job_id"]:
-        text += _NAMED_CONFLICT if named else _CONFLICT
-    elif reply.out_of_funds and named:
-        text += _NAMED_402
+    if reply.conflict and facts["job_id"] and not operation:
+        text += _CONFLICT
     return kind(text, **facts)
 
 
 def _job_canceled(ids: Mapping[str, Any]) -> kinds.JobCanceled:
     facts = {"action": "stop", **ids}
     advice = "if you still want the result, submit a new job"
-    advice += ", under a new operation name" if ids.get("operation") else ""
+    advice += ", after redo() or under a new name" if ids.get("operation") else ""
     return kinds.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 
@@ -190,7 +205,7 @@ def takeover(key: str, state: str | None, job_id: str | None, operation: str | N
         "abandoned": f"that stopped before its job ended ({job_id})",
         "interrupted": f"that was interrupted while it waited ({job_id})",
     }.get(state or "", "that got no answer")
-    submit = f"a submit of operation {operation!r}" if operation else "an identical submit"
+    submit = f"a submit of {operation!r}" if operation else "an identical submit"
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
 
 
@@ -223,18 +238,117 @@ def another_bodys_job(operation: str, job_id: str | None) -> str:
     )
 
 
-def run_has_ended(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"This process was started inside replay({printable(name)!r}), which has ended, so nothing"
-        " was sent. Wait for child processes inside the block, or start them outside it."
+def unreachable_input(origin: str) -> str:
+    return (
+        f"An input on {printable(origin)} could not be asked for its ETag, so its whole address"
+        " stands for it. If an earlier run could ask, this request is bought again."
     )
+
+
+def store_failed(error: Exception) -> str:
+    return f"The journal failed ({printable(repr(error))}). Check journal=."
+
+
+# Runs
+
+
+def nested_replay(name: str, outer: str) -> RuntimeError:
+    return RuntimeError(
+        f"replay({printable(name)!r}) is inside replay({printable(outer)!r}), and runs do not nest."
+        " Keep the outer one; it covers child processes too."
+    )
+
+
+def run_has_ended(name: str, who: str, advice: str) -> RuntimeError:
+    return RuntimeError(
+        f"replay({printable(name)!r}) has ended, and this {who} was part of it, so nothing was"
+        f" sent: the next run would buy the job again. Inside the block, {advice}. Work that does"
+        " not belong to the replay can be named with operation()."
+    )
+
+
+def run_is_lost(folder: str | Path) -> RuntimeError:
+    return RuntimeError(
+        f"This process was started inside a replay, whose temporary files in {folder} are gone, so"
+        " nothing was sent. Either something has cleaned that folder, or the program that began the"
+        " replay has exited without waiting for this process."
+    )
+
+
+def unfinished_run(name: str, running: int, unanswered: int) -> str:
+    counts = [f"{jobs(running)} still running and billing"] if running else []
+    counts += [f"{unanswered} sent with no answer, which may bill"] if unanswered else []
+    return (
+        f"Replay {name!r} ended with {' and '.join(counts)}. Run it again to get them back at no"
+        f" charge, or stop those that have not started with: sume-transport cancel {quote(name)}"
+    )
+
+
+def over_max_jobs(most: int) -> kinds.BudgetExceeded:
+    return _over_budget(f"This run has bought the {jobs(most)} that max_jobs allows", "max_jobs")
+
+
+def over_max_usd(most: Decimal, spent: Decimal, estimate: Decimal | None) -> kinds.BudgetExceeded:
+    price = "another job" if estimate is None else f"another of about {estimate:.2f} USD"
+    what = f"This run has spent {spent} USD on jobs, and max_usd={most} has no room for {price}"
+    return _over_budget(what, "max_usd")
+
+
+def price_unknown(most: Decimal | None) -> kinds.BudgetExceeded:
+    what = (
+        f"Sume gives no estimate for this job, and the price of an earlier one is still unknown, so"
+        f" max_usd={most} cannot be kept"
+    )
+    return _over_budget(what, "max_usd")
+
+
+def dry_submit() -> kinds.BudgetExceeded:
+    facts: dict[str, Any] = {"action": "stop"}
+    what = "This submit would buy a job in a dry run, so nothing was sent"
+    advice = "use run(), which returns a placeholder, to see the rest of the plan"
+    return kinds.BudgetExceeded(_sentences(what, facts, advice), **facts)
+
+
+def _over_budget(what: str, setting: str) -> kinds.BudgetExceeded:
+    facts: dict[str, Any] = {"action": "stop"}
+    advice = f"run the program again to go on from here, or raise {setting}"
+    return kinds.BudgetExceeded(_sentences(f"{what}. Nothing was sent", facts, advice), **facts)
+
+
+def jobs(count: int) -> str:
+    return f"{count:,} job" if count == 1 else f"{count:,} jobs"
+
+
+# Redoing
+
+
+def no_such_name(name: str, nearest: list[str]) -> kinds.SumeError:
+    text = f"The journal has no name or job {printable(name)!r}."
+    hint = f" The nearest: {', '.join(nearest)}." if nearest else ""
+    return kinds.SumeError(text + hint, action="fix_input")
+
+
+def redo_unnamed(job_id: str) -> kinds.SumeError:
+    text = (
+        f"Job {printable(job_id)} has no name, so there is nothing to drop. Once its id has reached"
+        " the program, the same request buys another."
+    )
+    return kinds.SumeError(text, action="fix_input")
+
+
+def redo_under_way(name: str) -> kinds.SumeError:
+    text = f"A submit of {name!r} is under way. Let its program finish, or stop it, and redo again."
+    return kinds.SumeError(text, action="retry_later")
+
+
+# Set-up
 
 
 def fleeting_journal(platform: str) -> str:
     return (
         f"On {platform} the default journal is lost with the container, and a restart may then buy"
-        " a job twice. Set SUME_TRANSPORT_JOURNAL to a Redis URL or a path on a lasting volume, or"
-        " name each job with operation()."
+        " a job twice. Set SUME_TRANSPORT_JOURNAL to a Postgres or Redis URL, or to a path on a"
+        " lasting volume."
     )
 
 

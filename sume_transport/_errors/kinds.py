@@ -5,6 +5,7 @@ SumeError
   JobCanceled                  from wait and run only
   WaitTimeout                  from wait and run only
   JournalError
+  BudgetExceeded               inside replay only
   InvalidWebhook               from read_webhook only
   APIError                     also the client library's HTTPStatusError
     InsufficientCredits
@@ -76,6 +77,13 @@ class WaitTimeout(SumeError):
 
 class JournalError(SumeError):
     """The journal cannot be used. A submit that raises this has bought nothing."""
+
+
+class BudgetExceeded(SumeError):
+    """A submit would take its run past `max_usd` or `max_jobs`, or buy in a dry run.
+
+    Nothing was sent.
+    """
 
 
 class InvalidWebhook(SumeError):

@@ -1,4 +1,8 @@
-"""What makes two submits the same: a fingerprint, or a name."""
+"""What makes two submits the same, and the ids that are derived from that.
+
+Sume remembers the keys that are made from these digests, and journals hold them. So no derivation
+here can ever change without a migration.
+"""
 
 import hashlib
 import json
@@ -38,6 +42,32 @@ class Fingerprint(NamedTuple):
         return cls(credential, request)
 
 
+class Files(NamedTuple):
+    """The uploads that a request names. They tell one copy of a photo from another."""
+
+    hashes: dict[str, str]  # the SHA-256 of the bytes behind each link
+    names: tuple[str, ...] = ()  # of the files that were uploaded, where we know them
+    digest: str = ""  # of those names; empty with no uploads
+
+
+class Submission(NamedTuple):
+    """What a submit asks for, once its body has been read."""
+
+    fingerprint: Fingerprint
+    # The request's digest with each input's whole address in it. It differs from the one in the
+    # fingerprint where a signature has been left out or an ETag put in.
+    literal_request: str
+    fields: dict[str, Any]  # the body, if it is a JSON object
+    files: Files
+    signed_links: tuple[str, ...]
+    whole: bool  # the fingerprint covers all of the body
+
+    @property
+    def names_webhook(self) -> bool:
+        places = (self.fields, as_object(self.fields.get("communication")))
+        return any(each.get("webhook_url") or each.get("mode") == "webhook" for each in places)
+
+
 def digest(*parts: str | bytes) -> str:
     hashed = hashlib.sha256()
     for part in parts:
@@ -47,70 +77,60 @@ def digest(*parts: str | bytes) -> str:
     return hashed.hexdigest()[:32]
 
 
-def canonical(body: Body) -> tuple[bytes, bool]:
-    """The body less its JSON key order or multipart boundary, and whether it names a webhook."""
+def canonical(body: Body) -> tuple[bytes, dict[str, Any]]:
+    """Returns the body less its JSON key order or multipart boundary, and its fields."""
     boundary = _BOUNDARY.search(body.content_type)
     if boundary:
-        return body.content.replace(b"--" + boundary[1].encode(), b"--"), False
+        return body.content.replace(b"--" + boundary[1].encode(), b"--"), {}
     parsed = parse_json(body.content)
-    fields = as_object(parsed)
-    webhook = _names_webhook(fields) or _names_webhook(as_object(fields.get("communication")))
     try:
-        content = body.content if parsed is None else json.dumps(parsed, sort_keys=True).encode()
+        content = body.content if parsed is None else canonical_json(parsed)
     except RecursionError:
-        content = body.content
-    return content, webhook
+        return body.content, {}
+    return content, as_object(parsed)
 
 
-def _names_webhook(fields: dict[str, Any]) -> bool:
-    return bool(fields.get("webhook_url")) or fields.get("mode") == "webhook"
-
-
-class Name(NamedTuple):
-    parts: tuple[str, ...]
-    any_body: bool
-    served: dict[str, str]  # for each route, the request that got its job in this entry of a block
-    from_replay: bool = False  # its parts are the replay's name, the request and the take
-
-    @property
-    def shown(self) -> str:
-        if self.from_replay:
-            return f"{self.parts[0]}/take {int(self.parts[2]) + 1}"
-        return "/".join(self.parts)
-
-
-class Submission(NamedTuple):
-    """What a submit asks for, once its body has been read."""
-
-    fingerprint: Fingerprint
-    name: Name | None
-    callers_key: str | None  # which is sent as it is
-    replaced_key: str | None  # the caller's, which is not
-    may_resume: bool  # it may have a job that an identical submit left
-    whole: bool  # the fingerprint covers all of the body
-    names_webhook: bool
-    uploads: tuple[str, ...]  # the links that stand for their content in the fingerprint
-    source: str  # tells those uploads from other copies of their files; empty with no uploads
+def canonical_json(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
 
 
 def is_random_uuid(key: str) -> bool:
     return bool(RANDOM_UUID.fullmatch(key.lower()))
 
 
-def callers_record_id(callers_key: str, fingerprint: Fingerprint) -> str:
-    return digest(callers_key, str(fingerprint))
+def numbered_key(stem: str, generation: int) -> str:
+    return f"{stem}-{generation}"
 
 
-def numbered_key(record_id: str, generation: int) -> str:
-    """Sume remembers these keys, so this derivation can never change."""
-    return f"{record_id}-{generation}"
+# The ids of records
 
 
-def replaced_key_note(callers_key: str, fingerprint: Fingerprint) -> str:
-    """The id of the note that says which record a caller's key stands for."""
-    return "replaced-" + digest(callers_key, str(fingerprint))
+def operation_id(origin: str, path: str, parts: tuple[str, ...]) -> str:
+    return "op-" + digest(origin, path, *parts)
 
 
-def first_use_note(callers_key: str, fingerprint: Fingerprint) -> str:
-    """The id of the note that says which request a caller's key first came with."""
-    return "key-" + digest(callers_key, fingerprint.credential)
+def take_id(origin: str, path: str, replay: str, request: str, number: int) -> str:
+    return "rp-" + digest(origin, path, replay, request, str(number))
+
+
+def step_id(origin: str, path: str, step: str, request: str, number: int) -> str:
+    return "st-" + digest(origin, path, step, request, str(number))
+
+
+def callers_key_id(key: str, fingerprint: Fingerprint) -> str:
+    return digest(key, str(fingerprint))
+
+
+def replaced_key_id(key: str, fingerprint: Fingerprint) -> str:
+    """Of the alias that leads from a caller's key to the key that was sent in its place."""
+    return "replaced-" + digest(key, str(fingerprint))
+
+
+def first_request_id(key: str, fingerprint: Fingerprint) -> str:
+    """Of the alias that says which request a caller's key first came with."""
+    return "key-" + digest(key, fingerprint.credential)
+
+
+def job_record_id(job_id: str) -> str:
+    """The prefix is format 1's, so that a record in a user's store is upgraded where it lies."""
+    return f"hold-{job_id}"

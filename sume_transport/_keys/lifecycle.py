@@ -2,35 +2,44 @@
 
 A key is written to the journal before it is sent, so that whoever repeats the request can send the
 same key, or read its job. But people also send one prompt four times because they want four jobs.
-So a job goes to one caller, once: an identical submit may take a key over only until the job's id
-has reached the program. After that it takes the key's name, or `resume=True`.
+So a job goes to one caller, once. An identical submit may take a key over only until the job's id
+has reached the program; after that it needs the key's name, or `resume=True`.
 
-A dying process writes nothing, so `state_of` reads its death into its records.
+                     the program does not have the id  │  the program has the id
+                                                       │
+    (claimed) ───► sending ────────────────────────────┼──► accepted ───────► closed
+                    │ ▲  │ `run` polls the job         │     │   ▲   the end is seen
+         no answer  │ │  └───► waiting ────────────────┼─────┤   │
+                    ▼ │           │ cancelled          │     ▼   │
+                 unanswered   interrupted              │ abandoned ─► resuming
+                                                       │
+                 any identical submit may claim these  │  only with `resume=True`
 
-`advance` is pure. The flows in `_calls` report events and never name a state, and `batch` applies
-those events to a journal. An event that matches no row changes nothing, so it is safe to report one
-late, or twice.
+The one way back across the line is Sume's own advice: after a failure that is worth a retry, the
+key is `failed`, and the next identical submit takes it. A dying process writes nothing, so
+`state_of` reads its death into the records that it owned.
+
+Everything here is pure. Calls report events and never name a state. An event that matches no row
+changes nothing, so it is safe to report one late, or twice. The numbers of takes follow the same
+table, which is why a number is free again exactly when a key would be.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ..journals import Record, State
-from ..journals._protocol import changed
-from .identity import Fingerprint, is_random_uuid, numbered_key
+from ..journals._records import FINISHED, KeyRecord, State
 
 IN_A_CALL: tuple[State, ...] = ("sending", "resuming")
 OPEN: tuple[State, ...] = ("unanswered", "interrupted", "failed")  # to any identical submit
 LEFT: tuple[State, ...] = ("abandoned",)  # and open only to one with `resume=True`
 HELD: tuple[State, ...] = ("waiting", "accepted", "handed_off")
-DONE: tuple[State, ...] = ("closed", "refused", "unused")
-FOLLOWED = OPEN + LEFT + HELD  # the news of its job's end would settle it
-IDLE = FOLLOWED + DONE
+RUNNING = OPEN + LEFT + HELD  # as far as the journal knows, so the job's end is news
+IDLE = RUNNING + FINISHED
 ANY = IN_A_CALL + IDLE
 
-_AFTER_DEATH: dict[State, State] = {
+# The states that have an owner, and what becomes of each if that process dies.
+AFTER_DEATH: dict[State, State] = {
     "sending": "unanswered",
     "waiting": "interrupted",
     "accepted": "abandoned",
@@ -39,209 +48,200 @@ _AFTER_DEATH: dict[State, State] = {
 
 
 class Event(Enum):
-    # A submit
+    # What happens to a submit
     CLAIMED = auto()
-    RESENDING = auto()  # the key's job is gone or refunded, and the key is about to go again
+    RESENDING = auto()  # the key has no job any more, or has been replaced, and is about to be sent
     ACCEPTED = auto()  # and the caller is given the job's id
-    POLLING = auto()  # accepted, and `run` keeps the id until the job ends
+    POLLING = auto()  # accepted, and `run` keeps the id to itself until the job ends
     HANDED_OFF = auto()  # accepted, and the job reports to a webhook
     NO_ANSWER = auto()  # a job may exist, and the caller does not have it
-    NOT_RESUMED = auto()  # the same, for a job whose id an earlier caller has had
     REFUSED = auto()  # for good, or nothing was sent
     DEFERRED = auto()  # refused, with the advice to send the same key later
     OUT_OF_FUNDS = auto()
-    SPENT = auto()  # the key has cost nothing, and can never bring back anything better
-    # Its job
-    READ = auto()  # and not seen to end, which changes nothing
+    INTERRUPTED = auto()  # `run` was cancelled, so its caller hears nothing of the job
+    # What happens to its job
     WAIT_STARTED = auto()
-    WAIT_CUT_SHORT = auto()  # and the program has the job's id
-    INTERRUPTED = auto()  # `run` was cancelled, and the program does not have the id
+    WAIT_CUT_SHORT = auto()  # and the caller has the job's id
     FAILED = auto()  # in a way worth a retry, and the caller is told
     ENDED = auto()  # the caller is told of any other end
     UNHEARD = auto()  # the read that showed that end was interrupted
-    # Whoever looks at the journal
+    # What people do
     FORGOTTEN = auto()
+    REDONE = auto()
+
+
+class Subject(Protocol):
+    """What has a life: a key, or the number of a take."""
+
+    @property
+    def state(self) -> State: ...
+    @property
+    def owner(self) -> str | None: ...
+    @property
+    def caller(self) -> str: ...
+    @property
+    def job_id(self) -> str | None: ...
 
 
 class Owners(NamedTuple):
-    """What is known of the processes that own records."""
+    """The processes that own records."""
 
     me: str
-    living: Collection[str]
+    living: Container[str]
+
+    def are_gone(self, owner: str | None) -> bool:
+        return owner is None or (owner != self.me and owner not in self.living)
 
 
-@dataclass(slots=True)
-class Cause:
-    """An event, who it happened to, and what was learned with it."""
+class Cause(NamedTuple):
+    """An event, and who it happened to."""
 
     event: Event
-    caller: str  # names one call, and starts every revision that is written for it
-    facts: Mapping[str, Any] = field(default_factory=dict)  # new values for the record's fields
-    before_claim: Record | None = None
-    knows_name: bool = False  # the caller asked for this very record
-    resumes: bool = False
+    caller: str  # names one call
+    by_name: bool = False  # the caller asked for this very key
+    resumes: bool = False  # it has `resume=True`
+    took_back: bool = False  # what it claimed was a job whose id an earlier caller has had
 
 
-def _anyone(record: Record, cause: Cause, owners: Owners) -> bool:
+def _anyone(subject: Subject, cause: Cause, owners: Owners) -> bool:
     return True
 
 
-def _by_name(record: Record, cause: Cause, owners: Owners) -> bool:
-    return cause.knows_name
+def _by_name(subject: Subject, cause: Cause, owners: Owners) -> bool:
+    return cause.by_name
 
 
-def _resumes(record: Record, cause: Cause, owners: Owners) -> bool:
+def _named_job(subject: Subject, cause: Cause, owners: Owners) -> bool:
+    return cause.by_name and subject.job_id is not None
+
+
+def _resumes(subject: Subject, cause: Cause, owners: Owners) -> bool:
     return cause.resumes
 
 
-def _last_writer(record: Record, cause: Cause, owners: Owners) -> bool:
-    return record.revision.startswith(cause.caller)
+def _its_caller(subject: Subject, cause: Cause, owners: Owners) -> bool:
+    return subject.caller == cause.caller
 
 
-def _no_other_owner(record: Record, cause: Cause, owners: Owners) -> bool:
-    return record.owner == owners.me or record.owner not in owners.living
+def _took_back(subject: Subject, cause: Cause, owners: Owners) -> bool:
+    return cause.took_back and subject.caller == cause.caller
+
+
+def _no_other_owner(subject: Subject, cause: Cause, owners: Owners) -> bool:
+    return subject.owner == owners.me or owners.are_gone(subject.owner)
 
 
 class Row(NamedTuple):
     event: Event
-    stages: tuple[State, ...]
-    condition: Callable[[Record, Cause, Owners], bool]
+    states: tuple[State, ...]
+    condition: Callable[[Subject, Cause, Owners], bool]
     to: State
-    undoes_claim: bool = False  # a key that was taken over goes back to what it was instead
+    undoes_claim: bool = False  # a key that had been used before goes back to what it was instead
 
 
+_AFTER_RUN: tuple[State, ...] = ("waiting", "accepted", "closed")
+
+# The first row that matches applies.
 # fmt: off
 TABLE = (
-    #   event                 from                        only if          to
-    Row(Event.CLAIMED,        OPEN,                       _anyone,         "sending"),
-    Row(Event.CLAIMED,        IDLE,                       _last_writer,    "sending"),
-    Row(Event.CLAIMED,        LEFT,                       _resumes,        "resuming"),
-    Row(Event.CLAIMED,        LEFT + HELD,                _by_name,        "resuming"),
-    Row(Event.CLAIMED,        DONE,                       _by_name,        "sending"),
-    Row(Event.RESENDING,      IN_A_CALL,                  _last_writer,    "sending"),
-    Row(Event.ACCEPTED,       IN_A_CALL,                  _last_writer,    "accepted"),
-    Row(Event.POLLING,        IN_A_CALL,                  _last_writer,    "waiting"),
-    Row(Event.HANDED_OFF,     IN_A_CALL,                  _last_writer,    "handed_off"),
-    Row(Event.FAILED,         IN_A_CALL,                  _last_writer,    "failed"),
-    Row(Event.ENDED,          IN_A_CALL,                  _last_writer,    "closed"),
-    Row(Event.SPENT,          IN_A_CALL,                  _last_writer,    "unused"),
-    Row(Event.OUT_OF_FUNDS,   IN_A_CALL,                  _last_writer,    "refused",    True),
+    #   event                 from                          only if          to
+    Row(Event.CLAIMED,        OPEN,                         _anyone,         "sending"),
+    Row(Event.CLAIMED,        IDLE,                         _its_caller,     "sending"),
+    Row(Event.CLAIMED,        LEFT,                         _resumes,        "resuming"),
+    Row(Event.CLAIMED,        IDLE,                         _named_job,      "resuming"),
+    Row(Event.CLAIMED,        IDLE,                         _by_name,        "sending"),
+    Row(Event.RESENDING,      IN_A_CALL,                    _its_caller,     "sending"),
+
+    Row(Event.ACCEPTED,       IN_A_CALL,                    _its_caller,     "accepted"),
+    Row(Event.POLLING,        ("sending",),                 _its_caller,     "waiting"),
+    Row(Event.POLLING,        ("resuming",),                _its_caller,     "accepted"),
+    Row(Event.HANDED_OFF,     IN_A_CALL,                    _its_caller,     "handed_off"),
+    Row(Event.FAILED,         IN_A_CALL,                    _its_caller,     "failed"),
+    Row(Event.ENDED,          IN_A_CALL,                    _its_caller,     "closed"),
+    Row(Event.OUT_OF_FUNDS,   IN_A_CALL,                    _its_caller,     "refused",    True),
 
     # A call can be interrupted after its outcome is written, and before its caller hears of it.
-    Row(Event.REFUSED,        ANY,                        _last_writer,    "unused",     True),
-    Row(Event.DEFERRED,       ANY,                        _last_writer,    "unanswered", True),
-    Row(Event.NO_ANSWER,      ANY,                        _last_writer,    "unanswered"),
-    Row(Event.NOT_RESUMED,    ANY,                        _last_writer,    "abandoned"),
-    Row(Event.INTERRUPTED,    ("waiting", "closed"),      _last_writer,    "interrupted"),
-    Row(Event.WAIT_CUT_SHORT, ("closed",),                _last_writer,    "abandoned"),
-    Row(Event.UNHEARD,        ("closed",),                _last_writer,    "accepted"),
+    Row(Event.REFUSED,        ANY,                          _its_caller,     "unused",     True),
+    Row(Event.DEFERRED,       ANY,                          _its_caller,     "unanswered", True),
+    Row(Event.NO_ANSWER,      ANY,                          _took_back,      "abandoned",  True),
+    Row(Event.NO_ANSWER,      ANY,                          _its_caller,     "unanswered"),
+    Row(Event.INTERRUPTED,    _AFTER_RUN,                   _took_back,      "abandoned"),
+    Row(Event.INTERRUPTED,    _AFTER_RUN,                   _its_caller,     "interrupted"),
+    Row(Event.WAIT_CUT_SHORT, ("closed",),                  _its_caller,     "abandoned"),
+    Row(Event.UNHEARD,        ("closed",),                  _its_caller,     "accepted"),
 
-    Row(Event.WAIT_STARTED,   FOLLOWED,                   _anyone,         "accepted"),
-    Row(Event.WAIT_CUT_SHORT, FOLLOWED,                   _no_other_owner, "abandoned"),
-    Row(Event.FAILED,         FOLLOWED,                   _anyone,         "failed"),
-    Row(Event.ENDED,          FOLLOWED,                   _anyone,         "closed"),
+    Row(Event.WAIT_STARTED,   RUNNING,                      _anyone,         "accepted"),
+    Row(Event.WAIT_CUT_SHORT, RUNNING,                      _no_other_owner, "abandoned"),
+    Row(Event.FAILED,         RUNNING,                      _anyone,         "failed"),
+    Row(Event.ENDED,          RUNNING,                      _anyone,         "closed"),
 
-    Row(Event.FORGOTTEN,      ANY,                        _anyone,         "closed"),
+    Row(Event.FORGOTTEN,      ANY,                          _anyone,         "closed"),
+    Row(Event.REDONE,         IDLE,                         _anyone,         "unused"),
 )
 # fmt: on
 
 _ROWS = {event: [row for row in TABLE if row.event is event] for event in Event}
 
 
-def state_of(record: Record, owners: Owners) -> State:
-    """The record's state, once its owner's fate is taken into account."""
-    if record.owner in owners.living:
-        return record.state
-    return _AFTER_DEATH.get(record.state, record.state)
+def state_of(subject: Subject, owners: Owners) -> State:
+    """The stored state, unless its owner has died."""
+    if subject.state in AFTER_DEATH and owners.are_gone(subject.owner):
+        return AFTER_DEATH[subject.state]
+    return subject.state
 
 
-def advance(record: Record, cause: Cause, owners: Owners, now: float) -> Record | None:
-    """What the event makes of the record, or None if it changes nothing."""
-    state = state_of(record, owners)
+def row_for(subject: Subject, cause: Cause, owners: Owners) -> Row | None:
+    """The line of the table that says what follows, or None if the event changes nothing."""
+    state = state_of(subject, owners)
     for row in _ROWS[cause.event]:
-        if state in row.stages and row.condition(record, cause, owners):
-            break
-    else:
-        return None
-    if row.undoes_claim and cause.before_claim:
-        return cause.before_claim
-    facts = cause.facts
-    if cause.event is Event.CLAIMED:
-        facts = _facts_to_keep(record, facts)
-    elif cause.event is Event.SPENT:
-        facts = _next_key(record)
-    return _moved(record, row.to, facts, owners, now)
+        if state in row.states and row.condition(subject, cause, owners):
+            return row
+    return None
 
 
-def begin(draft: Record, owners: Owners, now: float) -> Record:
-    """The record of a key that is claimed for the first time."""
-    return _moved(draft, "sending", {}, owners, now)
+def moved(
+    key: KeyRecord, to: State, caller: str, me: str, now: float, facts: Mapping[str, Any]
+) -> KeyRecord:
+    """The key in its new state. `facts` are new values for its other fields."""
+    lifetime = key.expires - key.updated
+    after = key.replace(
+        **{"expires": now + lifetime, **facts},
+        state=to,
+        caller=caller,
+        owner=me if to in AFTER_DEATH else None,
+        updated=now,
+    )
+    earlier_jobs = key.earlier_jobs
+    if key.job_id not in (None, after.job_id, *earlier_jobs):
+        earlier_jobs = (*earlier_jobs, str(key.job_id))
+    return after.replace(label=_label(after), earlier_jobs=earlier_jobs)
 
 
 class Labels(NamedTuple):
-    """Where an identical submit looks for the keys of a request."""
+    """What the keys of one request are indexed under, so that an identical submit finds them."""
 
     open: str
     failed: str
-    left: str
-    keyed: str  # a caller's own keys, which no other submit may have
+    left: str  # for `resume=True` alone, as is any key that is a caller's UUID
+    keyed: str  # a caller's other keys, which no other submit may have
 
 
 def labels(fingerprint: str) -> Labels:
-    return Labels(fingerprint, *(f"{fingerprint}.{word}" for word in Labels._fields[1:]))
+    return Labels(
+        fingerprint, f"{fingerprint}.failed", f"{fingerprint}.left", f"{fingerprint}.keyed"
+    )
 
 
-def was_unanswered(state: State | None) -> bool:
-    """Whether the key may have a job that the journal has not heard of."""
-    return state == "unanswered"
-
-
-def was_sent(state: State | None) -> bool:
-    """Whether Sume may hold something under the key."""
-    return state not in (None, "unused")
-
-
-def _moved(
-    record: Record, to: State, facts: Mapping[str, Any], owners: Owners, now: float
-) -> Record:
-    fields = {
-        **facts,
-        "state": to,
-        "owner": owners.me if to in _AFTER_DEATH else None,
-        "label": _label(record, to, facts),
-        "updated": now,
-    }
-    fields.setdefault("expires", now + (record.expires - record.updated))
-    return changed(record, **fields)
-
-
-def _label(record: Record, state: State, facts: Mapping[str, Any]) -> str | None:
-    """It goes by what the record would be if its owner died, since nobody will write it then."""
-    state = _AFTER_DEATH.get(state, state)
-    if record.operation or state not in OPEN + LEFT:
+def _label(key: KeyRecord) -> str | None:
+    # A key is labelled as it would be if its owner died, since nobody will write it then.
+    state = AFTER_DEATH.get(key.state, key.state)
+    if key.name or state not in OPEN + LEFT:
         return None
-    label = labels(facts.get("fingerprint", record.fingerprint))
-    if not (record.key.startswith(record.id) or record.key.isdigit()):  # the caller's own
-        return label.left if is_random_uuid(record.key) else label.keyed
-    if state == "failed":
-        return label.failed
-    return label.left if state in LEFT else label.open
-
-
-def _facts_to_keep(record: Record, claimed: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A claim brings the facts of its own request. Those of the key's past outrank them."""
-    if record.state == "unused":
-        return claimed
-    kept: dict[str, Any] = {"created": record.created}
-    if record.operation and record.job_id:  # the job belongs to the request that made it
-        kept |= {"fingerprint": record.fingerprint, "trace": record.trace}
-    elif record.operation:
-        either = Fingerprint.parse(record.fingerprint) | Fingerprint.parse(claimed["fingerprint"])
-        kept["fingerprint"] = str(either)
-    return {**claimed, **kept}
-
-
-def _next_key(record: Record) -> Mapping[str, Any]:
-    generation = record.generation + 1
-    key = numbered_key(record.id, generation)
-    return {"key": key, "generation": generation, "job_id": None, "request_id": None}
+    if key.state == "resuming" and key.label is None:  # a finished job that is being read again
+        return None
+    label = labels(key.fingerprint)
+    if key.source == "callers_key":
+        return label.keyed
+    if key.source == "callers_uuid" or state in LEFT:
+        return label.left
+    return label.failed if state == "failed" else label.open

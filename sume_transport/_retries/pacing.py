@@ -46,6 +46,7 @@ _ANY_READ = Turn(0, write=False, lines_up=False)  # a read keeps no standing, so
 class Pacer:
     def __init__(self, clock: Clock) -> None:
         self.budget = RetryBudget()
+        self.accepted = 0  # submits so far, by which a waiter can tell that the line is moving
         self._clock = clock
         self._lock = threading.RLock()  # the collector may close a flow while this thread holds it
         self._numbers = itertools.count()
@@ -104,6 +105,7 @@ class Pacer:
             elif refusal is Retry.WITH_ROOM:
                 self._queue.refused(turn.mark, hold, now)
             elif reply.ok and turn.lines_up and not reply.replayed:
+                self.accepted += 1
                 self._queue.joined(limits, turn.mark, len(self._in_flight), now)
             if reply.ok and (job := reply.job) and job.id and not job.ended:
                 self._queue.own.add(job.id)

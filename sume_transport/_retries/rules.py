@@ -17,12 +17,12 @@ class Retry(StrEnum):
 
 class Verdict(NamedTuple):
     retry: Retry | None
-    unsure: bool = False  # the request may have been carried out
+    outcome_unknown: bool = False  # the request may have been carried out
 
 
 FINAL = Verdict(None)
 _NOT_STARTED = Verdict(Retry.WITH_BACKOFF)
-_UNKNOWN = Verdict(Retry.WITH_BACKOFF, unsure=True)
+_UNKNOWN = Verdict(Retry.WITH_BACKOFF, outcome_unknown=True)
 
 _BY_CODE = {
     **dict.fromkeys(RATE_LIMITED, Verdict(Retry.AFTER_HINT)),
@@ -41,7 +41,11 @@ def judge(result: Result, *, paid: bool, key_used: bool) -> Verdict:
     if isinstance(result, Lost):
         return _UNKNOWN if result.sent else _NOT_STARTED
     if result.status < 400:
-        return Verdict(None, unsure=True) if paid and result.ok and not result.legible else FINAL
+        return (
+            Verdict(None, outcome_unknown=True)
+            if paid and result.ok and not result.legible
+            else FINAL
+        )
     if result.out_of_funds:
         return FINAL
     if result.conflict:
@@ -57,7 +61,7 @@ def judge(result: Result, *, paid: bool, key_used: bool) -> Verdict:
 def _usual_verdict(reply: Reply) -> Verdict:
     retryable = reply.error.get("retryable") is True
     if reply.code == "provider_submission_failed":
-        return _NOT_STARTED if retryable else Verdict(None, unsure=True)
+        return _NOT_STARTED if retryable else Verdict(None, outcome_unknown=True)
     by_class = _UNKNOWN if reply.status >= 500 else _NOT_STARTED if retryable else FINAL
     return _BY_CODE.get(reply.code or "") or _BY_STATUS.get(reply.status, by_class)
 

@@ -216,6 +216,11 @@ class Reply:
         return None if usd is None or as_amount(usd) is None else Decimal(str(usd))
 
     @property
+    def estimate(self) -> Decimal | None:
+        usd = self.data.get("usd") if self.ok else None
+        return None if as_amount(usd) is None else Decimal(str(usd))
+
+    @property
     def poll_after(self) -> float | None:
         return as_amount(
             self.data.get("next_poll_after_seconds"), self.headers.get("x-sume-poll-after")

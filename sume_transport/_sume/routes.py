@@ -1,7 +1,7 @@
 """Which of Sume's routes cost money, and which are safe to send twice."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from urllib.parse import urlencode
 
@@ -11,6 +11,7 @@ MEDIA_PATHS = ("/artifacts/artf_", "/assets/asset_")
 CREDENTIAL_HEADERS = ("authorization", "x-api-key")
 KEY_HEADER = "idempotency-key"
 SDK_USER_AGENT = "sume-client-py/"
+ESTIMATE = "/v1/open/estimate"
 IMAGES = "/v1/images"
 DIRECT_UPLOAD = "/v1/files/upload"
 FILE_TICKET = "/v1/files/generate-upload-url"
@@ -27,6 +28,7 @@ _FREE_AND_REPEATABLE = re.compile(
 _FREE = re.compile(
     r"/v1/(files/upload|assets|workspaces/select|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)"
 )
+_MODEL_RUNS = re.compile(r"/v1/models/(.+)/runs")
 _JOB = re.compile(r"/v1/jobs/([^/]+)(?:/(status|result|events|cancel))?")
 
 
@@ -65,6 +67,13 @@ def api_route(method: str, path: str, submit_paths: Iterable[str] = ()) -> Route
     # Sume has hundreds of routes, so any other POST is taken to cost money.
     honours_key = _HONOURS_KEY.fullmatch(path) or any(fnmatchcase(path, p) for p in submit_paths)
     return Route("submit", bool(honours_key))
+
+
+def model_of(path: str, fields: Mapping[str, object]) -> str | None:
+    """The model that a submit names, in its path or its body."""
+    in_path = _MODEL_RUNS.fullmatch(path)
+    model = in_path[1] if in_path else fields.get("model")
+    return model if isinstance(model, str) and model else None
 
 
 def list_page(cursor: str | None) -> str:

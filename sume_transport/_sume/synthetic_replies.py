@@ -7,6 +7,8 @@ from typing import Any
 from .replies import JobView, Reply
 from .routes import IMAGES, Route
 
+PLACEHOLDER_ORIGIN = "https://dry-run.invalid"
+
 _SUBMIT = Route("submit", repeatable=True)
 _POLL_AFTER = 2  # seconds; the least that Sume asks for
 
@@ -37,6 +39,23 @@ def replay(read: Reply, root: str, path: str) -> Reply:
     # Callers go by the status: 202 says "poll". On /v1/images, 200 says "an image, and no job".
     status = 200 if job.ended and path != IMAGES else 202
     return Reply(_SUBMIT, status, headers, {"data": data})
+
+
+def placeholder(job_id: str, path: str, usd: Decimal | None) -> Reply:
+    """For a job that a dry run would buy. Its link is new to the journal, and leads nowhere."""
+    kind, name = ("image", "image.png") if "image" in path else ("video", "video.mp4")
+    artifact = {"type": kind, "url": f"{PLACEHOLDER_ORIGIN}/{job_id}/{name}"}
+    job = {"id": job_id, "status": "completed", "result": {"artifacts": [artifact]}}
+    usage = {} if usd is None else {"usage": {"usd": str(usd)}}
+    return Reply(_SUBMIT, 200, {}, {"data": {"job": job, "terminal": True, **usage}})
+
+
+def placeholder_id(digest: str) -> str:
+    return f"dry_run_{digest}"
+
+
+def over_budget(message: str) -> Reply:
+    return _refusal(402, "budget_exceeded", message, {})
 
 
 def conflict(job_id: str | None) -> Reply:

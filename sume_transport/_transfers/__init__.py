@@ -7,7 +7,7 @@ what is uploaded.
 from collections.abc import Mapping
 from typing import Any
 
-from .._calls import process
+from .. import _process
 from .._clients.client import Client
 from .._sume import origins
 from .._telemetry import Trace
@@ -16,7 +16,7 @@ from .._telemetry import Trace
 def start_trace(client: Client) -> Trace:
     """Returns the one span that a whole transfer goes under."""
     telemetry = client.guard(client.base_url).telemetry
-    return telemetry.start(f"{client.function}_file", process.current().clock.monotonic)
+    return telemetry.start(f"{client.function}_file", _process.current().clock.monotonic)
 
 
 async def open_link(

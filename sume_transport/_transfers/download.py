@@ -16,14 +16,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
-from .._calls import process
+from .. import _process
 from .._clients.bodies import strong_etag
 from .._clients.client import Client
 from .._clients.wire import NO_CACHE
 from .._errors.kinds import SumeError
 from .._job import Job
+from .._keys import runs
 from .._retries.rules import delay
 from .._sume.replies import Lost
+from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
 from .._sume.values import as_amount, as_text
 from .._telemetry import Trace
 from . import open_link, origin_of, start_trace
@@ -64,6 +66,11 @@ async def _save(client: Client, trace: Trace, source: object, path: object) -> P
         raise ValueError("download() takes a file's path, and this one ends as a folder's does.")
     trace.describe(job_id=wanted.job_id)
     destination = Path(path).expanduser()
+    run = runs.current()
+    if run and run.terms.dry:
+        if origin_of(wanted.link) == PLACEHOLDER_ORIGIN:
+            run.plan_to_replace(destination)
+        return destination
     wanted = wanted._replace(content_type=_expected_type(wanted, destination))
     draft = Draft(destination)
     try:
@@ -144,13 +151,13 @@ class _Download:
             if resumed and self._draft.size > furthest:
                 failures, waited = 0, 0.0
             furthest = max(furthest, self._draft.size)
-            chance = process.current().random.random()
+            chance = _process.current().random.random()
             wait = delay(failures, None, settings.max_wait - waited, chance)
             failures += 1
             if wait is None or failures >= settings.max_attempts:
                 raise problem
             with trace.waiting("download_cut"):
-                await self._client.io.sleep(process.current().clock.real_wait(wait))
+                await self._client.io.sleep(_process.current().clock.real_wait(wait))
             trace.retried("download_cut")
             waited += wait
 

@@ -1,14 +1,19 @@
 """An upload: ask Sume for a ticket, and send the bytes where the ticket says."""
 
+import os
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from .._calls.inputs import uploading
 from .._clients.client import Client, api_root
 from .._errors.kinds import SumeError
 from .._io import ASYNC
+from .._keys import runs
 from .._keys.identity import digest
 from .._sume.routes import FILE_TICKET
+from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
 from .._sume.values import as_object, as_text, parse_json
 from . import open_link, origin_of, start_trace
 from .content_types import extension_of
@@ -18,6 +23,9 @@ from .files import AsyncSource, Source, open_source
 async def send_file(client: Client, file: object, content_type: str | None) -> str:
     """Returns the link that a submit is to name."""
     root = api_root(client.guard(client.base_url), client.base_url)
+    run = runs.current()
+    if run and isinstance(file, str | os.PathLike) and run.would_replace(Path(file)):
+        return f"{PLACEHOLDER_ORIGIN}/{digest(os.fspath(file))}/upload"
     kind = AsyncSource if client.io is ASYNC else Source
     try:
         with start_trace(client) as trace, trace.as_parent():
@@ -40,11 +48,15 @@ async def send_file(client: Client, file: object, content_type: str | None) -> s
 async def _send(client: Client, root: str, source: Source) -> tuple[str, Any]:
     """Get a ticket and use it. Returns the file's link, and the response of the storage."""
     description = {"content_type": source.content_type, "size_bytes": source.size}
-    if source.lasting_path:
-        # It tells `replay` which copy of a file this is, and tells Sume nothing of the path.
+    if source.path:
+        # It says which copy of a file this is, and tells Sume nothing of the path.
         suffix = extension_of(source.content_type) or extension_of(source.detected_type) or ""
-        description["filename"] = digest(source.lasting_path) + suffix
-    ticket = await client.post_json(root + FILE_TICKET, description)
+        description["filename"] = digest(str(source.path)) + suffix
+    token = uploading.set(_with_folder(source.path) if source.path else None)
+    try:
+        ticket = await client.post_json(root + FILE_TICKET, description)
+    finally:
+        uploading.reset(token)
     ticket.raise_for_status()
 
     data = as_object(as_object(parse_json(ticket.content)).get("data"))
@@ -56,6 +68,11 @@ async def _send(client: Client, root: str, source: Source) -> tuple[str, Any]:
     headers["content-length"] = str(source.size)
     method = as_text(data.get("upload_method")) or "PUT"
     return link, await open_link(client, method, url, headers, source)
+
+
+def _with_folder(path: Path) -> str:
+    """A bare name could be that of a file in any folder, and this one is known to be here."""
+    return str(path) if len(path.parts) > 1 else f"{os.curdir}{os.sep}{path}"
 
 
 def _no_link(what: str) -> SumeError:

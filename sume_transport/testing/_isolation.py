@@ -4,10 +4,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._calls import process
+from .. import _process
 from .._io import Clock
-from ..journals._memory import MemoryJournal
+from .._keys.writer import catch_up
 from ..journals._open import Where, open_journal
+from ..journals._sqlite import MemoryJournal
 
 
 class SkippingClock(Clock):
@@ -36,10 +37,10 @@ def isolated(journal: Where = None) -> Iterator[None]:
     It covers all threads, and clients that were enabled earlier. Give `journal` to use a real one.
     """
     store = MemoryJournal() if journal in (None, "memory") else open_journal(journal)
-    inner = process.Process(SkippingClock(), journal=store)
-    outer = process.replace_current(inner)
+    inner = _process.Process(SkippingClock(), journal=store)
+    outer = _process.replace_current(inner)
     try:
         yield
     finally:
-        process.replace_current(outer)
-        inner.catch_up()
+        _process.replace_current(outer)
+        catch_up(inner)

@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import httpx
 
-from .._calls import process
+from .. import _process
 from .._io import Clock
 from . import _courier, _in_process, _loopback, _shapes, _webhooks
 from ._content import Intake
@@ -346,7 +346,7 @@ class Sandbox(Knobs):
 
     @property
     def _clock(self) -> Clock:
-        return self.clock or process.current().clock
+        return self.clock or _process.current().clock
 
     def _epoch(self, request: Request) -> float:
         """What to add to a monotonic time to get the time of day."""

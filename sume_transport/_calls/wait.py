@@ -1,25 +1,30 @@
-"""`wait` and `run`: following a job to its end, and trying again where that is worth it."""
+"""`wait` and `run`: following a job to its end, and trying again where that is worth it.
+
+The job's key closes only if the caller gets to hear how the job ended. Any other way out is
+reported as one of two things, by whether the caller then has the job's id:
+
+    an exception, which names the job    the job is left, for `wait` or `resume=True` to pick up
+    a cancellation or Ctrl-C in `run`    the job is open, and the same request gets it back
+"""
 
 from collections.abc import Awaitable
 from typing import Any, Protocol, TypeVar
 
+from .._deadline import Deadline
 from .._errors import explain
 from .._errors.kinds import JobCanceled, JobFailed, SumeError
 from .._io import IO
 from .._job import Job, finished
-from .._keys.entries import Report
+from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
+from .._process import KnownJob, Process
 from .._retries.rules import judge
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
 from .._sume.replies import JobView, Lost, Reply
 from .._telemetry import Trace
-from . import replay
-from .call import Watch
-from .outcome import CallInfo, Outcome, delivery_of
-from .patience import Patience
-from .process import KnownJob, Process
-from .read import tell_of_job
+from .call import CallInfo, Outcome, Watch
+from .read import delivery_of
 
 E = TypeVar("E", bound=BaseException)
 
@@ -68,15 +73,18 @@ class Follower:
         writer: Writer,
         trace: Trace,
         timeout: float,
+        *,
+        from_acceptance: bool = False,
     ) -> None:
-        self.watch = Watch(process.new_caller())
+        """`from_acceptance`: the timeout begins anew when a job is accepted, or its line moves."""
+        self.watch = Watch(process.new_id(), keeps_its_place=from_acceptance)
+        self._requester = requester
         self._process = process
-        self._writer = writer
         self._trace = trace
         self._timeout = timeout
-        self._requester = requester
         self._clock = process.clock
-        self._patience = Patience(timeout, process.clock, requester.io)
+        self._deadline = Deadline(timeout, process, requester.io)
+        self._ledger = Ledger(writer, process, self._deadline, trace)
         self._submitted: CallInfo | None = None
         self._status: str | None = None
         self._ended: JobView | None = None  # the job, once it is believed to have ended
@@ -86,34 +94,29 @@ class Follower:
 
     async def wait(self, job_id: str, submitted: CallInfo | None) -> Job:
         self.watch.job_id, self._submitted = job_id, submitted
-        self.watch.id_given = True
-        return await self._watching(self._wait(job_id))
+        return await self._reporting(self._wait(job_id), Event.WAIT_CUT_SHORT)
 
     async def run(self, resubmits: int) -> Job:
-        return await self._watching(self._run(resubmits))
-
-    @property
-    def _left(self) -> float:
-        return self._patience.left
+        return await self._reporting(self._run(resubmits), Event.INTERRUPTED)
 
     # What the journal is told
 
-    async def _watching(self, flow: Awaitable[JobView]) -> Job:
-        """The key closes only if the caller gets to hear how the job ended."""
+    async def _reporting(self, following: Awaitable[JobView], if_cancelled: Event) -> Job:
         try:
             try:
-                job = await flow
+                job = await following
             except Exception as error:
                 failure = error
                 self._name_the_job(error)
             else:
-                await self._tell(Event.ENDED)
+                self._report(Event.ENDED)
+                await self._ledger.flush()
                 return as_job(job, self._submitted)
-            await self._tell(self._event_for(failure))
+            self._report(self._event_for(failure))
+            await self._ledger.flush()
         except BaseException as error:  # a cancellation or Ctrl-C waits for nothing
-            given = self.watch.id_given
-            self._report(Event.WAIT_CUT_SHORT if given else Event.INTERRUPTED)
-            if isinstance(error, KeyboardInterrupt) and given:
+            self._report(if_cancelled)
+            if isinstance(error, KeyboardInterrupt) and if_cancelled is Event.WAIT_CUT_SHORT:
                 self._name_the_job(error)
             elif isinstance(error, KeyboardInterrupt) and self.watch.job_id:
                 error.add_note(_INTERRUPTED)
@@ -121,7 +124,7 @@ class Follower:
         raise failure
 
     def _name_the_job(self, error: BaseException) -> None:
-        """Whatever ends the wait, its caller must be able to find the job again."""
+        """Its caller must be able to find the job again."""
         job_id = self.watch.job_id
         said = " ".join([str(error), *getattr(error, "__notes__", ())])
         if job_id and job_id not in said:
@@ -132,36 +135,31 @@ class Follower:
         job_id = self.watch.job_id
         if job_id is None:
             return Event.INTERRUPTED
+        if job_id == self._failed_id and not self._ended:  # its resubmit has gone wrong
+            return Event.FAILED
         if not (isinstance(error, SumeError) and error.job_id == job_id):
             return Event.WAIT_CUT_SHORT
         if isinstance(error, JobCanceled):
             return Event.ENDED
         return delivery_of(self._ended) if self._ended else Event.WAIT_CUT_SHORT
 
-    async def _tell(self, event: Event) -> None:
-        await self._patience.see_through(self._report(event))
-
-    def _report(self, event: Event) -> list[tuple[Writer, Report]]:
+    def _report(self, event: Event) -> None:
         watch = self.watch
-        if watch.job_id:
-            return tell_of_job(self._writer, Cause(event, watch.caller), watch.job_id)
-        # A result that came with no job is known only by its claims.
-        pairs = zip(replay.writers(self._writer), watch.claims, strict=False)
-        return [
-            (writer, writer.enqueue(Report(Cause(event, watch.caller), claim)))
-            for writer, claim in pairs
-        ]
+        if watch.job_id and event is not Event.INTERRUPTED:
+            self._ledger.report_job(watch.job_id, Cause(event, watch.caller))
+        elif watch.claim:  # which also knows a result that came with no job
+            self._ledger.report(watch.claim, event)
 
-    # Following
+    # Submitting
 
     async def _wait(self, job_id: str) -> JobView:
         known = self._process.jobs.ensure(job_id, KnownJob)
         known.reported = None
-        started = self._report(Event.WAIT_STARTED)
-        await self._patience.see_through(started)
-        known.record = started[0][1].record or known.record
-        self._trace.link(known.record.trace if known.record else None)
-        await self._pause_until(known.poll_at)
+        started = self._ledger.report_job(job_id, Cause(Event.WAIT_STARTED, self.watch.caller))
+        await self._ledger.flush()
+        known.key = started.result or known.key
+        self._trace.link(known.key.trace if known.key else None)
+        await self._sleep_until(known.poll_at)
         return await self._follow(job_id, None)
 
     async def _run(self, resubmits: int) -> JobView:
@@ -173,11 +171,11 @@ class Follower:
                 backoff = (FIRST_SLOW_RESUBMIT if slow else FIRST_RESUBMIT) * 2 ** min(done, 8)
                 hint = failure.retry_after or 0
                 pause = max(hint, backoff) if slow else hint or backoff
-                if not self._worth_a_retry() or pause >= self._left:
+                if not self._worth_a_retry() or pause >= self._deadline.left:
                     raise
                 reason = str(failure.action)
-            jitter = self._process.random.random() * min(pause, self._left - pause) / 4
-            await self._patience.traced_sleep(self._trace, reason, pause + jitter)
+            jitter = self._process.random.random() * min(pause, self._deadline.left - pause) / 4
+            await self._pause(pause + jitter, reason)
             self._trace.describe(resubmits=done + 1)
         return await self._submit_and_follow()
 
@@ -189,18 +187,22 @@ class Follower:
 
     async def _submit_and_follow(self) -> JobView:
         self._ended = None
-        outcome = await self._requester.submit(self.watch, self._left)
+        outcome = await self._requester.submit(self.watch, self._deadline.left)
         reply, job = outcome.result, outcome.job
         if isinstance(reply, Lost) or (job is None and outcome.error):
             raise self._error_of(outcome)
-        self._submitted = outcome.info
+        self._submitted, self._failed_id = outcome.info, None
+        if self.watch.keeps_its_place:
+            self._deadline.restart()
         key = outcome.info.idempotency_key if outcome.info else None
         if job is None or job.id is None:
             return finished_without_job(reply, key)
         self.watch.job_id = job.id
         self._trace.describe(idempotency_key=key)
-        await self._pause_until(self.watch.quiet_until)
+        await self._sleep_until(self.watch.quiet_until)
         return await self._follow(job.id, reply)
+
+    # Polling
 
     async def _follow(self, job_id: str, shown: Reply | None) -> JobView:
         self._trace.describe(job_id=job_id)
@@ -215,7 +217,7 @@ class Follower:
         self._ended = job
         if job.failed:
             self._failed_id = job_id
-            raise (await self._failure(job_id, job, reply))
+            raise await self._failure(job_id, job, reply)
         if job.status != "completed":
             raise explain.bad_end(job, self._ids(job_id, reply))
         return job
@@ -223,7 +225,7 @@ class Follower:
     async def _poll_to_end(self, job_id: str, shown: Reply | None) -> tuple[JobView, Reply]:
         began, path = self._clock.monotonic(), f"/v1/jobs/{job_id}"
         status = f"{path}/status"
-        outcome = Outcome(shown, job=shown.job) if shown else (await self._read(status))
+        outcome = Outcome(shown, job=shown.job) if shown else await self._read(status)
         while True:
             job = outcome.job
             if job and job.ended and not job.tells_its_end:
@@ -238,9 +240,9 @@ class Follower:
             hint = reply.poll_after if isinstance(reply, Reply) else None
             backoff = min((self._clock.monotonic() - began) / 10, LONGEST_POLL)
             pause = max(floor, backoff, USUAL_POLL if hint is None else hint, SHORTEST_POLL)
-            left = self._left
+            left = self._deadline.left
             if left:
-                await self._requester.io.sleep(self._clock.real_wait(min(pause, left)))
+                await self._deadline.sleep(min(pause, left))
             if left <= floor:
                 timeout = explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
                 raise timeout from (reply.error if isinstance(reply, Lost) else outcome.error)
@@ -255,11 +257,11 @@ class Follower:
         floor = 0.0
         for usual in SECOND_LOOKS:
             pause = max(usual, floor)
-            if pause > self._left:
+            if pause > self._deadline.left:
                 self._confirmed = False
                 break
-            await self._patience.traced_sleep(self._trace, "confirm_failure", pause)
-            outcome = await self._requester.get(f"/v1/jobs/{job_id}", self.watch, self._left)
+            await self._pause(pause, "confirm_failure")
+            outcome = await self._get(f"/v1/jobs/{job_id}")
             self._confirmed, floor = outcome.job is not None, self._floor(outcome)
             if outcome.job and isinstance(outcome.result, Reply):
                 job, reply = outcome.job, outcome.result
@@ -269,9 +271,7 @@ class Follower:
 
     async def _failure(self, job_id: str, job: JobView, reply: Reply) -> JobFailed:
         failure = explain.job_failed(job, self._ids(job_id, reply))
-        outcome = await self._requester.get(
-            f"/v1/jobs/{job_id}/events", self.watch, min(self._left, USUAL_POLL)
-        )
+        outcome = await self._get(f"/v1/jobs/{job_id}/events", at_most=USUAL_POLL)
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
         if reply.response is None:
@@ -279,13 +279,16 @@ class Follower:
         return self._requester.with_response(failure, reply.response)
 
     async def _read(self, path: str) -> Outcome:
-        """Read the job. Trouble that may pass is given back; a final refusal is raised."""
-        outcome = await self._requester.get(path, self.watch, self._left)
+        """Read the job. Transient trouble is returned, and a final refusal is raised."""
+        outcome = await self._get(path)
         if outcome.error and not outcome.job:
             verdict = judge(outcome.result, paid=False, key_used=False)
-            if not (verdict.retry or verdict.unsure or self._may_yet_be_found(outcome)):
+            if not (verdict.retry or verdict.outcome_unknown or self._may_yet_be_found(outcome)):
                 raise self._error_of(outcome)
         return outcome
+
+    async def _get(self, path: str, at_most: float = float("inf")) -> Outcome:
+        return await self._requester.get(path, self.watch, min(self._deadline.left, at_most))
 
     def _may_yet_be_found(self, outcome: Outcome) -> bool:
         """A new job can take a moment to reach every server. A mistyped id gets no such grace."""
@@ -293,22 +296,26 @@ class Follower:
             return False
         self._not_found += 1
         known = self._process.jobs.get(self.watch.job_id or "")
-        was_made = self._submitted or (known and known.record)
+        was_made = self._submitted or (known and known.key)
         return bool(was_made) and self._not_found <= MOST_NOT_FOUND
 
     def _ids(self, job_id: str, reply: Reply) -> dict[str, str | None]:
         return {"request_id": reply.request_id, **self._process.ids_of(job_id)}
 
-    def _error_of(self, outcome: Outcome) -> Any:
+    def _error_of(self, outcome: Outcome) -> BaseException:
         if isinstance(outcome.result, Lost):
             return outcome.result.error
         assert outcome.error
         return self._requester.with_response(outcome.error, outcome.result.response)
 
-    async def _pause_until(self, moment: float) -> None:
-        early = min(moment - self._clock.monotonic(), self._left)
+    async def _pause(self, seconds: float, reason: str) -> None:
+        with self._trace.waiting(reason):
+            await self._deadline.sleep(seconds, reason)
+
+    async def _sleep_until(self, moment: float) -> None:
+        early = min(moment - self._clock.monotonic(), self._deadline.left)
         if early > 0:
-            await self._requester.io.sleep(self._clock.real_wait(early))
+            await self._deadline.sleep(early)
 
     def _floor(self, outcome: Outcome) -> float:
         """The seconds that must pass before the next read."""

@@ -1,0 +1,227 @@
+"""Finding out what a request's links hold.
+
+Sume gives each upload a new link, so a rerun's request never looks the same. We hash the bytes as
+they go by, and note the hash in the journal, where any process can find it by the link.
+
+An input that lives elsewhere is the opposite case: its address stays the same when the photo
+changes. Inside `replay` it is asked for its ETag. Anywhere else we fetch nothing, since the address
+may be a customer's.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+from .._errors import explain
+from .._keys import links
+from .._keys.identity import Files, Submission, digest
+from .._keys.ledger import Ledger
+from .._keys.runs import Run
+from .._keys.writer import Query, Transaction, writer_for
+from .._sume import origins
+from .._sume.replies import JobView, Reply
+from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS
+from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
+from .._sume.values import as_object, as_text, parse_json
+from .call import Call
+
+UPLOAD_URL_LIFETIME = 3600.0  # seconds; Sume's last 15 minutes
+MOST_FETCHED = 256 * 1024 * 1024  # bytes of a link that is fetched in order to hash it
+ETAG_PAUSES = (0.25, 1.0)  # seconds between the tries at an input that does not answer
+ETAG_SECONDS = 35.0  # for which other calls leave an input to the one that is asking about it
+UNFETCHABLE_SECONDS = 24 * 3600.0
+_NOT_INPUT = ("model", "mode", "webhook_url", "communication")  # which a job's `input` may lack
+
+# The path that `upload` is sending. Sume is told only a digest of it.
+uploading: ContextVar[str | None] = ContextVar("sume_transport.file", default=None)
+
+
+class File(NamedTuple):
+    """Which copy of a photo is being uploaded."""
+
+    name: str | None
+    digest: str
+
+
+# Uploads as they go by
+
+
+async def file_of(call: Call) -> File | None:
+    """The file that this request begins to upload, if any. Ask before it is sent."""
+    if call.target.path == DIRECT_UPLOAD:
+        fields: dict[str, Any] = dict(parse_qsl(call.target.query.decode("latin-1")))
+    elif call.target.path in UPLOAD_TICKETS:
+        fields = as_object(parse_json((await call.connection.read_body()).content))
+    else:
+        return None
+    filename = as_text(fields.get("filename"))
+    return File(uploading.get() or filename, digest(filename or ""))
+
+
+async def note_upload(call: Call, reply: Reply, file: File | None) -> None:
+    """Learn from a request of any of Sume's three ways to upload."""
+    target, link, ledger = call.target, reply.uploaded_link, call.ledger
+    named = {"file": file.name, "file_digest": file.digest} if file else {}
+    if target.route.name == "upload":
+        # The journal that knows the link is the one that must hear of its content.
+        if journal := call.process.upload_urls.get(target.upload_url):
+            ledger = Ledger(
+                writer_for(journal, call.process), call.process, call.deadline, call.trace
+            )
+        if reply.sent_sha256:
+            ledger.note_upload(links.content_id(target.upload_url), sha256=reply.sent_sha256)
+    elif upload_url := reply.upload_url:
+        with suppress(ValueError):
+            upload_url = "".join(origins.split(upload_url))
+        call.process.upload_urls.put(upload_url, ledger.writer.journal, UPLOAD_URL_LIFETIME)
+        ids = (link and links.link_id(link), reply.asset_id and links.asset_id(reply.asset_id))
+        for record_id in filter(None, ids):
+            ledger.note_upload(record_id, content_id=links.content_id(upload_url), **named)
+    elif link and reply.sent_sha256:
+        ledger.note_upload(links.content_id(link), sha256=reply.sent_sha256)
+        ledger.note_upload(links.link_id(link), content_id=links.content_id(link), **named)
+    elif link and reply.asset_id:
+        ledger.copy_upload(links.asset_id(reply.asset_id), links.link_id(link))
+    await ledger.flush()
+
+
+# The links of a submit
+
+
+async def uploaded_files(call: Call, found: dict[str, str], run: Run | None) -> Files:
+    """Which of a body's links are uploads, and of what. `found` is from `links.find`."""
+    uploads = await call.ledger.uploads(list(found))
+    hashes = {}
+    for upload, sha256 in uploads:
+        link = found[upload.id]
+        if sha256 is None and run and upload.created >= run.terms.began:
+            sha256 = await _hash_unseen_upload(call, link, str(upload.content_id))
+        if sha256:
+            hashes[link] = sha256
+    names = sorted(upload.file for upload, _ in uploads if upload.file)
+    return Files(hashes, tuple(names), "".join(sorted(each.file_digest for each, _ in uploads)))
+
+
+async def _hash_unseen_upload(call: Call, link: str, content_id: str) -> str | None:
+    """For an upload that went through a client that we do not see. It is tried once."""
+    if link in call.process.unfetchable_links:
+        return None
+    sha256 = await _hash(call, link)
+    if sha256 is None:
+        call.process.unfetchable_links.put(link, True, UNFETCHABLE_SECONDS)
+        call.process.warn_once(explain.UNSEEN_UPLOAD)
+        return None
+    call.ledger.note_upload(content_id, sha256=sha256)
+    await call.ledger.flush()
+    return sha256
+
+
+async def _hash(call: Call, link: str) -> str | None:
+    with call.trace.hiding_urls():
+        return await call.connection.hash_link(link, MOST_FETCHED)
+
+
+async def versions(call: Call, inputs: Collection[str], run: Run) -> dict[str, str]:
+    """Returns what stands for each input that has an ETag: that, and its address unsigned."""
+    stand_ins: dict[str, str] = {}
+    for link in sorted(inputs):
+        origin = _origin_of(link)
+        if origin not in (None, PLACEHOLDER_ORIGIN) and not call.origins.knows(str(origin)):
+            etag = await _etag_in_this_run(call, link, run)
+            stand_ins |= {link: f"{links.unsigned(link)} {etag}"} if etag else {}
+    return stand_ins
+
+
+async def _etag_in_this_run(call: Call, link: str, run: Run) -> str:
+    """Returns a digest of the ETag, or "". The first answer stands for all of the run's calls."""
+    subject, known = digest(link), []
+
+    def has_answer_or_turn(tx: Transaction) -> bool:
+        with run.scratch.transaction() as db:
+            row = db.execute(
+                "SELECT value, noted FROM facts WHERE subject = ?", [subject]
+            ).fetchone()
+            if row and row[0] is not None:
+                known.append(row[0])
+            elif row and row[1] > tx.now - ETAG_SECONDS:
+                return False
+            else:
+                db.execute("INSERT OR REPLACE INTO facts VALUES (?, NULL, ?)", (subject, tx.now))
+            return True
+
+    def settle(_: Transaction) -> str:
+        with run.scratch.transaction() as db:
+            settling = "UPDATE facts SET value = ? WHERE subject = ? AND value IS NULL"
+            db.execute(settling, (digest(etag) if etag else "", subject))
+            [[value]] = db.execute("SELECT value FROM facts WHERE subject = ?", [subject])
+            return str(value)
+
+    await call.ledger.ask_until(has_answer_or_turn, Query(), "input_etag")
+    if known:
+        return str(known[-1])
+    etag = await _ask_for_etag(call, link)
+    return await call.ledger.ask(settle)
+
+
+async def _ask_for_etag(call: Call, link: str) -> str | None:
+    """An input with no answer looks like another request, so transient trouble is outlasted."""
+    for pause in (*ETAG_PAUSES, None):
+        with call.trace.hiding_urls():
+            etag = await call.connection.etag_of(link)
+        if etag is not None or pause is None or pause > call.deadline.left:
+            break
+        await call.pause(pause, "input_etag")
+    if etag is None:
+        call.process.warn_once(explain.unreachable_input(str(_origin_of(link))))
+    return etag
+
+
+# The links of a job that Sume already has
+
+
+async def made_by(call: Call, job: JobView, submission: Submission) -> bool:
+    """Whether Sume's own record shows that the job was made by this request.
+
+    The record echoes the job's input, with the links that it was given then. Each field must match,
+    but a link may be another to the same bytes, or the same one signed at another time.
+    """
+    fields = submission.fields
+    if "model" in fields and job.raw.get("model") != fields["model"]:
+        return False
+    theirs = as_object(job.raw.get("input"))
+    ours = as_object(fields.get("input")) if "input" not in theirs and "input" in fields else fields
+    ours, theirs = ({name: it[name] for name in it.keys() - _NOT_INPUT} for it in (ours, theirs))
+    pending: list[tuple[Any, Any]] = [(ours, theirs)]
+    different_links = []
+    while pending:
+        our, their = pending.pop()
+        if isinstance(our, dict) and isinstance(their, dict) and our.keys() == their.keys():
+            pending += ((our[name], their[name]) for name in our)
+        elif isinstance(our, list) and isinstance(their, list) and len(our) == len(their):
+            pending += zip(our, their, strict=True)
+        elif our != their and links.is_link(our) and links.is_link(their):
+            different_links.append((our, their))
+        elif our != their:
+            return False
+    for our, their in different_links:
+        if not await _is_same_input(call, our, their, submission.files):
+            return False
+    return bool(theirs) and submission.whole
+
+
+async def _is_same_input(call: Call, ours: str, theirs: str, files: Files) -> bool:
+    if ours not in files.hashes:
+        return links.unsigned(ours) == links.unsigned(theirs)
+    # Only Sume's own media is fetched.
+    return (
+        _origin_of(theirs) == _origin_of(ours) and await _hash(call, theirs) == files.hashes[ours]
+    )
+
+
+def _origin_of(link: str) -> str | None:
+    try:
+        return origins.split(link)[0]
+    except ValueError:
+        return None

@@ -1,0 +1,216 @@
+"""One call's way to the journal. Each method is one question, or one piece of news.
+
+A question is awaited, and raises `JournalError` if the journal cannot answer it. News is only
+enqueued, which is safe even during a cancellation, and `flush` waits for it. Trouble with news
+never reaches the caller, who may be holding a job that has been paid for.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from .._deadline import LAST_CHANCE, Deadline
+from .._errors.kinds import JournalError
+from .._io import Wakeup
+from .._process import Process
+from .._sume.replies import JobView
+from .._telemetry import Trace
+from ..journals._records import KeyRecord, Record, UploadRecord
+from . import jobs, lifecycle, names, runs, takes
+from .claims import Claim
+from .identity import job_record_id
+from .jobs import JobNews
+from .lifecycle import Cause, Event
+from .writer import Entry, Query, Read, Refusal, Transaction, Write, Writer
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Record)
+Apply = Callable[[Transaction], T]
+
+FIRST_LOOK = 0.02  # seconds until the next look at something that another call is using; doubles
+SLOWEST_LOOK = 1.0
+
+_NOTHING = Query()
+_TOO_SLOW = (
+    "The journal did not answer within max_wait, so nothing was sent. Check that its disk or server"
+    " is up, and that no stopped process holds its lock."
+)
+
+
+class Ledger:
+    __slots__ = ("_deadline", "_process", "_trace", "_unflushed", "writer")
+
+    def __init__(self, writer: Writer, process: Process, deadline: Deadline, trace: Trace) -> None:
+        self.writer = writer
+        self._process = process
+        self._deadline = deadline
+        self._trace = trace
+        self._unflushed: list[Entry[Any]] = []
+
+    # Asking and telling
+
+    async def ask(self, apply: Apply[T], query: Query = _NOTHING) -> T:
+        entry = Read(apply, query)
+        try:
+            return await self._commit(entry)
+        except BaseException:
+            entry.withdrawn = True
+            raise
+
+    async def ask_until(self, apply: Apply[bool], query: Query, reason: str) -> bool:
+        """Ask again for as long as the answer is no, and there is time."""
+        if await self.ask(apply, query):
+            return True
+        pause = FIRST_LOOK
+        with self._trace.waiting(reason):
+            while pause < self._deadline.left:
+                await self._deadline.wait_for_others(pause, reason, Wakeup())
+                if await self.ask(apply, query):
+                    return True
+                pause = min(pause * 2, SLOWEST_LOOK)
+        return False
+
+    def tell(
+        self, apply: Apply[T], query: Query = _NOTHING, then: Callable[[T], object] | None = None
+    ) -> Entry[T]:
+        """`then` is called once the news is committed, even if this call is over by then."""
+        entry = self.writer.enqueue(Write(apply, query, then))
+        self._unflushed.append(entry)
+        return entry
+
+    async def flush(self) -> None:
+        """Wait for the news that has been told, unless the journal is known to be unavailable."""
+        entries, self._unflushed = self._unflushed, []
+        for entry in reversed(entries):  # the last is mostly the last to be done
+            if not self.writer.problem:
+                await self._wait_for(entry)
+
+    async def _commit(self, entry: Entry[T]) -> T:
+        await self._wait_for(self.writer.enqueue(entry))
+        if entry.error or not entry.done.is_set:
+            raise entry.error or JournalError(_TOO_SLOW)
+        return cast(T, entry.result)
+
+    async def _wait_for(self, entry: Entry[Any]) -> None:
+        if not entry.done.is_set:
+            seconds = max(self._deadline.left, LAST_CHANCE)
+            await self._deadline.wait_for_others(seconds, "journal", entry.done)
+
+    async def look_up(self, record_id: str, kind: type[R]) -> R | None:
+        return await self.ask(lambda tx: tx.get(record_id, kind), Query([record_id]))
+
+    # A submit's key
+
+    async def claim(self, claim: Claim) -> bool:
+        """Returns False if another call has the key to itself for as long as we can wait."""
+        return await self.ask_until(
+            _unless_dry(claim, claim.take), claim.query(), "operation_in_use"
+        )
+
+    async def resend(self, claim: Claim, facts: dict[str, Any]) -> None:
+        """The key must not be sent again until the journal knows that it has no job."""
+        resend = _unless_dry(claim, partial(claim.resend, facts=facts))
+        await self._commit(Write(resend, _key_of(claim)))
+
+    def report(self, claim: Claim, event: Event, facts: dict[str, Any] | None = None) -> None:
+        report = partial(claim.report, event=event, facts=dict(facts or {}))
+        self.tell(_unless_dry(claim, report), _key_of(claim))
+
+    # A job
+
+    def report_job(
+        self, job_id: str, cause: Cause, *, only_if_ours: bool = False
+    ) -> Entry[KeyRecord | None]:
+        """Apply an event to the job's key and takes. The result is the key, as it was found."""
+        run, counts = runs.current(), self._process.instance_of(takes.StepCounts)
+        entries = [block.id for block in names.open_steps()]
+
+        def apply(tx: Transaction) -> KeyRecord | None:
+            keys = tx.keys_of(job_id)
+            if only_if_ours and not any(key.owner == tx.owners.me for key in keys):
+                return None
+            for key in () if run and run.terms.dry else keys:
+                if row := lifecycle.row_for(key, cause, tx.owners):
+                    tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
+            with suppress(Refusal):  # the run's files are gone, and its next submit says so
+                if run:
+                    takes.report_job(run.scratch, job_id, cause)
+            if counts.in_use:
+                takes.report_job(counts.scratch, job_id, cause, entries)
+            return keys[-1] if keys else None
+
+        return self.tell(apply, Query(job_ids=[job_id]))
+
+    def find_key(self, job_id: str) -> Entry[KeyRecord | None]:
+        return self.tell(lambda tx: next(iter(tx.keys_of(job_id)), None), Query(job_ids=[job_id]))
+
+    def job_bought(
+        self, key: KeyRecord, job: JobView, hold: Decimal | None, model: str | None, *, new: bool
+    ) -> Entry[JobNews | None]:
+        return self._tell_of(job, lambda tx: jobs.bought(tx, key, job, hold, model, new=new))
+
+    def job_seen(self, job: JobView) -> Entry[JobNews | None]:
+        return self._tell_of(job, lambda tx: jobs.seen(tx, job))
+
+    def job_delivered(self, job: JobView) -> Entry[JobNews | None]:
+        return self._tell_of(job, lambda tx: jobs.delivered(tx, job))
+
+    def _tell_of(self, job: JobView, apply: Apply[JobNews | None]) -> Entry[JobNews | None]:
+        run = runs.current() if job.ended else None
+        if run:
+            self.tell(lambda _: run.spending.update(job))
+        return self.tell(apply, Query([job_record_id(str(job.id))]), self._count)
+
+    def _count(self, news: JobNews | None) -> None:
+        if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
+            self._trace.count_cost(usd, news.record.name)
+
+    # Uploads
+
+    def note_upload(self, record_id: str, **facts: Any) -> None:
+        def apply(tx: Transaction) -> None:
+            tx.put(UploadRecord(id=record_id, **_a_year_from(tx.now), **facts))
+
+        self.tell(apply, Query([record_id]))
+
+    def copy_upload(self, from_id: str, to_id: str) -> None:
+        def apply(tx: Transaction) -> None:
+            if upload := tx.get(from_id, UploadRecord):
+                tx.put(upload.replace(id=to_id, **_a_year_from(tx.now)))
+
+        self.tell(apply, Query([from_id, to_id]))
+
+    async def uploads(self, ids: Collection[str]) -> list[tuple[UploadRecord, str | None]]:
+        """Returns each of these links that is an upload's, with the hash of its bytes if known."""
+
+        def apply(tx: Transaction) -> list[tuple[UploadRecord, str | None]]:
+            uploads = list(filter(None, (tx.get(each, UploadRecord) for each in ids)))
+            tx.read(Query([str(upload.content_id) for upload in uploads]))
+            contents = [tx.get(str(upload.content_id), UploadRecord) for upload in uploads]
+            _renew(tx, [*uploads, *filter(None, contents)])
+            return [
+                (up, it.sha256 if it else None) for up, it in zip(uploads, contents, strict=True)
+            ]
+
+        return await self.ask(apply, Query(ids)) if ids else []
+
+
+def _unless_dry(claim: Claim, apply: Apply[T]) -> Apply[T]:
+    """A dry run reads the keys, and counts its takes, but changes no key."""
+    return (lambda tx: apply(tx.unsaved())) if claim.claimant.dry else apply
+
+
+def _key_of(claim: Claim) -> Query:
+    return Query([claim.key.id]) if claim.key else _NOTHING
+
+
+def _a_year_from(now: float) -> dict[str, Any]:
+    return {"created": now, "updated": now, "expires": now + names.REPLAY_LIFETIME}
+
+
+def _renew(tx: Transaction, uploads: Iterable[UploadRecord]) -> None:
+    for upload in uploads:
+        if upload.updated < tx.now - names.DAY:
+            tx.put(upload.replace(updated=tx.now, expires=tx.now + names.REPLAY_LIFETIME))

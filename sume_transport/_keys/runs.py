@@ -1,0 +1,245 @@
+"""A run of a `replay`, and how each thread, task and child process finds the one that it is in.
+
+A run belongs to the process that began it, and covers all that process's threads and tasks. The
+process also writes the run's description to a small file, its *notice*, and other processes read
+that at each submit:
+
+    a worker of multiprocessing or joblib    works out where its parent's notice is, so it makes no
+                                             difference when the pool was started
+    any other child                          is told where by an environment variable
+
+When the run ends, work that is still queued would go on with no names, and buy again what the next
+run then buys too. So until the next run begins, such work raises.
+"""
+
+import atexit
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+from .. import _process
+from .._errors import explain
+from ..journals._records import Record
+from .scratch import Scratch
+from .spending import Cap, Spending
+from .takes import Count
+
+VARIABLE = "SUME_TRANSPORT_RUN"
+
+
+class Terms(NamedTuple):
+    """What the program said of its run."""
+
+    name: str
+    began: float
+    cap: Cap = Cap()
+    dry: bool = False
+    shows_progress: bool = False
+
+
+class Run:
+    def __init__(self, terms: Terms, folder: Path | None, scratch: Scratch | None = None) -> None:
+        self.terms = terms
+        self.name = terms.name
+        self.folder = folder
+        self.scratch = scratch or Scratch(folder)
+        self.count = Count(self.scratch)
+        self.spending = Spending(self.scratch, terms.cap)
+        self.earlier_records: list[Record] = []  # under its name, once a dry run has read them
+
+    @property
+    def is_limited(self) -> bool:
+        return self.terms.dry or self.terms.cap != Cap()
+
+    def plan_to_replace(self, file: Path) -> None:
+        """A dry run would have downloaded a new result to this file."""
+        self._mark_of(file).touch()
+
+    def would_replace(self, file: Path) -> bool:
+        """Whether the file's bytes would be new, so that a job which is made from it is too."""
+        return self.terms.dry and self._mark_of(file).exists()
+
+    def _mark_of(self, file: Path) -> Path:
+        name = hashlib.sha256(os.fsencode(file.expanduser().resolve())).hexdigest()
+        return Path(str(self.folder), name)
+
+
+@dataclass
+class _Ended:
+    """The last run that this process has ended, until the next begins."""
+
+    name: str | None = None
+    threads: WeakSet[threading.Thread] = field(default_factory=WeakSet)  # that were alive then
+
+
+class _Notice(NamedTuple):
+    run: Run | None  # None once it has ended
+    name: str
+    children: list[int]  # the workers that were alive at its end
+
+
+_own: Run | None = None
+_parents: dict[bytes, _Notice] = {}  # the notice that was read last, by its text
+# Set inside the block, so a task that began there has it for good.
+_began_in: ContextVar[Run | None] = ContextVar("sume_transport.run", default=None)
+
+
+def current() -> Run | None:
+    """The run that is under way, in this process or its parent."""
+    if _own:
+        return _own
+    notice = _parents_notice()
+    return notice.run if notice else None
+
+
+def for_submit(*, has_operation: bool) -> Run | None:
+    """The run that a submit is in. Raises if the submit has slipped out of one."""
+    if _own:
+        return _own
+    notice = _parents_notice()
+    if notice and notice.run:
+        return notice.run
+    if not has_operation:
+        _refuse_if_left_behind(notice)
+    return None
+
+
+def begin(terms: Terms) -> Run:
+    global _own
+    if outer := current():
+        raise explain.nested_replay(terms.name, outer.name)
+    run = Run(terms, Path(tempfile.mkdtemp(prefix="sume-replay-")))
+    run.scratch.create()
+    cap = [None if terms.cap.usd is None else str(terms.cap.usd), terms.cap.jobs]
+    notice = _post({**terms._asdict(), "cap": cap, "folder": str(run.folder)})
+    os.environ[VARIABLE] = str(notice)
+    _process.current().instance_of(_Ended).name = None
+    _began_in.set(run)
+    _own = run
+    return run
+
+
+def is_ours(run: Run) -> bool:
+    """False once it has ended, and in a forked child, which may leave the block as well."""
+    return run is _own
+
+
+def end(run: Run) -> None:
+    """From now on nobody is in the run. Its files can be read until `discard`."""
+    global _own
+    import multiprocessing
+
+    ended = _process.current().instance_of(_Ended)
+    free = (threading.current_thread(), threading.main_thread())
+    ended.threads = WeakSet(thread for thread in threading.enumerate() if thread not in free)
+    ended.name, _own = run.name, None
+    _began_in.set(None)
+    os.environ.pop(VARIABLE, None)
+    children = [child.pid for child in multiprocessing.active_children()]
+    with suppress(OSError):  # children then find no notice, and raise
+        _post({"name": run.name, "children": children})
+
+
+def discard(run: Run) -> None:
+    run.scratch.close()
+    shutil.rmtree(str(run.folder), ignore_errors=True)
+
+
+def _refuse_if_left_behind(notice: _Notice | None) -> None:
+    if began_in := _began_in.get():
+        raise explain.run_has_ended(began_in.name, "task", "await its tasks")
+    ended = _process.current().instance_of(_Ended)
+    if ended.name and threading.current_thread() in ended.threads:
+        raise explain.run_has_ended(ended.name, "thread", "shut its pool down")
+    if notice and os.getpid() in notice.children:
+        raise explain.run_has_ended(notice.name, "worker", "wait for its work")
+    if notice and VARIABLE in os.environ and not _is_worker_of_a_run():
+        raise explain.run_has_ended(notice.name, "process", "wait for it")
+    if notice is None and (_parents or VARIABLE in os.environ):
+        raise explain.run_is_lost(tempfile.gettempdir())
+
+
+# Notices
+
+
+def _notice_path(pid: int) -> Path:
+    """A pid is used again. The key that multiprocessing gives a parent and its workers is not."""
+    import multiprocessing
+
+    family = bytes(multiprocessing.current_process().authkey)
+    name = hashlib.sha256(b"%d %b" % (pid, family)).hexdigest()[:32]
+    return Path(tempfile.gettempdir(), f"sume-replay-{name}.json")
+
+
+def _post(facts: dict[str, Any]) -> Path:
+    path = _notice_path(os.getpid())
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix="sume-replay-")
+    with os.fdopen(descriptor, "w") as file:
+        json.dump(facts, file)
+    Path(draft).replace(path)
+    atexit.unregister(_take_down)
+    atexit.register(_take_down, path, os.getpid())
+    return path
+
+
+def _take_down(path: Path, pid: int) -> None:
+    if os.getpid() == pid:
+        path.unlink(missing_ok=True)
+
+
+def _pools_notice_path() -> Path | None:
+    module = sys.modules.get("multiprocessing.process")
+    parent = module and module.parent_process()
+    return _notice_path(parent.pid) if parent else None
+
+
+def _is_worker_of_a_run() -> bool:
+    """A fork server hands on the environment that it began with, so a worker's proves nothing."""
+    path = _pools_notice_path()
+    return path is not None and path.exists()
+
+
+def _parents_notice() -> _Notice | None:
+    for path in (_pools_notice_path(), os.environ.get(VARIABLE)):
+        if path is None:
+            continue
+        with suppress(FileNotFoundError):
+            text = Path(path).read_bytes()
+            return _parents.get(text) or _read(text)
+    return None
+
+
+def _read(text: bytes) -> _Notice:
+    facts = json.loads(text)
+    run = None
+    if folder := facts.pop("folder", None):
+        usd, jobs = facts.pop("cap")
+        cap = Cap(None if usd is None else Decimal(usd), jobs)
+        run = Run(Terms(**facts, cap=cap), Path(folder))
+    # Two threads must not each open the run's files, since closing one would drop the other's lock.
+    notice = _parents.setdefault(text, _Notice(run, facts["name"], facts.get("children", [])))
+    for earlier in [each for each in list(_parents) if each != text]:
+        _parents.pop(earlier, None)
+    return notice
+
+
+def _after_fork() -> None:
+    """The child finds its parent's run as any other child does."""
+    global _own
+    _own = None
+    _began_in.set(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

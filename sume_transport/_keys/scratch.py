@@ -1,0 +1,136 @@
+"""A small SQLite database for what matters only while a run or a step lasts.
+
+The journal knows which job each take has. It does not know which takes this run has used, or what
+this run has spent, and the processes of one run need not even share a journal. So a run keeps those
+in a temporary folder that all its processes can reach. Steps never leave their process, so they
+share one such database in memory.
+
+Calls reach it through the journal's writer, so that no event loop waits for its lock and no signal
+lands in one of its transactions.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .._errors.kinds import JournalError
+from ..journals._locks import ForkLock, LocalOwners
+from .lifecycle import Owners
+from .writer import Refusal
+
+BUSY_SECONDS = 60.0
+
+_SCHEMA = """
+-- The numbers that identical requests have drawn. See `takes`.
+CREATE TABLE takes (
+    entry, request, number, state, owner, caller, job_id, rank, callers_key, thread,
+    files, files_digest, former_files_digest,
+    PRIMARY KEY (entry, request, number)
+) WITHOUT ROWID;
+CREATE INDEX free_takes ON takes (entry, request, files_digest, rank, number) WHERE rank >= 0;
+CREATE INDEX takes_by_job ON takes (job_id) WHERE job_id IS NOT NULL;
+CREATE INDEX takes_by_key ON takes (callers_key) WHERE callers_key IS NOT NULL;
+CREATE TABLE owners (name PRIMARY KEY) WITHOUT ROWID;
+
+-- What the run has bought or been given back. See `spending`.
+CREATE TABLE purchases (id PRIMARY KEY, status, bought, cents, owner, name, reason) WITHOUT ROWID;
+
+-- The ETags of inputs, and what has been said once already.
+CREATE TABLE facts (subject PRIMARY KEY, value, noted) WITHOUT ROWID;
+"""
+
+
+class Scratch:
+    """With no folder, it is in memory."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._connection: sqlite3.Connection | None = None
+        self._local_owners: LocalOwners | None = None
+        if folder:
+            # No connection to a file may cross a fork. Both sides open it again on next use.
+            self._local_owners = LocalOwners(folder / "owners", before_fork=self._disconnect)
+        self._lock = self._local_owners.lock if self._local_owners else ForkLock()
+
+    def create(self) -> None:
+        """Make the files. Nobody else does, so that their loss is noticed."""
+        assert self._folder
+        (self._folder / "owners").touch()
+        with self._lock:
+            self._connection = _connect(self._folder / "run.sqlite3", "rwc")
+            self._connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {_SCHEMA} COMMIT;")
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Raises a `Refusal` if the database cannot be used."""
+        try:
+            with self._lock, self._database() as db:
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+        except (sqlite3.Error, OSError) as error:
+            raise Refusal(self._explain(error)) from error
+
+    def owners(self) -> Owners:
+        if self._local_owners is None:
+            return Owners("", ())
+        return Owners(self._local_owners.me(), _Living(self._local_owners))
+
+    def is_first(self, db: sqlite3.Connection, subject: str) -> bool:
+        """True for the first of the run's calls that asks about this subject."""
+        return bool(db.execute("INSERT OR IGNORE INTO facts VALUES (?, '', 0)", [subject]).rowcount)
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+            if self._local_owners:
+                self._local_owners.close()
+
+    def _database(self) -> sqlite3.Connection:
+        if self._folder:
+            # A deleted file would stay usable here, while other processes lose sight of it.
+            for name in ("owners", "run.sqlite3"):
+                (self._folder / name).stat()
+            self._connection = self._connection or _connect(self._folder / "run.sqlite3", "rw")
+        elif self._connection is None:
+            self._connection = _connect(Path(":memory:"), "memory")
+            self._connection.executescript(_SCHEMA)
+        return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _explain(self, error: Exception) -> JournalError:
+        if isinstance(error, FileNotFoundError):
+            return files_are_gone(self._folder)
+        return JournalError(
+            f"This run's temporary files in {self._folder} cannot be used ({error}), so nothing was"
+            " sent. Check that disk, or set TMPDIR to another, and run the program again."
+        )
+
+
+def files_are_gone(folder: Path | None) -> JournalError:
+    return JournalError(
+        f"This run's temporary files in {folder} have been deleted while it was under way, so"
+        " nothing was sent. Keep whatever cleans that folder away from it, or set TMPDIR to"
+        " another, and run the program again."
+    )
+
+
+class _Living:
+    def __init__(self, owners: LocalOwners) -> None:
+        self._owners = owners
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._owners.living([str(name)]))
+
+
+def _connect(path: Path, mode: str) -> sqlite3.Connection:
+    address = ":memory:" if mode == "memory" else f"{path.as_uri()}?mode={mode}"
+    db = sqlite3.connect(
+        address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
+    db.execute("PRAGMA synchronous = OFF")  # a power cut ends the run too
+    return db

@@ -1,0 +1,102 @@
+"""What the calls of one process share. A forked child starts afresh."""
+
+import os
+import socket
+from dataclasses import dataclass
+from random import Random, SystemRandom
+from typing import Any, TypeVar
+
+from ._io import Clock
+from ._log import logger
+from ._recent import Expiring, Recent
+from ._retries.pacing import Pacer
+from .journals._records import KeyRecord
+from .journals._store import Store
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class KnownJob:
+    """What this process remembers of a job, so that a poll need not ask the journal."""
+
+    key: KeyRecord | None = None
+    submit_request_id: str | None = None
+    pacer: Pacer | None = None  # set if we submitted it
+    poll_at: float = 0.0  # when its submit's reply asked for the first poll
+    looked_up: bool = False  # the journal has been asked for its key
+    reported: object = None  # the end that its key's record need not be told of again
+    recorded: object = None  # likewise, the status and cost that its own record has
+    failure_counted: bool = False
+
+
+class Process:
+    def __init__(
+        self, clock: Clock | None = None, random: Random | None = None, journal: Store | None = None
+    ) -> None:
+        self.clock = clock or Clock()
+        self.random = random or SystemRandom()  # a seeded application must not repeat its keys
+        self.journal = journal  # if set, stands in for every client's own
+        self.machine = socket.gethostname()
+        self.jobs: Recent[str, KnownJob] = Recent(10_000)
+        # The upload URLs that Sume has issued to this process, and the journal that knows of each.
+        self.upload_urls: Expiring[str, Store] = Expiring(self.clock.monotonic)
+        self.unfetchable_links: Expiring[str, bool] = Expiring(self.clock.monotonic)
+        self.announced_waits: Expiring[str, bool] = Expiring(self.clock.monotonic)  # by reason
+        self._pacers: Recent[tuple[str, str], Pacer] = Recent(1024)
+        self._warned: Recent[str, None] = Recent(256)
+        self._instances: dict[type, Any] = {}
+
+    def pacer(self, origin: str, credential: str) -> Pacer:
+        return self._pacers.ensure((origin, credential), Pacer, self.clock)
+
+    def instance_of(self, kind: type[T]) -> T:
+        """Returns this process's one object of a class, for the modules above this one."""
+        if kind not in self._instances:
+            self._instances.setdefault(kind, kind())
+        instance: T = self._instances[kind]
+        return instance
+
+    def new_id(self) -> str:
+        """A short random name, such as the one by which the journal tells a call from others."""
+        return f"{self.random.getrandbits(48):012x}"
+
+    def ids_of(self, job_id: str | None) -> dict[str, str | None]:
+        """The ids that an error about this job can give."""
+        known = self.jobs.get(job_id or "")
+        if not (known and known.key):
+            return {"job_id": job_id}
+        return {
+            "job_id": job_id,
+            "idempotency_key": known.key.key,
+            "submit_request_id": known.submit_request_id or known.key.request_id,
+            "operation": known.key.name,
+        }
+
+    def warn_once(self, message: str) -> None:
+        if self.first_time(message):
+            logger.warning("%s", message)
+
+    def first_time(self, topic: str) -> bool:
+        said = topic in self._warned
+        self._warned.add(topic)
+        return not said
+
+
+_current = Process()
+
+
+def current() -> Process:
+    return _current
+
+
+def replace_current(process: Process) -> Process:
+    global _current
+    previous, _current = _current, process
+    return previous
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        after_in_child=lambda: replace_current(Process(_current.clock, None, _current.journal))
+    )
