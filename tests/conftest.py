@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import sume_transport
-from sume_transport._calls import process
+from sume_transport import _process as process
 from sume_transport._redaction.logs import stop_redacting
 from sume_transport.testing import Readings, Sandbox, isolated
 

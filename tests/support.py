@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import sume_transport
-from sume_transport._calls import process
+from sume_transport import _process as process
 from sume_transport.testing import Sandbox, faults
 
 http = importlib.import_module(os.environ.get("SUME_TEST_LIBRARY", "httpx"))

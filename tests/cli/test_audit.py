@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 import pytest
 
 import sume_transport
-from sume_transport._calls import process
+from sume_transport import _process as process
 from sume_transport._cli import main
 from sume_transport._cli.tally import Tally
 from sume_transport._sume.replies import JobView

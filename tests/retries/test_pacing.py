@@ -11,7 +11,7 @@ import pytest
 
 import sume_transport
 from sume_transport import QueueFull, RateLimited
-from sume_transport._calls import process
+from sume_transport import _process as process
 from sume_transport._retries.limits import JobQueue
 from sume_transport.testing import faults
 

@@ -39,7 +39,7 @@ def test_the_fixtures_come_only_when_asked_for(pytester, asked_for):
     pytester.makepyfile(
         """
         import sume_transport
-        from sume_transport._calls import process
+        from sume_transport import _process as process
 
         def test_a_video(sume_sandbox):
             sume_sandbox.job_seconds = 1000

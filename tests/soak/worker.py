@@ -16,7 +16,7 @@ from functools import partial
 import httpx
 
 import sume_transport
-from sume_transport._calls import process
+from sume_transport import _process as process
 
 from ..support import AUTH, VIDEO
 

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import StatusCode
 
 import sume_transport
-from sume_transport._calls import process
+from sume_transport import _process as process
 from sume_transport.journals._open import open_journal
 from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import faults, isolated
