@@ -19,7 +19,7 @@ PAUSES = (0, 0, 1, 1, 20, 20, 400, 7200)  # seconds before another try
 
 
 class GaveUp(Exception):
-    """A program's own poll loop has stopped, with the job unfinished."""
+    """A program's own poll loop has stopped, with the job unfinished. It still has the id."""
 
 
 class Program:
@@ -53,8 +53,10 @@ class Program:
     def _goes_without(self, client, error):
         self._schedule.tell(client.label, f"gets {type(error).__name__}")
         said = " ".join([str(error), *getattr(error, "__notes__", ())])
-        named = None if "had failed" in said else self._oracle.job_in(said)
-        if named and client.waits and not client.job and "Nothing was sent" not in said:
+        # An error may also name a job that has failed, or in a replay another take's.
+        is_its_own = "had failed" not in said and "Nothing was sent" not in said
+        named = self._oracle.job_in(said)
+        if named and is_its_own and client.waits and not client.job:
             self._has_id(client, named)
         self._oracle.custody.goes_without(client)
         if isinstance(error, sume.InsufficientCredits):
@@ -156,7 +158,7 @@ class Service(Program):
 
     def start(self):
         orders = [self._order(number) for number in range(self._pick(1, 1, 2))]
-        for label in self._pick("A", "AB", "ABC", "ABCD"):
+        for label in self._schedule.choose("callers", "A", "AB", "ABC", "ABCD"):
             take = self._caller(label, self._pick(*orders))
             self._oracle.wants(take)
             self._schedule.loop.spawn(self._pursue(take))
@@ -249,6 +251,7 @@ class Pipeline(Program):
         photos = pick(PHOTOS[:1], PHOTOS[:1] * 2, PHOTOS[:1] * 2, (*PHOTOS, PHOTOS[0]))
         self._products = [Order(path, "image", mode, photo) for photo in photos]
         self._style = self._schedule.choose("style", "poll", "wait", "run")
+        self._key_kinds = [pick(None, None, "uuid")]  # which gives way to the take
         self._schedule.loop.spawn(self._run_until_done(pick(1, 2)))
 
     async def _run_until_done(self, successes):
@@ -291,7 +294,7 @@ class Pipeline(Program):
 
     async def _stage(self, label, order, run, host, hasty):
         """Returns the job, or None if it has failed. The program may retry before it gives up."""
-        take = self._take(label, order, self._style, self._schedule.resume, (None,), run)
+        take = self._take(label, order, self._style, self._schedule.resume, self._key_kinds, run)
         self._oracle.wants(take)
         job = cut_short = None
         for retries_left in reversed(range(self._pick(1, 1, 4))):

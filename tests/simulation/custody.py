@@ -7,7 +7,8 @@ Identical takes may trade keys, so this follows each key from take to take. An e
 key, so that its take buys again. That excuse stays with the key until it is next claimed. An excuse
 for a merge is decided at the claim.
 
-It is told which key the journal gives to which caller. It never reads the state of a record.
+It is told which key the journal gives to which caller, and when a wait is given up. It never reads
+a record.
 """
 
 from collections import defaultdict
@@ -23,7 +24,7 @@ class Key:
     left: bool = False  # its wait was cut short, or a process that looked after it has died
     keepers: set = field(default_factory=set)  # the processes that have looked after it
     stored_by: set = field(default_factory=set)  # the takes whose stored UUID stands for it
-    outcomes: dict = field(default_factory=dict)  # see `shown`
+    outcomes: dict = field(default_factory=dict)  # by process: its writes before that of an outcome
     hidden: str | None = None  # why its take may not find it again
 
 
@@ -122,6 +123,12 @@ class Custody:
             key.outcomes.setdefault(process, process.writes)
         if client.waits and key.client in (None, client) and not process.troubled:
             key.left = False
+
+    def gives_up(self, process, text):
+        """It has written that a wait is over, and the error that names the job is on its way."""
+        key = self._keys[text]
+        if key.client and key.client.process is process and not key.client.take.resume:
+            key.outcomes.setdefault(process, process.writes - 1)
 
     def submit_ended(self, client, jobs):
         process = client.process

@@ -15,6 +15,7 @@ from .loop import sleep
 from .oracle import require
 
 CLAIMED = ("sending", "resuming")  # the states that a claim writes
+LEFT = "abandoned"
 AWAY = "The journal is away."
 LONGEST_COMMIT = 0.02  # seconds, as is the next
 RETRY_AFTER = 2.0  # which a writer tries a journal that was away
@@ -207,6 +208,8 @@ class Connection:
         if is_key and record.state in CLAIMED and record.owner == host.name:
             caller = next(name for name in host.callers if record.revision.startswith(name))
             host.custody.claimed(host.callers[caller], record.key)
+        elif is_key and record.state == LEFT:
+            host.custody.gives_up(host, record.key)
 
     def _risk_death(self):
         if self._schedule.strikes("death"):

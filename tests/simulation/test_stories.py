@@ -1,16 +1,17 @@
 """What the simulation has found, and rules that it cannot see, each as one direct story."""
 
 from random import Random
+from uuid import uuid4
 
 import pytest
 
 from sume_transport import IdempotencyConflict, enable, replay, run
 from sume_transport._calls import process
-from sume_transport.testing import faults
+from sume_transport.testing import Readings, faults
 
-from ..support import API, AUTH, FOX, VIDEO, http
+from ..support import API, AUTH, FOX, VIDEO, http, job_id
 from ..uploads import directly
-from .schedule import IMAGES
+from .schedule import IMAGES, MUSIC
 
 
 def edit_a_photo(caller, **overrides):
@@ -68,6 +69,53 @@ def test_a_key_that_got_a_401_is_not_lent_to_the_clients_next_request(sandbox, s
     fox = run(client, VIDEO, json=FOX)
 
     assert [job.id for job in sandbox.ledger] == [fox.id, owl.id]
+
+
+@pytest.mark.xfail(strict=True, reason="A resent key is still taken for a resumed job.")
+def test_a_failed_jobs_key_that_is_sent_again_and_lost_is_looked_for_in_the_list(sandbox, caller):
+    sandbox.readings = Readings(dedupes_all_routes=False)
+    sandbox.fail_next("queue")
+    caller.submit(MUSIC, operation="order-42")
+    sandbox.finish()
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        caller.submit(MUSIC, operation="order-42", max_attempts=1)
+
+    caller.submit(MUSIC, operation="order-42")
+
+    assert sandbox.charges == 1
+
+
+@pytest.mark.xfail(strict=True, reason="A caller's key is never spent, even one that it took over.")
+def test_a_new_uuid_does_not_inherit_the_402_of_the_key_that_it_resumes(sandbox, skipping):
+    def submit():
+        return client.post(VIDEO, json=FOX, headers={"idempotency-key": str(uuid4())})
+
+    sandbox.readings, sandbox.balance_usd = Readings(remembers_402=True), 0
+    client = http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH)
+    enable(client, resume=True, max_attempts=1)
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        submit()
+    sandbox.top_up(100)
+
+    assert [submit().status_code for _ in range(3)][-1] == 202
+
+
+@pytest.mark.xfail(strict=True, reason="A UUID stays bound to a number that another take has had.")
+def test_two_takes_with_their_own_uuids_are_two_jobs_in_a_replay(sandbox, skipping):
+    def submit(key):
+        return client.post(VIDEO, json=FOX, headers={"idempotency-key": key})
+
+    client = http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH)
+    enable(client, max_attempts=1)
+    first, second = str(uuid4()), str(uuid4())
+    sandbox.play(faults.error("rate_limited", retry_after=1))
+    with replay("catalogue"):
+        assert submit(first).status_code == 429
+        assert job_id(submit(second)) != job_id(submit(first))
+
+    assert sandbox.charges == 2
 
 
 def test_calls_that_fail_alike_do_not_come_back_together(sandbox, caller):
