@@ -65,10 +65,11 @@ def kill_in_mid_submit(program, scripts, sandbox):
         until(lambda: sandbox.ledger)
 
 
-def test_killed_in_subscribe_and_rerun_it_pays_once(kind, scripts, sandbox):
-    kill_after_polls(2, subscriber(kind), scripts, sandbox)
+def test_killed_in_subscribe_and_rerun_with_resume_it_pays_once(kind, scripts, sandbox):
+    program = subscriber(kind, settings={**FOR_THE_SDK, "resume": True})
+    kill_after_polls(1, program, scripts, sandbox)
 
-    rerun = scripts.run(subscriber(kind))
+    rerun = scripts.run(program)
 
     assert rerun.stdout.split()[-1] == sandbox.ledger[0].id
     assert states() == []
@@ -84,9 +85,8 @@ def test_killed_in_mid_submit_and_rerun_it_pays_once(kind, scripts, sandbox):
     assert sandbox.charges == 1
 
 
-def test_killed_before_its_second_poll_it_looks_like_a_hand_off_and_pays_again(scripts, sandbox):
-    """The limit that docs/recipes.md states, and closes with a name."""
-    kill_after_polls(1, subscriber(), scripts, sandbox)
+def test_by_default_a_job_that_the_sdk_was_given_goes_to_nobody_else(scripts, sandbox):
+    kill_after_polls(2, subscriber(), scripts, sandbox)
 
     scripts.run(subscriber())
 
@@ -104,10 +104,10 @@ def test_with_its_own_keys_kept_it_pays_again_and_one_warning_names_the_setting(
     assert sandbox.charges == 3
 
 
-def test_under_a_plain_install_a_rerun_with_a_new_upload_pays_once(scripts, sandbox):
+def test_with_resume_alone_a_rerun_with_a_new_upload_pays_once(scripts, sandbox):
     program = f"""
         import sume_client
-        sume_transport.install()
+        sume_transport.install(resume=True)
         sume = sume_client.SyncClient(base_url=os.environ["SUME_API_BASE_URL"])
         video = {{**FOX, "image_url": sume.upload(b"a fox", "image/png")}}
         show = lambda status: print(type(status).__name__, flush=True)
