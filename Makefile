@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto
+# ddtrace's plugin would start a tracer in pytest itself, which reports to its default address.
+NO_PLUGINS := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 
 .PHONY: demo test lint matrix bench simulate soak
 
@@ -18,14 +20,16 @@ lint: $(VENV)/.dev
 
 # `make test` runs on httpx 0.28, which Sume's SDK needs. These are the other two.
 # Then sentry-sdk 2.x, and rich, which is kept apart because httpx would import it in every test.
-# So is Logfire, which would load a plugin into pytest.
-matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich logfire)
+# So are Logfire and ddtrace, which would load plugins into pytest.
+matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich logfire ddtrace)
 	PYTHONPATH=$(abspath $(VENV))/httpx-0.29 $(PYTEST) -m 'not slow'
 	SUME_TEST_LIBRARY=httpx2 $(PYTEST) -m 'not slow'
 	PYTHONPATH=$(abspath $(VENV))/sentry-2 $(PYTEST) tests/redaction/test_sentry.py
 	PYTHONPATH=$(abspath $(VENV))/sentry-2.40 $(PYTEST) tests/redaction/test_sentry.py
 	PYTHONPATH=$(abspath $(VENV))/rich $(PYTEST) tests/redaction/test_other_loggers.py
 	PYTHONPATH=$(abspath $(VENV))/logfire $(PYTEST) tests/host/test_providers.py -k logfire
+	PYTHONPATH=$(abspath $(VENV))/logfire $(NO_PLUGINS) tests/redaction/test_tracers.py -k logfire
+	PYTHONPATH=$(abspath $(VENV))/ddtrace $(NO_PLUGINS) tests/redaction/test_tracers.py -k ddtrace
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
@@ -53,8 +57,8 @@ $(VENV)/httpx-0.29: | $(BIN)/python
 $(VENV)/sentry-2 $(VENV)/sentry-2.40: $(VENV)/sentry-%: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ 'sentry-sdk==$*.*'
 
-$(VENV)/rich: | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check --target $@ rich
+$(VENV)/rich $(VENV)/ddtrace: $(VENV)/%: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ $*
 
 $(VENV)/logfire: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ logfire-sdk executing

@@ -34,7 +34,15 @@ from queue import Queue, SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
-from .records import redact_message, redact_payload, redact_record, redact_stored
+from .records import (
+    redact_attributes,
+    redact_datadog_span,
+    redact_message,
+    redact_payload,
+    redact_record,
+    redact_span_fields,
+    redact_stored,
+)
 from .text import MASK, redact_text
 
 Function = Callable[..., Any]
@@ -249,7 +257,7 @@ def _mask_header_blocks(filter: Function) -> Function:
 
 
 def _mask_argument(write: Function) -> Function:
-    """For a function that is given finished text."""
+    """For a method that is given finished text or data."""
 
     @wraps(write)
     def hook(self: object, *args: Any, **kwargs: Any) -> Any:
@@ -279,6 +287,17 @@ def _mask_frames(extract: Any) -> Any:
     return classmethod(hook)
 
 
+# Telemetry SDKs
+
+# By the error's attribute. They are named as on our spans.
+_SENTRY_TAGS = {
+    "request_id": "sume.request_id",
+    "job_id": "sume.job_id",
+    "category": "sume.error.category",
+    "code": "sume.error.code",
+}
+
+
 def _mask_payload(keyword: str, init: Function) -> Function:
     """For Sentry, which packs events, spans and logs for sending after the user's own hooks."""
     if keyword not in inspect.signature(init).parameters:
@@ -289,6 +308,77 @@ def _mask_payload(keyword: str, init: Function) -> Function:
         if wanted and keyword in kwargs:
             kwargs[keyword] = redact_payload(kwargs[keyword])
         init(self, *args, **kwargs)
+
+    return hook
+
+
+def _label_event(apply_to_event: Function) -> Function:
+    """For Sentry's scope, which fills in an event before the user's `before_send` sees it.
+
+    It masks nothing. An event for one of our errors gets tags to search by, and is grouped by its
+    category: Sentry groups by stack trace, which is the same however a job failed. The user's own
+    tags and fingerprint win.
+    """
+
+    @wraps(apply_to_event)
+    def hook(self: object, event: Any, hint: Any, *args: Any, **kwargs: Any) -> Any:
+        event = apply_to_event(self, event, hint, *args, **kwargs)
+        _, error, _ = (hint or {}).get("exc_info") or (None, None, None)
+        if wanted and event and _is_our_error(error):
+            facts = vars(error)
+            tags = {tag: facts[name] for name, tag in _SENTRY_TAGS.items() if facts.get(name)}
+            event["tags"] = tags | (event.get("tags") or {})
+            if cause := facts.get("category") or facts.get("code"):
+                event.setdefault("fingerprint", ["sume_transport", type(error).__name__, cause])
+        return event
+
+    return hook
+
+
+def _is_our_error(error: object) -> bool:
+    """By name, since the module of our errors imports this package."""
+    return any(
+        kind.__name__ == "SumeError" and kind.__module__.partition(".")[0] == "sume_transport"
+        for kind in type(error).__mro__
+    )
+
+
+def _mask_trace(process_trace: Function) -> Function:
+    """For ddtrace's processor of tags, which sees each trace after the user's own processors."""
+
+    @wraps(process_trace)
+    def hook(self: object, trace: Any) -> Any:
+        if wanted:
+            for span in trace or ():
+                redact_datadog_span(span)
+        return process_trace(self, trace)
+
+    return hook
+
+
+def _mask_span(span_to_dict: Function) -> Function:
+    """For Logfire, which copies each span and log this way on the way to its exporters and console.
+
+    That is before it shortens a URL's query for the message, which would hide the signature's name.
+    """
+
+    @wraps(span_to_dict)
+    def hook(span: object) -> Any:
+        return redact_span_fields(span_to_dict(span)) if wanted else span_to_dict(span)
+
+    return hook
+
+
+def _mask_emitted(on_emit: Function) -> Function:
+    """For the records that reach Logfire through OpenTelemetry's own API for logs."""
+
+    @wraps(on_emit)
+    def hook(self: object, log_record: Any) -> Any:
+        if wanted:
+            record = log_record.log_record
+            record.body = redact_payload(record.body)
+            record.attributes = redact_attributes(record.attributes)
+        return on_emit(self, log_record)
 
     return hook
 
@@ -327,5 +417,16 @@ HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "sentry_sdk": {
         "envelope.PayloadRef.__init__": partial(_mask_payload, "json"),
         "envelope.Envelope.__init__": partial(_mask_payload, "headers"),  # with the trace's name
+        "scope.Scope.apply_to_event": _label_event,
+    },
+    "ddtrace": {
+        "_trace.processor.TraceTagsProcessor.process_trace": _mask_trace,
+        "_trace.span.Span._add_event": _mask_argument,  # an event cannot be changed once added
+    },
+    "logfire": {
+        "_internal.exporters.processor_wrapper.span_to_dict": _mask_span,
+        "_internal.exporters.logs.MainLogProcessorWrapper.on_emit": _mask_emitted,
+        # It cuts the middle out of a long value in a message, and no rule would know what is left.
+        "_internal.scrubbing.MessageValueCleaner.truncate": _mask_argument,
     },
 }

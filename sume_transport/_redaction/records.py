@@ -10,6 +10,7 @@ application's own object is never changed.
 
 import gc
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import (
@@ -43,9 +44,9 @@ _STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))
     "stack_info",
 }
 
-# Sentry stores a query apart from its URL, and it can take both to tell that the URL is signed.
-_QUERIES = ("http.query", "url.query", "query_string")
-_URLS = ("url", "url.full")
+# Tracers store a query apart from its URL, and it can take both to tell that the URL is signed.
+_QUERIES = ("http.query", "http.query.string", "url.query", "query_string")
+_URLS = ("url", "url.full", "http.url")
 
 
 # Log records
@@ -295,6 +296,46 @@ def redact_payload(payload: Any) -> Any:
     return _PayloadMasker().mask(payload)
 
 
+def redact_datadog_span(span: Any) -> None:
+    """Mask a finished span of ddtrace's, in place."""
+    span.name, span.resource = redact_payload((span.name, span.resource))
+    tags = span.get_tags()
+    masked = redact_payload(tags)
+    if masked is not tags:
+        for name in tags.keys() - masked.keys():  # the name itself held a secret
+            span.remove_tag(name)
+        span.set_tags({name: text for name, text in masked.items() if text is not tags.get(name)})
+
+
+def redact_span_fields(span: dict[str, Any]) -> dict[str, Any]:
+    """Mask the arguments from which an OpenTelemetry `ReadableSpan` is to be made.
+
+    Its parts are read-only, so each is made anew by its own class.
+    """
+    status = span["status"]
+    return span | {
+        "name": redact_text(span["name"]),
+        "attributes": redact_attributes(span["attributes"]),
+        "status": type(status)(status.status_code, redact_payload(status.description)),
+        "events": [
+            type(event)(
+                redact_text(event.name), redact_attributes(event.attributes), event.timestamp
+            )
+            for event in span["events"]
+        ],
+        "links": [
+            type(link)(link.context, redact_attributes(link.attributes)) for link in span["links"]
+        ],
+    }
+
+
+def redact_attributes(attributes: Mapping[str, Any] | None) -> Any:
+    """Mask OpenTelemetry's attributes, which come in mappings of its own."""
+    plain = dict(attributes or {})
+    masked = redact_payload(plain)
+    return attributes if masked is plain else masked
+
+
 class _PayloadMasker(Masker):
     def must_copy(self, value: Any) -> bool:
         return bool(_masked_attributes(value))
@@ -308,7 +349,8 @@ class _PayloadMasker(Masker):
 
 def _masked_attributes(data: dict[Any, Any]) -> dict[str, str]:
     """The new text of each attribute that is a secret only by its name or its neighbours."""
-    path = "".join(_text(data.get(name)) for name in _URLS).partition("?")[0]
+    url = next((_text(data[name]) for name in _URLS if _text(data.get(name))), "")
+    path = url.partition("?")[0]
     masked = {}
     for name, attribute in data.items():
         text = _text(attribute)
@@ -322,6 +364,6 @@ def _masked_attributes(data: dict[Any, Any]) -> dict[str, str]:
 
 
 def _text(attribute: object) -> str:
-    """The attributes of spans and logs come as `{"value": ..., "type": ...}`."""
+    """Sentry's attributes of spans and logs come as `{"value": ..., "type": ...}`."""
     value = attribute.get("value") if type(attribute) is dict else attribute
     return value if type(value) is str else ""

@@ -263,6 +263,7 @@ def test_we_import_none_of_them_and_leave_a_later_import_alone_once_uninstalled(
         before = set(sys.modules)
         sume_transport.install(journal="memory")
         theirs = {"structlog", "loguru", "sentry_sdk", "rich.traceback", "hpack"}
+        theirs |= {"ddtrace", "logfire"}
         assert not theirs & (set(sys.modules) - before)
         sume_transport.uninstall()
         import structlog
