@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import clients, comparison, crowds, journal, overhead, pacing, redaction, report
+from . import clients, comparison, crowds, journal, overhead, pacing, redaction, report, startup
 
 PARTS = {
     "overhead": overhead,
     "clients": clients,
+    "startup": startup,
     "redaction": redaction,
     "pacing": pacing,
     "crowds": crowds,

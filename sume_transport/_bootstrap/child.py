@@ -1,4 +1,4 @@
-"""What the hook does in a Python that has the library."""
+"""What the hook does in a Python that has the library, once it is needed."""
 
 import logging
 import os
@@ -18,12 +18,10 @@ from .._redaction.text import printable
 from .launch import RESUME, VARIABLE, why_unprotected
 
 
-@cache  # two copies of the hook may be on the path
 def protect() -> None:
     install_for_unchanged_script(resume=RESUME in os.environ)
     show_log()
     wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", _check_child)
-    _report("protected", "")
 
 
 @cache

@@ -3,15 +3,18 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
-import sysconfig
+import tempfile
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
-VARIABLE = "SUME_TRANSPORT_COMMAND"  # the hook and the .pth file spell it out
+VARIABLE = "SUME_TRANSPORT_COMMAND"  # the hook and the start-up files spell it out
 RESUME = "SUME_TRANSPORT_COMMAND_RESUMES"  # set by --resume
 HOOK = str(Path(__file__).with_name("hook"))
 
+_TRIAL = [sys.executable, "-I", "-c", "pass  # sume-transport"]
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 # A cluster of flags, and then perhaps an option whose value follows, at once or as the next word.
 _OPTIONS = re.compile(r"-(?P<flags>[^-cmWX]*)(?P<option>[cmWX]?)(?P<value>.*)", re.DOTALL)
@@ -25,13 +28,18 @@ def environment_for(reports: Path, *, resume: bool) -> dict[str, str]:
 
 def why_unprotected(command: Sequence[str], environment: Mapping[str, str]) -> str | None:
     """What would make this command skip the hook, if it is a Python and anything would."""
-    if not (command and _PYTHON.fullmatch(Path(command[0]).name)):
+    if command == _TRIAL or not (command and _PYTHON.fullmatch(Path(command[0]).name)):
         return None
     python, flags = command[0], _flags(command[1:])
     if "S" in flags:
         return f"{python} -S skips the start-up hook. Leave out -S."
-    if VARIABLE in environment and _has_pth_file(python):
+    problem = _why_no_pythonpath(python, flags, environment)
+    if problem and VARIABLE in environment and _is_ours(python) and _hook_starts_unaided():
         return None
+    return problem
+
+
+def _why_no_pythonpath(python: str, flags: str, environment: Mapping[str, str]) -> str | None:
     for flag in "IE":
         if flag in flags:
             return f"{python} -{flag} skips the start-up hook. Leave out -{flag}."
@@ -55,8 +63,17 @@ def _flags(arguments: Sequence[str]) -> str:
     return flags
 
 
-def _has_pth_file(python: str) -> bool:
-    """That can be told only of this Python's own environment."""
+def _is_ours(python: str) -> bool:
     found = shutil.which(python)
-    is_ours = found is not None and Path(found).absolute().parent == Path(sys.executable).parent
-    return is_ours and Path(sysconfig.get_path("purelib"), "sume_transport.pth").exists()
+    return found is not None and Path(found).absolute().parent == Path(sys.executable).parent
+
+
+@cache
+def _hook_starts_unaided() -> bool:
+    """Whether our own Python starts the hook with no help from PYTHONPATH.
+
+    We try it, since the wheel's start-up files may be there and yet be ignored.
+    """
+    with tempfile.TemporaryDirectory(prefix="sume-trial-") as reports:
+        subprocess.run(_TRIAL, env={**os.environ, VARIABLE: reports}, capture_output=True)
+        return Path(reports, "protected").exists()

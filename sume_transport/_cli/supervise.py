@@ -6,6 +6,7 @@ would interrupt its clean-up. A process cannot tell which kind it got, so we ask
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,10 @@ if sys.platform == "win32":
 
     def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
         signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the command itself
-        return subprocess.call(command, env=environment)
+        # Windows looks beside the running python.exe before it looks on PATH. In a virtual
+        # environment, that would find the base Python, which lacks the script's packages.
+        program = shutil.which(command[0], path=environment.get("PATH")) or command[0]
+        return subprocess.call([program, *command[1:]], env=environment)
 
     def exit_as(code: int) -> NoReturn:
         sys.exit(code)
@@ -33,7 +37,7 @@ else:
     )
 
     def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-        """Gives the command's exit code, or minus the signal that ended it."""
+        """Returns the command's exit code, or minus the signal that ended it."""
         received: SimpleQueue[int] = SimpleQueue()
         for relayed in (*_RELAYED, signal.SIGCHLD):
             # What nohup has ignored must stay so, for the command to inherit.

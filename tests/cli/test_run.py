@@ -271,7 +271,8 @@ def test_a_command_with_no_protected_python_under_it_is_reported(run):
 def test_the_wheels_pth_file_protects_a_python_that_ignores_our_path(sandbox, run, tmp_path, start):
     python, packages = make_python(tmp_path / "installed")
     (packages / "_library.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}")
-    shutil.copy(Path(HOOK).with_name("sume_transport.pth"), packages)
+    for name in ("sume_transport.pth", "_sume_transport_start.py"):
+        shutil.copy(Path(HOOK).with_name(name), packages)
     sandbox.play(faults.drop_reply())
 
     _, said = run("sh", "-c", start, python, ONE_VIDEO[1])
