@@ -4,6 +4,7 @@ import os
 import pkgutil
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -103,6 +104,13 @@ def test_the_very_first_thing_that_is_written_is_masked(under_hook, writing):
 
     assert "sume_live_[redacted]" in said
     assert SECRET not in said
+
+
+def test_a_program_that_ctrl_c_ends_is_masked_and_still_dies_of_the_signal(under_hook):
+    done = under_hook(f"raise KeyboardInterrupt({SECRET!r})")
+
+    assert done.returncode == -signal.SIGINT
+    assert done.stderr.endswith("KeyboardInterrupt: sume_live_[redacted]\n")
 
 
 @pytest.mark.parametrize("library", ["httpx", "requests", "sentry_sdk", "sume_transport"])

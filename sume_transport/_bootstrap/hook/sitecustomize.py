@@ -1,8 +1,8 @@
 """Python imports this as it starts, under `sume-transport run`.
 
 Loading the library takes many times as long as starting Python, and many processes never call Sume.
-So this only stands by, and loads the library at the first sign that it is needed: just before one of
-`_LIBRARIES` is imported, or one of `_FUNCTIONS` is called.
+So this only stands by, and loads the library at the first sign that it is needed: just before one
+of `_LIBRARIES` is imported, or one of `_FUNCTIONS` is called.
 
 It may be any Python from 3.6 on, with or without the library, so it stands alone. Until the library
 is needed, it imports nothing that Python has not imported already.
@@ -87,6 +87,7 @@ class _Standby:
             self._successors[original] = getattr(owner, name)
             if outer is not self._stubs[original]:
                 setattr(owner, name, outer)
+        _recall_ctrl_c()
 
     def _find(self, name: str, path: "Any") -> "Any":
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
@@ -169,6 +170,21 @@ class _Surroundings:
         # There would be no way back to a folder that has been deleted.
         if _current_folder() not in ("", self._folder) and os.path.isdir(self._folder):
             os.chdir(self._folder)
+
+
+def _recall_ctrl_c() -> None:
+    """A program that Ctrl-C has ended must still die of that signal, or a shell's loop goes on.
+
+    Python keeps a flag for this. Each `exec` of a string clears it, and loading runs many of those.
+    One that ends in KeyboardInterrupt sets it again.
+    """
+    error = getattr(sys, "last_value", None)
+    traceback = isinstance(error, KeyboardInterrupt) and error.__traceback__
+    if traceback and traceback.tb_frame.f_back is None:  # it came out of the top of the program
+        from contextlib import suppress
+
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _current_folder() -> str:
