@@ -13,6 +13,7 @@ from sume_transport._calls import process
 from sume_transport._redaction.logs import stop_redacting
 from sume_transport.testing import Readings, Sandbox, isolated
 
+from .postgres_server import empty_postgres, lasting_postgres, postgres_server  # noqa: F401
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
 from .support import AUTH, Caller, Scripts, http
 

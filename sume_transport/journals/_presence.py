@@ -99,6 +99,8 @@ class Presence(ABC):
         return self._name
 
     def living(self, owners: Collection[str]) -> set[str]:
+        if set(owners) <= {self._name}:
+            return set(owners)
         absence = self._absence(owners)
         self._note_the_present(set(owners) - absence.owners)
         return set(owners) - self.confirm_dead(absence)

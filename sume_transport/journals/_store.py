@@ -284,6 +284,9 @@ class RowJournal(ABC):
     def close(self) -> None:
         """Let go of the store. Other processes then take this one for dead."""
 
+    def at_exit(self) -> None:  # noqa: B027 (most stores have nothing to do)
+        """Called after the process's last writes. It raises nothing, and the store stays usable."""
+
     @abstractmethod
     def _fetch(self, ids: list[str], job_ids: list[str], orphans: list[Orphans]) -> Rows: ...
 
@@ -348,16 +351,10 @@ class RowJournal(ABC):
         return [record for record in map(self._parse, rows) if isinstance(record, Record)]
 
     def _parse(self, row: Row) -> Record | CorruptRecord:
-        record_id, revision, text = row
-        if not text.isascii():  # as `to_json` writes it
-            return self._corrupt(record_id, "it has stray bytes")
         try:
-            record = Record.from_json(text)
+            return parse(row)
         except CorruptRecord as error:
-            return self._corrupt(record_id, str(error.__cause__))
-        if (record.id, record.revision) != (record_id, revision):  # no swap of it could ever win
-            return self._corrupt(record_id, "it is stored under another id or revision")
-        return record
+            return self._corrupt(row[0], str(error.__cause__ or error))
 
     def _corrupt(self, record_id: str, reason: str) -> CorruptRecord:
         problem = (
@@ -369,6 +366,17 @@ class RowJournal(ABC):
             self._reported.add(record_id)
             logger.warning("%s", problem)
         return CorruptRecord(problem)
+
+
+def parse(row: Row) -> Record:
+    """Raises `CorruptRecord` for a damaged row."""
+    record_id, revision, text = row
+    if not text.isascii():  # as `to_json` writes it
+        raise CorruptRecord("it has stray bytes")
+    record = Record.from_json(text)
+    if (record.id, record.revision) != (record_id, revision):  # no swap of it could ever win
+        raise CorruptRecord("it is stored under another id or revision")
+    return record
 
 
 def finite(seconds: float) -> float:

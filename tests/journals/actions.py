@@ -5,7 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from sume_transport.journals import Orphans, Record
+from sume_transport.journals import Orphans
+from sume_transport.journals._records import KeyRecord
 
 LABEL = "one request"
 STRANGER = "0123456789abcde"  # the name of an owner that is long gone
@@ -17,6 +18,7 @@ def record(**fields):
         "id": secrets.token_hex(8),
         "key": secrets.token_hex(8),
         "revision": secrets.token_hex(8),
+        "source": "random",
         "state": "sending",
         "fingerprint": "f" * 64,
         "origin": "https://api.sume.com",
@@ -27,7 +29,7 @@ def record(**fields):
         "expires": now + 3600,
         "label": LABEL,
     }
-    return Record(**defaults | fields)
+    return KeyRecord(**defaults | fields)
 
 
 def revised(old, **fields):
@@ -67,8 +69,9 @@ def add(journal, **fields):
     return new
 
 
-def write_and_delete(journal):
-    assert swap(journal, add(journal, label=None, state="accepted"), None)
+def write_in_passing(journal):
+    """Write a record that the next purge will drop."""
+    add(journal, label=None, state="closed", expires=0.0)
 
 
 def name(journal):

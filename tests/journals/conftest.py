@@ -13,10 +13,10 @@ def no_journal_is_open(monkeypatch):
     monkeypatch.setattr(_open, "_journals", {})
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
 def place(request, tmp_path):
-    if request.param == "redis":
-        return request.getfixturevalue("empty_redis").url
+    if request.param in ("redis", "postgres"):
+        return request.getfixturevalue(f"empty_{request.param}").url
     return "memory" if request.param == "memory" else tmp_path / "journal.sqlite3"
 
 

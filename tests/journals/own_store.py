@@ -1,4 +1,4 @@
-"""A store of the seven methods, as a user would write it from the manual."""
+"""A store of the seven methods, as a user would write it from the manual of 0.2.0."""
 
 import threading
 
@@ -21,10 +21,11 @@ class OwnStore:
             stored = self.get(record_id)
             if (stored and stored.revision) != (old and old.revision):
                 return False
-            self.rows.pop(record_id, None)
             if new:
-                self.rows = {i: row for i, row in self.rows.items() if row.expires > new.updated}
-                self.rows[record_id] = new
+                kept = {i: row for i, row in self.rows.items() if row.expires > new.updated}
+                self.rows = kept | {record_id: new}
+            else:
+                del self.rows[record_id]
             return True
 
     def get(self, record_id):

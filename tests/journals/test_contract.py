@@ -3,11 +3,13 @@
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 
-from sume_transport.journals import BatchJournal, Found, Orphans
+from sume_transport.journals import BatchJournal, Found, Orphans, State
 from sume_transport.journals._open import open_journal
+from sume_transport.journals._records import AliasRecord, JobRecord, UploadRecord
 from sume_transport.journals._store import adapted
 
 from .actions import (
@@ -27,16 +29,16 @@ from .actions import (
     sees_alive,
     swap,
     take_over,
-    write_and_delete,
+    write_in_passing,
 )
 from .own_store import OwnStore
 from .workers import write_in_background
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis", "a user's own"])
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres", "a user's own"])
 def journal(request, tmp_path):
-    if request.param == "redis":
-        return open_journal(request.getfixturevalue("empty_redis").url)
+    if request.param in ("redis", "postgres"):
+        return open_journal(request.getfixturevalue(f"empty_{request.param}").url)
     places = {"memory": "memory", "sqlite": tmp_path / "journal", "a user's own": OwnStore()}
     return adapted(open_journal(places[request.param]))
 
@@ -48,14 +50,14 @@ def test_a_new_journal_is_empty(journal):
     assert journal.swap_all([]) == []
     assert journal.living([]) == set()
     assert get(journal, "id") is find(journal, "job_1") is first_orphan(journal, LABEL) is None
-    assert list(journal.records()) == []
+    assert journal.records() == journal.named("a") == journal.unfinished() == []
 
 
 @pytest.mark.parametrize("text", ["plain", "a|b|c", "naïve 注文 🎬", "*?[%d'\"\\\n"])
 def test_a_record_comes_back_whole_by_every_route(journal, text):
-    stored = add(journal, id=text, label=text, job_id=text, operation=text, generation=3)
+    stored = add(journal, id=text, label=text, job_id=text, name=text, generation=3)
     assert get(journal, text) == find(journal, text) == first_orphan(journal, text) == stored
-    assert list(journal.records()) == [stored]
+    assert journal.records() == journal.named(text) == journal.unfinished() == [stored]
 
 
 @pytest.mark.parametrize("revision", ["", "r1"])
@@ -66,21 +68,60 @@ def test_an_id_is_added_once(journal, revision):
     assert get(journal, first.id) == first
 
 
-def test_a_stale_revision_neither_replaces_nor_deletes(journal):
+def test_a_stale_revision_replaces_nothing(journal):
     first = add(journal)
     second = revised(first, state="unanswered")
     assert swap(journal, first, second)
     assert not swap(journal, first, revised(first))
-    assert not swap(journal, first, None)
     assert get(journal, first.id) == second
 
 
-def test_a_deleted_record_is_gone_by_every_route_and_stays_gone(journal):
-    stored = add(journal, job_id="job_1")
-    assert swap(journal, stored, None)
-    assert not swap(journal, stored, None)
-    assert not swap(journal, stored, revised(stored))
-    assert get(journal, stored.id) is find(journal, "job_1") is first_orphan(journal, LABEL) is None
+def test_a_record_that_is_gone_is_not_brought_back(journal):
+    gone = record()
+    assert not swap(journal, gone, revised(gone))
+    assert get(journal, gone.id) is None
+
+
+def test_every_kind_of_record_comes_back_whole(journal):
+    times = {"created": 1.5, "updated": time.time(), "expires": math.inf, "revision": "r1"}
+    job = JobRecord(id="j", job="job_1", name="a", cost="0.99", files=("ü.png",), **times)
+    upload = UploadRecord(id="u", sha256="0" * 64, **times)
+    alias = AliasRecord(id="a", target="k", **times)
+    add_all(journal, [job, upload, alias])
+    assert journal.look_up(["j", "u", "a"], [], []).by_id == {"j": job, "u": upload, "a": alias}
+    assert (journal.named("a"), journal.unfinished()) == ([job], [])
+
+
+@pytest.mark.parametrize("name", ["order", "注文 %_*\\", "nul\0 \ud800", "long" * 2000], ids=len)
+def test_a_name_lists_its_own_records_and_those_beneath_it(journal, name):
+    inside = [name, f"{name}/", f"{name}/step", f"{name}/step/take 1", f"{name}/🎬"]
+    outside = [None, name[:-1], f"{name}-2", f"{name}.", f"{name}0", f"{name}s/step", f"x/{name}"]
+    add_all(journal, [record(name=each) for each in inside + outside])
+    assert sorted(each.name for each in journal.named(name)) == inside
+    assert sorted(each.name for each in journal.named(f"{name}/step")) == inside[2:4]
+
+
+def test_the_unfinished_are_listed_until_they_finish(journal):
+    stored = add_all(journal, [record(state=state) for state in get_args(State)])
+    unfinished = {each for each in stored if each.state not in ("closed", "refused", "unused")}
+    assert set(journal.unfinished()) == unfinished
+    assert all(journal.swap_all([(each, revised(each, state="closed")) for each in unfinished]))
+    assert journal.unfinished() == []
+
+
+def test_listings_beside_writes_show_each_record_once(journal):
+    stored = add_all(journal, [record(name="a") for _ in range(600)])
+    ids = sorted(each.id for each in stored)
+
+    def rewrite():
+        for each in stored[:100]:
+            assert swap(journal, each, revised(each))
+
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(rewrite)
+        for listing in (journal.records, journal.unfinished, lambda: journal.named("a")):
+            assert sorted(each.id for each in listing()) == ids
+        writing.result()
 
 
 def test_lookups_follow_a_change(journal):
@@ -91,12 +132,12 @@ def test_lookups_follow_a_change(journal):
     assert find(journal, "job_2") == first_orphan(journal, "another") == new
 
 
-def test_a_job_is_found_until_its_last_record_goes(journal):
+def test_a_job_is_found_until_its_last_record_lets_go(journal):
     both = {add(journal, job_id="job_1"), add(journal, job_id="job_1")}
     found = set()
     while stored := find(journal, "job_1"):
         found.add(stored)
-        swap(journal, stored, None)
+        swap(journal, stored, revised(stored, job_id=None))
     assert found == both
 
 
@@ -130,17 +171,16 @@ def test_orphans_come_oldest_first_from_among_the_living(journal, owner):
 
 
 def test_each_swap_of_a_batch_wins_or_loses_by_itself(journal):
-    changed, deleted, taken, stale = add_all(journal, [record() for _ in range(4)])
-    new, successor = record(), revised(changed, state="accepted")
+    changed, taken, stale = add_all(journal, [record() for _ in range(3)])
+    new, gone, successor = record(), record(), revised(changed, state="accepted")
     swaps = [
         (None, revised(taken)),
         (changed, successor),
-        (revised(stale), None),
-        (deleted, None),
-        (record(), None),
+        (revised(stale), revised(stale)),
+        (gone, revised(gone)),
         (None, new),
     ]
-    assert journal.swap_all(swaps) == [False, True, False, True, False, True]
+    assert journal.swap_all(swaps) == [False, True, False, False, True]
     assert set(journal.records()) == {successor, taken, stale, new}
 
 
@@ -191,8 +231,8 @@ def test_expired_records_go_and_the_rest_stay(journal):
         add(journal, job_id="job_1", expires=time.time() + 0.01)
 
     def only_the_kept_one_is_left():
-        write_and_delete(journal)
-        return list(journal.records()) == [kept]
+        write_in_passing(journal)
+        return [each for each in journal.records() if each.expires] == [kept]
 
     assert eventually(only_the_kept_one_is_left)
     assert first_orphan(journal, LABEL) is find(journal, "job_1") is None
@@ -214,7 +254,7 @@ def test_a_forked_child_is_another_owner_and_robs_nobody(place, start_worker):
     parent = start_worker(place)
     parent.do(claim, 2)
     parents_name = parent.do(name)
-    parent.do(write_in_background, write_and_delete)
+    parent.do(write_in_background, write_in_passing)
 
     child = parent.fork()
 

@@ -8,9 +8,9 @@ import pytest
 
 from sume_transport.journals import CorruptRecord
 
-from .actions import add, add_all, claim, find, get, orphans, record, swap
+from .actions import add, add_all, claim, find, get, orphans, record, revised, swap
 
-pytestmark = pytest.mark.parametrize("place", ["sqlite", "redis"], indirect=True)
+pytestmark = pytest.mark.parametrize("place", ["sqlite", "redis", "postgres"], indirect=True)
 
 
 def changed(**fields):
@@ -41,12 +41,21 @@ DAMAGE = {
 @pytest.fixture
 def overwrite(request, place):
     def overwrite(record_id, text):
+        if str(place).startswith("postgres"):
+            schema = request.getfixturevalue("empty_postgres")
+            text = text.decode(errors="replace").replace(
+                "\0", "\1"
+            )  # which is all that it can hold
+            schema.server.sql(
+                f"UPDATE {schema.table} SET record = %s WHERE id = %s", (text, record_id)
+            )
+            return
         if isinstance(place, str):
             client = request.getfixturevalue("empty_redis").client
             client.hset(f"sume:record:{record_id}", "json", text)
             return
         with closing(sqlite3.connect(place)) as db, db:
-            db.execute("UPDATE records SET record = ? WHERE id = ?", (text, record_id))
+            db.execute("UPDATE sume_journal SET record = ? WHERE id = ?", (text, record_id))
 
     return overwrite
 
@@ -77,15 +86,20 @@ def test_many_of_them_do_not_hide_the_orphan_behind(journal, overwrite):
 def test_damage_outside_the_json_costs_no_more(request, place, journal):
     add(journal, id="bad", job_id="job_1", created=1.0)
     good = add(journal, job_id="job_1")
-    if isinstance(place, str):
+    if str(place).startswith("postgres"):
+        schema = request.getfixturevalue("empty_postgres")
+        schema.server.sql(
+            f"UPDATE {schema.table} SET revision = NULL, owner = NULL WHERE id = 'bad'"
+        )
+    elif isinstance(place, str):
         request.getfixturevalue("empty_redis").client.set("sume:record:bad", "no hash")
     else:
         with closing(sqlite3.connect(place)) as db, db:
-            db.execute("UPDATE records SET revision = x'ff', owner = x'00' WHERE id = 'bad'")
+            db.execute("UPDATE sume_journal SET revision = x'ff', owner = x'00' WHERE id = 'bad'")
 
     assert isinstance(get(journal, "bad"), CorruptRecord)
     assert [find(journal, "job_1")] == orphans(journal) == journal.records() == [good]
-    assert swap(journal, good, None)
+    assert swap(journal, good, revised(good))
 
 
 @pytest.mark.parametrize("job_id", ["job_\ud800", "job_\0"])

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sume_transport.journals import _open
 from sume_transport.journals._open import default_location, disk_will_not_last, open_journal
 from sume_transport.journals._sqlite import MemoryJournal
-from sume_transport.journals._store import adapted
 
 from .own_store import OwnStore
 
@@ -17,6 +17,8 @@ PLATFORMS = {
     "AWS_LAMBDA_FUNCTION_NAME": "AWS Lambda",
     "K_SERVICE": "Cloud Run",
     "CLOUD_RUN_JOB": "Cloud Run",
+    "ECS_CONTAINER_METADATA_URI_V4": "Amazon ECS",
+    "ECS_CONTAINER_METADATA_URI": "Amazon ECS",
 }
 
 
@@ -26,6 +28,8 @@ def home(tmp_path, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
+    marks = {f"{tmp_path}{mark}": name for mark, name in _open._CONTAINER_MARKS.items()}
+    monkeypatch.setattr(_open, "_CONTAINER_MARKS", marks)
     return tmp_path
 
 
@@ -64,6 +68,7 @@ def test_memory_is_shared_and_a_path_of_that_name_is_a_file():
     [
         *("127.0.0.1:6379", "localhost:6379/0", "redis//:pw@db/0", "redis//db", "user:pw@db"),
         *("${REDIS_URL}", "$REDIS_URL", "/data/${POD}/keys", '"/data/keys"', "Redis", "None"),
+        "postgres",
     ],
 )
 def test_a_near_miss_does_not_become_a_file(text):
@@ -72,15 +77,56 @@ def test_a_near_miss_does_not_become_a_file(text):
     assert "pw" not in str(raised.value)
 
 
-@pytest.mark.parametrize("text", ["./redis", "./run 12:30/keys", "~/it's/keys", "redis.sqlite3"])
+@pytest.mark.parametrize(
+    "text", ["./redis", "./run 12:30/keys", "~/it's/keys", "redis.sqlite3", "./a=b", "take#2"]
+)
 def test_a_path_may_have_odd_names_in_it(text):
     assert open_journal(text) is open_journal(Path(text))
+
+
+@pytest.mark.parametrize("text", ["/data/keys # shared", "keys\t#shared", "memory # tests", "# no"])
+def test_a_comment_does_not_become_part_of_a_files_name(text):
+    with pytest.raises(ValueError, match="has a comment in it"):
+        open_journal(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("postgresql://me:pw@db:5432/shop", "db:5432 (database shop)"),
+        ("POSTGRES://me:pw@db/shop?schema=My%20keys\n", "db (database shop, schema My keys)"),
+        ("postgresql+asyncpg://db?schema=a&sslmode=require", "db (schema a)"),
+        (
+            "postgresql:///shop?host=/run/postgresql&schema=a",
+            "/run/postgresql (database shop, schema a)",
+        ),
+        ("postgresql://", "the default host"),
+        ("host=db password=x", "db"),
+        ("password='a schema=b #c' schema = 'd e' host=db", "db (schema d e)"),
+    ],
+)
+def test_postgres_is_named_by_a_url_or_by_keywords(home, text, address):
+    assert open_journal(text) is open_journal(text)
+    assert repr(open_journal(text)) == f"<PostgresJournal {address}>"
+    assert list(home.iterdir()) == []
+
+
+def test_without_psycopg_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(ValueError, match=r"sume-transport\[postgres\]"):
+        open_journal("postgresql://127.0.0.1:1")
+
+
+def test_docker_is_known_by_its_file(home):
+    assert disk_will_not_last() is None
+    (home / ".dockerenv").touch()
+    assert disk_will_not_last() == "Docker"
 
 
 def test_a_store_of_either_kind_is_taken_as_it_is():
     calls = ("owner", "living", "look_up", "swap_all", "records")
     batching = SimpleNamespace(**{name: getattr(MemoryJournal(), name) for name in calls})
-    assert adapted(open_journal(batching)) is batching
+    assert open_journal(batching) is batching
     store = OwnStore()
     assert open_journal(store) is store
 
@@ -106,7 +152,22 @@ def test_a_redis_url_has_one_journal(url, same, address):
 @pytest.mark.parametrize(
     "wrong",
     [
-        "postgres://user:hunter2@127.0.0.1/db",
+        "mysql://user:hunter2@127.0.0.1/db",
+        "jdbc:postgresql://127.0.0.1/db?password=hunter2",
+        "postgresql:/user:hunter2@127.0.0.1/db",
+        "postgresql://user:hunter2",
+        "postgresql://user:x@hunter2@127.0.0.1/db",
+        "postgresql://user:hunter2/x@127.0.0.1/db",
+        "postgresql://user:12/hunter2@127.0.0.1/db",
+        "postgresql://user:%hunter2@127.0.0.1/db",
+        "postgresql://user:%ffhunter2@127.0.0.1/db",
+        "postgresql://user:hunter2@127.0.0.1/db?shema=keys",
+        "postgresql://user:hunter2@127.0.0.1/db # shared",
+        "host=127.0.0.1 password=two hunter2",
+        "host=127.0.0.1 pasword=hunter2",
+        "host= password=hunter2",
+        "Host=127.0.0.1;Password=hunter2",
+        "host=127.0.0.1;password=hunter2",
         "sqlite:///keys",
         ":memory:",
         "redis+cluster://:hunter2@127.0.0.1",
@@ -169,4 +230,4 @@ def test_a_passing_disk_is_named_unless_a_journal_is_configured(monkeypatch, var
 def test_no_store_is_imported_before_it_is_needed(pytestconfig):
     script = "import sys, sume_transport.journals._open; print(*sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
-    assert not {b"platformdirs", b"redis", b"sqlite3"} & set(output.split())
+    assert not {b"platformdirs", b"psycopg", b"redis", b"sqlite3"} & set(output.split())

@@ -7,7 +7,7 @@ import pytest
 from sume_transport.journals import CorruptRecord, Orphans, Record
 from sume_transport.journals._store import adapted
 
-from .actions import LABEL, add, orphans, record
+from .actions import LABEL, add, orphans, record, revised
 from .own_store import OwnStore
 
 
@@ -48,4 +48,4 @@ def test_a_corrupt_record_spoils_only_its_own_answers(store, journal, monkeypatc
     assert isinstance(found.by_id["bad"], CorruptRecord)
     assert (found.by_id[good.id], found.by_job) == (good, {"job_1": [good]})
     assert orphans(journal) == [good]
-    assert journal.swap_all([(None, record(id="bad")), (good, None)]) == [False, True]
+    assert journal.swap_all([(None, record(id="bad")), (good, revised(good))]) == [False, True]

@@ -14,7 +14,7 @@ from .actions import (
 )
 from .workers import at_once
 
-pytestmark = pytest.mark.parametrize("place", ["sqlite", "redis"], indirect=True)
+pytestmark = pytest.mark.parametrize("place", ["sqlite", "redis", "postgres"], indirect=True)
 
 
 def ids(records):

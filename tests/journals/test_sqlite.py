@@ -1,21 +1,23 @@
 import fcntl
-import json
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import stat
-from contextlib import closing
-from dataclasses import asdict
-from itertools import chain
+import time
+from contextlib import closing, suppress
+from itertools import chain, count
 from operator import methodcaller
 from pathlib import Path
 
 import pytest
 
 from sume_transport import JournalError
-from sume_transport.journals import _sqlite_file
-from sume_transport.journals._open import open_journal
+from sume_transport.journals import CorruptRecord, _migrate, _sqlite
+from sume_transport.journals._locks import LocalOwners
+from sume_transport.journals._open import close_all, open_journal
+from sume_transport.journals._sql import TIDY_EVERY
 
 from .actions import (
     LABEL,
@@ -23,17 +25,18 @@ from .actions import (
     add,
     add_all,
     claim,
+    eventually,
     find,
-    first_orphan,
     get,
     name,
     orphans,
     record,
+    revised,
     sees_alive,
     swap,
     take_over,
 )
-from .format_1 import JOURNAL_1, RECORD_1
+from .format_1 import JOURNAL_1
 from .workers import at_once
 
 
@@ -50,10 +53,87 @@ def run_sql(path, script):
 def test_a_journal_of_format_1_opens_whole(place, journal):
     run_sql(place, JOURNAL_1)
     [stored] = journal.records()
-    assert asdict(stored) == json.loads(RECORD_1)
-    assert get(journal, "id1") == find(journal, "job_1") == first_orphan(journal, "l1") == stored
-    assert swap(journal, stored, None)
-    assert get(journal, add(journal).id)
+    assert (stored.key, stored.name, stored.generation) == ("key1", "order-42", 2)
+    assert get(journal, "id1") == find(journal, "job_1") == stored
+    assert journal.named("order-42") == journal.unfinished() == [stored]
+    assert swap(journal, stored, revised(stored))
+
+
+def test_a_corrupt_record_of_format_1_keeps_its_id_from_being_used_again(place, journal, caplog):
+    damaged = "INSERT INTO records VALUES ('bad', 'r', NULL, '-', NULL, 1, 1e12, x'7bff')"
+    run_sql(place, f"{JOURNAL_1} {damaged}")
+    assert [each.id for each in journal.records()] == ["id1"]
+    assert isinstance(get(journal, "bad"), CorruptRecord)
+    assert not swap(journal, None, record(id="bad"))
+    [warning] = caplog.messages
+    assert "The record bad in the journal" in warning
+
+
+def test_an_older_process_that_is_still_connected_can_read_and_write_no_more(place, start_worker):
+    run_sql(place, JOURNAL_1)
+    with closing(sqlite3.connect(place)) as older:
+        assert older.execute("SELECT id FROM records").fetchall() == [("id1",)]
+        start_worker(place).do(claim)
+        with pytest.raises(sqlite3.OperationalError, match="no such table"):
+            older.execute("SELECT id FROM records")
+
+
+def die_at_statement(journal, number):
+    """Open the journal, and be killed as SQLite starts that statement, if there are so many."""
+    connect, started = _sqlite._connect, count(1)
+
+    def die_if_due(_):
+        if next(started) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def traced(*arguments):
+        db = connect(*arguments)
+        db.set_trace_callback(die_if_due)
+        return db
+
+    _sqlite._connect = traced
+    return journal.owner()
+
+
+def test_a_kill_at_each_statement_of_the_upgrade_loses_nothing(tmp_path, start_worker):
+    for number in count(1):
+        place = tmp_path / str(number)
+        run_sql(place, JOURNAL_1)
+        worker, survived = start_worker(place), False
+        with suppress(EOFError):
+            survived = worker.do(die_at_statement, number)
+        worker.kill()
+        assert [(each.key, each.name) for each in open_journal(place).records()] == [
+            ("key1", "order-42")
+        ]
+        if survived:
+            break
+    assert number > 20
+
+
+def test_many_processes_upgrade_one_file_at_once(place, journal, start_worker):
+    run_sql(place, JOURNAL_1)
+    written = set(chain(*at_once([start_worker(place) for _ in range(4)], claim)))
+    assert set(journal.records()) == {*written, get(journal, "id1")}
+
+
+def upgrade_slowly(journal):
+    def slow(records):
+        Path(f"{journal._path}-upgrading").touch()
+        time.sleep(0.5)
+        return upgrade_all(records)
+
+    upgrade_all, _migrate.upgrade_all = _migrate.upgrade_all, slow
+    return journal.records()
+
+
+def test_an_upgrade_is_waited_for_longer_than_a_write(place, journal, start_worker, monkeypatch):
+    monkeypatch.setattr(_sqlite, "BUSY_SECONDS", 0.05)
+    run_sql(place, JOURNAL_1)
+    first = start_worker(place)
+    first.begin(upgrade_slowly)
+    assert eventually(Path(f"{place}-upgrading").exists)
+    assert journal.records() == first.result() != []
 
 
 def test_many_processes_open_one_new_file_at_once(place, journal, start_worker):
@@ -89,8 +169,18 @@ def test_someone_elses_database_is_refused_untouched(place, journal, pragma):
     assert "not a sume_transport journal" in refusal_leaving_untouched(journal, place)
 
 
+def test_damage_to_a_page_is_named_when_the_page_is_read(place, journal):
+    claim(journal)
+    journal.close()
+    data = place.read_bytes()
+    place.write_bytes(data[:4096] + b"\xff" * 4096 + data[8192:])
+    for use in (add, methodcaller("records")):
+        with pytest.raises(JournalError, match="move it away"):
+            use(journal)
+
+
 def test_a_newer_format_is_refused_untouched(place, journal):
-    run_sql(place, f"{JOURNAL_1} PRAGMA user_version = 2")
+    run_sql(place, f"{JOURNAL_1} PRAGMA user_version = 3")
     assert "Upgrade sume_transport" in refusal_leaving_untouched(journal, place)
 
 
@@ -136,7 +226,7 @@ def begin_a_write(journal):
 def test_a_stopped_process_with_the_lock_is_named_as_the_cause(
     place, journal, start_worker, monkeypatch
 ):
-    monkeypatch.setattr(_sqlite_file, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(_sqlite, "BUSY_SECONDS", 0.05)
     worker = start_worker(place)
     before = worker.do(claim)
     worker.do(begin_a_write)
@@ -148,7 +238,7 @@ def test_a_stopped_process_with_the_lock_is_named_as_the_cause(
 
 def test_a_full_disk_is_named_and_refuses_a_batch_whole(journal):
     before = add(journal)
-    swaps = [(before, None), *((None, record()) for _ in range(100))]
+    swaps = [(before, revised(before)), *((None, record()) for _ in range(100))]
     with journal._database() as db:
         db.execute("PRAGMA max_page_count = 1")  # SQLite then fails as it does on ENOSPC
     assert "Free some space" in refusal_of_a_sound_journal(journal.swap_all, swaps)
@@ -200,7 +290,8 @@ def test_a_batch_is_one_transaction_and_only_a_claim_is_synced(journal):
     statements = []
     db.set_trace_callback(statements.append)
     add_all(journal, [record() for _ in range(256)])
-    assert len(set(statements)) == 2  # a trigger's steps are traced as their statement
+    assert [statement.split()[0] for statement in statements] == ["DELETE", "INSERT"]
+    assert not db.in_transaction
 
 
 @pytest.mark.parametrize("history", ["", "forked", "forked and wrote again"])
@@ -222,25 +313,32 @@ def test_deleting_the_owners_file_robs_no_living_process(place, journal, start_w
     assert take_over(journal) == [each.id for each in kept]
 
 
-def lock_as_0_1_0_does(_, place, owner, mode):
-    """Its owners keep an exclusive lock, and its probes try for a shared one."""
+def begin_a_probe(_, place, owner):
     descriptor = os.open(f"{place}-owners", os.O_RDWR | os.O_CREAT)
-    fcntl.lockf(descriptor, mode | fcntl.LOCK_NB, 1, int(owner, 16))
-
-
-def test_we_and_a_process_of_0_1_0_see_each_other_alive(place, journal, start_worker):
-    old = start_worker(place)
-    old.do(lock_as_0_1_0_does, place, STRANGER, fcntl.LOCK_EX)
-    assert sees_alive(journal, STRANGER)
-    for _ in range(2):
-        with pytest.raises(BlockingIOError):
-            old.do(lock_as_0_1_0_does, place, journal.owner(), fcntl.LOCK_SH)
-        Path(f"{place}-owners").unlink()
+    fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, int(owner, 16))
 
 
 def test_one_prober_does_not_take_another_for_the_owner(place, journal, start_worker):
-    start_worker(place).do(lock_as_0_1_0_does, place, STRANGER, fcntl.LOCK_SH)
+    start_worker(place).do(begin_a_probe, place, STRANGER)
     assert not sees_alive(journal, STRANGER)
+
+
+_own_files = {}
+
+
+def name_in_a_file_of_its_own(_, path):
+    return _own_files.setdefault(path, LocalOwners(path)).me()
+
+
+def test_any_file_can_show_who_is_alive(tmp_path, start_worker):
+    here, worker = LocalOwners(tmp_path / "lock"), start_worker("memory")
+    parent = worker.do(name_in_a_file_of_its_own, tmp_path / "lock")
+    child = worker.fork().do(name_in_a_file_of_its_own, tmp_path / "lock")
+    everyone = {here.me(), parent, child}
+    assert len(everyone) == 3
+    assert here.living({*everyone, STRANGER, "no name"}) == everyone
+    worker.kill()
+    assert here.living(everyone) == {here.me(), child}
 
 
 def test_the_files_are_private(tmp_path):
@@ -282,13 +380,95 @@ def test_a_deleted_journal_is_followed_to_its_replacement(place, journal, start_
 
 
 def test_the_file_does_not_grow_without_bound(place, journal):
-    def size_after(seconds):
+    def most_bytes_during(seconds):
+        sizes = []
         for now in seconds:
             add(journal, state="accepted", created=now, updated=now, expires=now + 100)
-        return sum(path.stat().st_size for path in place.parent.iterdir())
+            sizes.append(sum(path.stat().st_size for path in place.parent.iterdir()))
+        return max(sizes)
 
-    assert size_after(range(1000)) * 1.05 > size_after(range(1000, 3000))
-    assert len(journal.records()) == 100
+    assert most_bytes_during(range(1000)) * 1.2 > most_bytes_during(range(1000, 3000))
+    assert 100 <= len(journal.records()) <= 100 + TIDY_EVERY
+
+
+def write_and_exit(journal):
+    written = claim(journal, 3)
+    close_all()
+    return written
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_after_a_clean_exit_the_file_alone_holds_everything(
+    place, start_worker, tmp_path, has_company
+):
+    others = start_worker(place).do(claim) if has_company else []
+    written = start_worker(place).do(write_and_exit)
+    copy = shutil.copy(place, tmp_path / "copy")
+    assert set(open_journal(copy).records()) == {*others, *written}
+
+
+def test_a_process_keeps_its_keys_and_its_journal_until_it_is_gone(place, journal, start_worker):
+    exiting = start_worker(place)
+    before = exiting.do(write_and_exit)
+    assert take_over(journal) == []
+    assert exiting.do(claim)[0].owner == before[0].owner
+
+
+def test_an_exit_does_not_bring_back_a_deleted_journal(place, journal):
+    claim(journal)
+    place.unlink()
+    close_all()
+    assert not place.exists()
+
+
+def test_no_one_can_write_during_a_checkpoint(place, journal):
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(sqlite3.connect(place, timeout=0)) as rival:
+                try:
+                    rival.execute("BEGIN IMMEDIATE")
+                    outcomes.append("let in")
+                except sqlite3.OperationalError as error:
+                    outcomes.append(str(error))
+
+    outcomes = []
+    with journal._database() as db:
+        db.set_trace_callback(try_to_write)
+    assert db.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
+    while not outcomes:
+        add_all(journal, [record(state="closed") for _ in range(256)])
+    assert outcomes == ["database is locked"]
+
+
+def test_a_checkpoint_does_not_drop_our_lock(place, journal, start_worker):
+    claim(journal)
+    journal._checkpoint()
+    Path(f"{place}-owners").unlink()
+    assert start_worker(place).do(take_over) == []
+
+
+def test_a_first_submit_and_each_listing_take_no_more_steps_in_a_full_journal(
+    place, journal, monkeypatch
+):
+    def counting(*arguments):
+        db = connect(*arguments)
+        db.set_progress_handler(lambda: steps.append(1), 1)
+        return db
+
+    def steps_after_adding(finished):
+        add_all(journal, [record(state="closed", label=None, name="b") for _ in range(finished)])
+        journal.close()
+        steps.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(_sqlite, "_connect", counting)
+            fresh = _sqlite.SQLiteJournal(place)
+            add(fresh, state="closed", owner=fresh.owner())
+            assert fresh.unfinished() == fresh.named("a") == [wanted]
+            fresh.close()
+        return len(steps)
+
+    connect, steps, wanted = _sqlite._connect, [], add(journal, name="a")
+    assert steps_after_adding(10) * 1.2 > steps_after_adding(3000)
 
 
 @pytest.mark.parametrize("holder", ["living", "dead"])
@@ -297,8 +477,8 @@ def test_a_claim_takes_as_many_steps_among_30_000_records_as_among_1_000(journal
         with journal._database() as db:
             db.execute(
                 "WITH RECURSIVE ids (n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM ids LIMIT ?)"
-                " REPLACE INTO records"
-                " SELECT n, '', ?, ?, n, n, 1e12, replace(?, '#', n) FROM ids",
+                " REPLACE INTO sume_journal"
+                " SELECT n, '', ?, ?, n, NULL, TRUE, n, n, 1e12, replace(?, '#', n) FROM ids",
                 (count, LABEL, owner, template.to_json()),
             )
         steps = []
@@ -309,6 +489,7 @@ def test_a_claim_takes_as_many_steps_among_30_000_records_as_among_1_000(journal
         db.set_progress_handler(None, 1)
         return len(steps)
 
+    claim(journal)  # a process's first write also tidies
     owner = journal.owner() if holder == "living" else STRANGER
     template = record(id="#", job_id="#", revision="", owner=owner)
     assert steps_among(1_000) * 1.2 > steps_among(30_000)

@@ -14,7 +14,7 @@ REPLY_SECONDS = 30
 
 # Forked from a clean server that has done the imports: as separate as a new interpreter, but quick.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "pytest", "redis", "sqlite3"])
+_context.set_forkserver_preload([__name__, "psycopg", "pytest", "redis", "sqlite3"])
 
 
 class Worker:

@@ -1,0 +1,214 @@
+"""A real Postgres, and a real PgBouncer, each on a free loopback port."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import psycopg
+import pytest
+
+from sume_transport.journals import _open
+from sume_transport.journals._postgres import PostgresJournal
+
+from .redis_server import free_port
+
+START_SECONDS = 30
+PASSWORD = "hunter2"
+# Neither program will run as root.
+_AS_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
+
+
+class _Service:
+    """Runs between `start()` and `stop()`, or as a context manager. A restart keeps the port."""
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        # Not under pytest's folder, which only its own user may enter.
+        self._folder = Path(tempfile.mkdtemp(prefix="sume-postgres-"))
+        if _AS_USER:
+            os.chown(self._folder, _AS_USER["user"], _AS_USER["group"])
+        self._command: list[str] = []
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close_journals()
+        self.kill()
+        shutil.rmtree(self._folder)
+
+    @property
+    def url(self) -> str:
+        return self.url_for()
+
+    def url_for(self, user="postgres", database="postgres", password=PASSWORD) -> str:
+        return f"postgresql://{user}:{password}@127.0.0.1:{self.port}/{database}"
+
+    def start(self) -> None:
+        """Return once the server answers."""
+        log = self._folder / "log"
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                self._command, cwd=self._folder, stdout=output, stderr=output, **_AS_USER
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.sql("SELECT 1")
+                return
+            except psycopg.OperationalError:
+                time.sleep(0.02)
+        self.kill()
+        pytest.fail(f"{self._command[0]} did not start:\n{log.read_text()}")
+
+    def stop(self) -> None:
+        self._end(signal.SIGINT)
+
+    def kill(self) -> None:
+        """As in a crash: Postgres must recover when it next starts."""
+        self._end(signal.SIGQUIT)
+
+    def sql(self, statement, parameters=None):
+        """Run it as the superuser, and return its rows."""
+        with psycopg.connect(self.url_for(), autocommit=True) as db:
+            cursor = db.execute(statement, parameters)
+            return cursor.fetchall() if cursor.description else []
+
+    def close_journals(self) -> None:
+        """Or their threads would go on dialling a port that is no longer this server's."""
+        for place, journal in list(_open._journals.items()):
+            if isinstance(journal, PostgresJournal) and str(self.port) in str(place):
+                journal.close()
+
+    def _end(self, how: signal.Signals) -> None:
+        if self._process:
+            self._process.send_signal(how)
+            self._process.wait()
+            self._process = None
+
+
+class PostgresServer(_Service):
+    """With `fsync`, it also survives a power cut, as a server in production does."""
+
+    def __init__(self, fsync: bool = False, replica_of: "PostgresServer | None" = None) -> None:
+        programs = _require(postgres_programs(), "Postgres")
+        super().__init__()
+        (self._folder / "password").write_text(PASSWORD)
+        if replica_of:
+            make = [programs / "pg_basebackup", "-d", replica_of.url, "-R", "-c", "fast"]
+        else:
+            make = [programs / "initdb", "-U", "postgres", "--pwfile", "password", "-A", "password"]
+            make += ["-E", "UTF8", "--no-locale"]
+        make += ["-D", "data", "--no-sync"]
+        subprocess.run(make, cwd=self._folder, check=True, stdout=subprocess.DEVNULL, **_AS_USER)
+        self._command = [
+            *(str(programs / "postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port)),
+            *("-k", "", "-c", f"fsync={fsync}"),
+        ]
+
+    def cut_connections(self) -> None:
+        """End every session of a journal, and return once they are gone."""
+        self.sql(f"SELECT pg_terminate_backend(pid, 5000) {_SESSIONS_OF_JOURNALS}")
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Connections are accepted, and nothing is answered until the block ends."""
+        assert self._process
+        pids = [
+            self._process.pid,
+            *(pid for [pid] in self.sql(f"SELECT pid {_SESSIONS_OF_JOURNALS}")),
+        ]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in reversed(pids):
+                os.kill(pid, signal.SIGCONT)
+
+
+_SESSIONS_OF_JOURNALS = "FROM pg_stat_activity WHERE application_name = 'sume_transport'"
+
+
+class PgBouncer(_Service):
+    def __init__(self, server: PostgresServer, mode: str, *settings: str) -> None:
+        program = _require(
+            shutil.which("pgbouncer", path=f"{os.defpath}:/usr/sbin") or shutil.which("pgbouncer"),
+            "PgBouncer",
+        )
+        super().__init__()
+        lines = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={server.port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {self.port}",
+            "unix_socket_dir =",
+            "auth_type = plain",
+            "auth_file = users",
+            f"pool_mode = {mode}",
+            *settings,
+        ]
+        (self._folder / "users").write_text(f'"postgres" "{PASSWORD}"\n')
+        (self._folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        self._command = [program, "pgbouncer.ini"]
+
+    def kill(self) -> None:
+        self._end(signal.SIGKILL)
+
+
+class Schema:
+    """A new, empty place for a journal on a server that others use too."""
+
+    _numbers = count(1)
+
+    def __init__(self, server: PostgresServer) -> None:
+        self.server = server
+        self.name = f"test_{next(self._numbers)}"
+        self.url = f"{server.url}?schema={self.name}"
+        self.table = f"{self.name}.sume_journal"
+
+
+@pytest.fixture
+def postgres_server() -> Iterator[PostgresServer]:
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def lasting_postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def empty_postgres(lasting_postgres):
+    """One server for many tests, since a new one takes a second or two to make."""
+    yield Schema(lasting_postgres)
+    lasting_postgres.close_journals()
+
+
+def postgres_programs() -> Path | None:
+    """The folder of the server's programs, which Debian keeps off the PATH."""
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    return max((path.parent for path in installed), default=None)
+
+
+def _require(found, name):
+    if found:
+        return found
+    if os.environ.get("SUME_TEST_REQUIRE_POSTGRES") == "1":
+        pytest.fail(f"{name} is not installed, and SUME_TEST_REQUIRE_POSTGRES=1 requires it")
+    pytest.skip(f"{name} is not installed: install it to run the Postgres tests")
