@@ -229,8 +229,11 @@ class Trace:
         self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
 
     def count_cost(self, usd: Decimal, operation: str | None) -> None:
-        """Each job's cost is on one span, beside its name."""
         self._telemetry.cost.add(float(usd))
+        self.show_cost(usd, operation)
+
+    def show_cost(self, usd: Decimal, operation: str | None) -> None:
+        """Each job's cost is on one span, beside its name."""
         if not (self._tracer and self.recording):
             return
         facts = _attributes({"cost.usd": float(usd), "operation": operation})

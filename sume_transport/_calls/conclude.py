@@ -81,6 +81,7 @@ def _to_raise(
         return None
     if failure:
         return failure
-    if reply.not_sent and not reply.named_job_id:  # we gave up waiting, and Sume has said nothing
+    # We gave up waiting, and Sume has said nothing.
+    if reply.not_sent and reply.status < 500 and not reply.named_job_id:
         return error
     return error if raise_on == "any" and reply.status >= 400 else None

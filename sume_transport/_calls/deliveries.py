@@ -32,22 +32,20 @@ async def receive(
     known = process.jobs.ensure(job.id, KnownJob)
     free_place(process, job)
     cause = Cause(delivery_of(job), process.new_id())
-    # The key comes first, since the delivery's span is to join the trace that it names.
+    # The journal comes first, since the delivery's span is to join the trace that the key names.
     ledger = Ledger(writer, process, deadline, telemetry.untraced(process.clock.monotonic))
-    report = ledger.report_job(job.id, cause)
+    delivered, report = ledger.job_delivered(job), ledger.report_job(job.id, cause)
     await ledger.flush()
+    news = delivered.result
+    was_settled = report.result and report.result.state in lifecycle.RUNNING
+    if news and news.record.key is not None and not (was_settled or news.redelivered):
+        report = ledger.report_job(job.id, cause)  # its submit has been written meanwhile
+        await ledger.flush()
     known.key = report.result or known.key
     parent = known.key.trace if known.key else None
     with telemetry.start("webhook", process.clock.monotonic, parent=parent) as trace:
-        ledger = Ledger(writer, process, deadline, trace)
-        delivered = ledger.job_delivered(job)
-        await ledger.flush()
-        news = delivered.result
-        was_settled = report.result and report.result.state in lifecycle.RUNNING
-        if news and news.record.key is not None and not (was_settled or news.redelivered):
-            report = ledger.report_job(job.id, cause)  # its submit has been written meanwhile
-            await ledger.flush()
-            known.key = report.result or known.key
+        if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
+            trace.show_cost(usd, news.record.name)
         ids, redelivered = _ids(process, job), bool(news and news.redelivered)
         trace.describe(**ids, job_status=job.status, redelivered=redelivered or None)
         if job.failed and not redelivered:

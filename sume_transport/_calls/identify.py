@@ -16,10 +16,12 @@ from .._keys.claims import (
     StepClaim,
     TakeClaim,
     UnnamedClaim,
+    bound_key,
 )
 from .._keys.identity import Body, Fingerprint, Submission
 from .._keys.names import Operation, Step
 from .._keys.runs import Run
+from .._keys.writer import Query, Transaction
 from .._redaction.text import printable
 from .._sume.routes import SDK_USER_AGENT
 from ..journals._records import KeyRecord
@@ -132,8 +134,14 @@ async def _gives_way(call: Call, key: str, submission: Submission, naming: Namin
         return False
     if not any(naming):
         return False
-    own = await call.ledger.look_up(identity.callers_key_id(key, _literal(submission)), KeyRecord)
-    return own is None or own.state in ("unused", "refused")
+    own_id = identity.callers_key_id(key, _literal(submission))
+    alias_id = identity.replaced_key_id(key, _literal(submission))
+
+    def has_a_job(tx: Transaction) -> bool:
+        keys = (tx.get(own_id, KeyRecord), bound_key(tx, alias_id))
+        return any(it and not it.name and it.state not in ("unused", "refused") for it in keys)
+
+    return not await call.ledger.ask(has_a_job, Query([own_id, alias_id]))
 
 
 def _literal(submission: Submission) -> Fingerprint:

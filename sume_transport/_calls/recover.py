@@ -74,6 +74,7 @@ class Recovery:
         self._created = claim.key.created
         # What this call has found out.
         self._is_ours = self._is_our_request(self._senders.request)  # of the key's job
+        self._earlier_attempts = call.attempts  # with other keys
         self._searched = False
         self._refunded_job_id: str | None = None  # for which the key went again
         if job_id:
@@ -266,8 +267,11 @@ class Recovery:
         """Only by an earlier call: this call's own failure is for its caller to hear."""
         if self._claim.sends_callers_key:
             return False
-        # With no record of it here, a name's key may still have been used on another machine.
-        return self._inherited or (self._claim.is_named and not self._call.outcome_unknown)
+        # With no record of it here, a name's key may still have been used on another machine. That
+        # shows only in the answer to our first attempt, since a later one may echo our own.
+        call = self._call
+        is_first_answer = call.attempts <= self._earlier_attempts + 1 and not call.outcome_unknown
+        return self._inherited or (self._claim.is_named and is_first_answer)
 
     def _is_spent_by(self, job: JobView) -> bool:
         claim = self._claim

@@ -49,7 +49,6 @@ class Claimant(NamedTuple):
 class Claim(ABC):
     """One submit's hold on a key. `key` stays None while another call is sending it."""
 
-    sends_callers_key = False  # which is never replaced
     is_named = False
 
     def __init__(self, claimant: Claimant) -> None:
@@ -78,6 +77,11 @@ class Claim(ABC):
         return {}
 
     @property
+    def sends_callers_key(self) -> bool:
+        """Such a key is never replaced."""
+        return False
+
+    @property
     def inherited(self) -> bool:
         """Whether an earlier call may have sent the key to Sume."""
         return self.previous_state not in (None, "unused")
@@ -99,6 +103,7 @@ class Claim(ABC):
         if found.revision:
             self.previous, self.previous_state = found, lifecycle.state_of(found, tx.owners)
         facts = {**_claimed_facts(found, self.claimant.draft), **self._facts()}
+        facts["stands_for"] = self._replaced_key_id() or ""
         self.key = tx.put(lifecycle.moved(found, row.to, self.caller, tx.owners.me, tx.now, facts))
         self._bind_replaced_key(tx, self.key)
         return True
@@ -170,6 +175,14 @@ class Claim(ABC):
         return round(draft.expires - draft.updated, 3)
 
 
+def bound_key(tx: Transaction, alias_id: str | None) -> KeyRecord | None:
+    """The key that was sent in place of a caller's, unless another submit has since taken it."""
+    alias = tx.get(alias_id, AliasRecord) if alias_id else None
+    key = tx.get(alias.target, KeyRecord) if alias else None
+    is_still_its = key and (key.source == "operation" or key.stands_for in (None, alias_id))
+    return key if is_still_its else None
+
+
 def next_key(key: KeyRecord, generation: int) -> dict[str, Any]:
     # A name's key may have another stem than its record's id, and must keep it.
     stem = key.key.rpartition("-")[0] if key.name else key.id
@@ -216,8 +229,7 @@ class UnnamedClaim(Claim):
         return Query(list(filter(None, ids)), labels=[(label, self._window) for label in labels])
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
-        alias_id = self._replaced_key_id()
-        bound = self._stored(tx, alias_id) if alias_id else None
+        bound = bound_key(tx, self._replaced_key_id())
         return bound or held or self._continued(tx) or self._orphan(tx) or self.claimant.draft
 
     def _continued(self, tx: Transaction) -> KeyRecord | None:
@@ -225,13 +237,14 @@ class UnnamedClaim(Claim):
         key = tx.get(earlier.key.id, KeyRecord) if earlier and earlier.key else None
         return key if key and key.caller == self.caller else None
 
+    def _wanted_labels(self) -> tuple[str, ...]:
+        labels = self._labels
+        return labels[:3] if self.claimant.resumes else (labels.open, labels.failed)
+
     def _orphan(self, tx: Transaction) -> KeyRecord | None:
         """An identical request's key that this submit may have: the oldest, and failures last."""
-        labels, resumes = self._labels, self.claimant.resumes
-        wanted = (labels.open, labels.failed, labels.left)[: 3 if resumes else 2]
-        if self.sends_callers_key and not resumes:
-            wanted = ()
-        others = (label for label in reversed(labels) if label not in wanted)
+        labels, resumes, wanted = self._labels, self.claimant.resumes, self._wanted_labels()
+        others = (it for it in (labels.left, labels.keyed, labels.open) if it not in wanted)
         self.passed_over = next(self._orphans(tx, *others), None)
         cause = Cause(Event.CLAIMED, self.caller, resumes=resumes)
         keys = sorted(self._orphans(tx, *wanted), key=lambda it: (it.state == "failed", it.created))
@@ -244,8 +257,6 @@ class UnnamedClaim(Claim):
 class CallersKeyClaim(UnnamedClaim):
     """The key is sent, and it decides. A bare UUID may yet resume an identical request's job."""
 
-    sends_callers_key = True
-
     def __init__(self, claimant: Claimant, key: str, *, is_uuid: bool) -> None:
         fingerprint = claimant.submission.fingerprint
         draft = claimant.draft.replace(
@@ -257,6 +268,13 @@ class CallersKeyClaim(UnnamedClaim):
         resumes, replaced = claimant.resumes and is_uuid, key if is_uuid else None
         super().__init__(claimant._replace(draft=draft, resumes=resumes, replaced_key=replaced))
         self.first_request_id = identity.first_request_id(key, fingerprint)
+
+    @property
+    def sends_callers_key(self) -> bool:
+        return self.key is None or self.key.key == self.claimant.draft.key
+
+    def _wanted_labels(self) -> tuple[str, ...]:
+        return super()._wanted_labels() if self.claimant.resumes else ()
 
     def query(self) -> Query:
         ids = [*super().query().ids, self.first_request_id]

@@ -139,6 +139,7 @@ class Row(NamedTuple):
     undoes_claim: bool = False  # a key that had been used before goes back to what it was instead
 
 
+_NOT_YET_FAILED = tuple(state for state in RUNNING if state != "failed")
 _AFTER_RUN: tuple[State, ...] = ("waiting", "accepted", "closed")
 
 # The first row that matches applies.
@@ -172,7 +173,7 @@ TABLE = (
 
     Row(Event.WAIT_STARTED,   RUNNING,                      _anyone,         "accepted"),
     Row(Event.WAIT_CUT_SHORT, RUNNING,                      _no_other_owner, "abandoned"),
-    Row(Event.FAILED,         RUNNING,                      _anyone,         "failed"),
+    Row(Event.FAILED,         _NOT_YET_FAILED,              _anyone,         "failed"),
     Row(Event.ENDED,          RUNNING,                      _anyone,         "closed"),
 
     Row(Event.FORGOTTEN,      ANY,                          _anyone,         "closed"),

@@ -312,9 +312,11 @@ def _best_to_borrow(takes: list[Take], ours: Files) -> Take | None:
         if all_in_place and any(Path(name).parent in folders for name in theirs):
             continue
         # A take that this run has used is free only for its own retry, whose file may be a
-        # temporary one. A bare name may be that of a file in any folder, so it proves nothing.
-        has_gone = not all_in_place and any(os.path.dirname(name) for name in theirs)  # noqa: PTH120
-        if take.rank != NOT_USED and not has_gone:
+        # temporary one. If its job's id is known, that file must be seen to have gone, and a bare
+        # name may be that of a file in any folder.
+        if take.rank != NOT_USED and all_in_place:
+            continue
+        if take.rank in (CUT_SHORT, OWNER_GONE) and not any(map(os.path.dirname, theirs)):
             continue
         alike = any(Path(name).name in base_names for name in theirs)
         if alike and not all_in_place:

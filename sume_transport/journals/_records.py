@@ -10,7 +10,7 @@ A store needs only the fields of `Record`. None of the kinds holds a body, a cre
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 from .._errors.kinds import JournalError
@@ -104,6 +104,8 @@ class KeyRecord(Record):
     route: str
     machine: str
     caller: str = ""  # the call that changed it last
+    # The id of the alias of the caller's key that it was last sent in place of, or "" for none.
+    stands_for: str | None = None
     request_id: str | None = None
     trace: str | None = None
     generation: int = 0  # how often the key has been replaced by a new one
@@ -134,7 +136,7 @@ class JobRecord(Record):
     dropped: bool = False  # by `redo`
     endings: tuple[str, ...] = ()  # the final statuses that it has been seen with
     deliveries: tuple[str, ...] = ()  # the statuses that webhooks have brought, in order
-    error: dict[str, Any] | None = None  # the facts of a failure that a webhook brought
+    error: dict[str, Any] | None = field(default=None, hash=False)  # as a webhook brought it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,16 +185,16 @@ def _json_types(kind: type[Record]) -> dict[str, Any]:
     """For each field, the types that its value may have in a record."""
     hints = get_type_hints(kind)
     types: dict[str, Any] = {}
-    for field in fields(kind):
-        hint = hints[field.name]
+    for name in (each.name for each in fields(kind)):
+        hint = hints[name]
         if get_origin(hint) is Literal:
-            types[field.name] = (str,)
+            types[name] = (str,)
         elif get_origin(hint) is tuple:
-            types[field.name] = (tuple,)
+            types[name] = (tuple,)
         elif hint is float:
-            types[field.name] = (int, float)
+            types[name] = (int, float)
         else:
-            types[field.name] = tuple(get_origin(each) or each for each in get_args(hint) or [hint])
+            types[name] = tuple(get_origin(each) or each for each in get_args(hint) or [hint])
     return types
 
 

@@ -28,7 +28,7 @@ def test_a_second_prompt_in_one_block_is_a_conflict_even_with_any_body(sandbox, 
     with operation("order-42", any_body=True):
         first = run(client, "a fox")
         for prompt in ("a wolf", "a bear"):
-            with pytest.raises(IdempotencyConflict, match="nest a name"):
+            with pytest.raises(IdempotencyConflict, match="use a new name"):
                 run(client, prompt)
         assert run(client, "a fox").id == first.id
     assert sandbox.charges == 1

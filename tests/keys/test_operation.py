@@ -76,7 +76,7 @@ def test_a_name_that_could_differ_between_runs_is_refused(name):
 def test_after_a_402_and_a_top_up_there_is_one_charge(sandbox, caller, refusals):
     sandbox.balance_usd = 0
     for _ in range(refusals):
-        with pytest.raises(InsufficientCredits, match="same journal"):
+        with pytest.raises(InsufficientCredits, match="add funds"):
             order(caller).raise_for_status()
     sandbox.top_up(5)
     assert job_id(order(caller)) == job_id(order(caller))
@@ -111,7 +111,9 @@ def test_a_changed_body_is_a_conflict_that_names_the_job_and_the_remedies(sandbo
     first = job_id(order(caller, path=path))
     for _ in range(2):
         response = order(caller, path=path, json=WOLF)
-        with pytest.raises(IdempotencyConflict, match=f"{first}.*nest.*any_body=True") as raised:
+        with pytest.raises(
+            IdempotencyConflict, match=f"{first}.*'order-42'.*step.*new name.*any_body=True"
+        ) as raised:
             response.raise_for_status()
         assert raised.value.job_id == first
     assert job_id(order(caller, path=path)) == first
@@ -190,7 +192,7 @@ def test_a_failure_that_is_mended_on_the_account_does_not_stick(
 def test_an_end_that_sticks_says_how_to_get_past_it(sandbox, caller):
     sandbox.fail_next("internal", at_once=True)
     for call in (caller.submit, caller.run):
-        with operation("failed"), pytest.raises(JobFailed, match="body or its name changes"):
+        with operation("failed"), pytest.raises(JobFailed, match="request changes or you redo"):
             call()
     sandbox.job_seconds = 100
     caller.post(f"/v1/jobs/{job_id(order(caller))}/cancel")
