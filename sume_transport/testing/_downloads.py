@@ -21,7 +21,7 @@ def download(request: Request, uploads: Uploads, knobs: Knobs) -> Answer:
 
     upload = uploads.published(name)
     if upload is None:
-        return storage_error(404, "NoSuchKey", "Nothing has been uploaded to this link.")
+        return storage_error(404, "NoSuchKey", "This link has no upload, or has expired.")
     content = uploads.content(name)
     if content is None:
         return storage_error(410, "Gone", "The sandbox keeps only small and recent uploads.")

@@ -26,7 +26,7 @@ class JobRoutes:
         self._ledger = ledger
 
     def about(self, request: Request, view: View) -> Answer:
-        job = self._ledger.jobs.get(request.job_id)
+        job = self._ledger.find(request.job_id, request.account)
         if job is None:
             return _shapes.error("not_found")
         match request.kind, job.status:
@@ -69,7 +69,7 @@ class JobRoutes:
         for number in reversed(range(end)):
             job = entries[number]
             lagging = lag > 0 and request.at < job.created_at + lag
-            if lagging or job.id not in self._ledger.jobs:
+            if lagging or not self._ledger.find(job.id, request.account):
                 continue
             if all(query[name] == getattr(job, name) for name in query.keys() & {"status", "type"}):
                 yield job

@@ -12,6 +12,9 @@ _KNOWN_TO_DEDUPE = re.compile(r"/v1/((image|video)-router/generate|sume/remix.*|
 _OUT_OF_FUNDS = ("insufficient_credits", "insufficient_funds", "api_key_spend_limit_exceeded")
 
 
+_Slot = tuple[str, str | None, str]  # the account, the scope within it, and the key
+
+
 class KeyUse(NamedTuple):
     request: Request
     outcome: Job | Answer
@@ -21,7 +24,7 @@ class KeyUse(NamedTuple):
 class KeyMemory:
     def __init__(self, knobs: Knobs) -> None:
         self._knobs = knobs
-        self._uses: dict[tuple[str | None, str], KeyUse] = {}
+        self._uses: dict[_Slot, KeyUse] = {}
 
     def recall(self, request: Request) -> KeyUse | None:
         slot = self._slot(request)
@@ -38,11 +41,11 @@ class KeyMemory:
         if for_funds and self._knobs.readings.remembers_402 and not self.recall(request):
             self.remember(request, answer)
 
-    def _slot(self, request: Request) -> tuple[str | None, str] | None:
+    def _slot(self, request: Request) -> _Slot | None:
         """Where this request's key is filed, or None if it is ignored."""
         readings = self._knobs.readings
         honoured = readings.dedupes_all_routes or _KNOWN_TO_DEDUPE.fullmatch(request.path)
         if request.kind != "submit" or request.key is None or not honoured:
             return None
         scopes = {"account": None, "credential": request.credential, "route": request.path}
-        return scopes[readings.key_scope], request.key
+        return request.account, scopes[readings.key_scope], request.key

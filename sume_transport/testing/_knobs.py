@@ -1,13 +1,16 @@
 """What a test can set on the sandbox."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from .._flow.clock import Clock
 
 PRETEND_SECRET = "_".join(("whsec", "sandbox" * 4))
+OTHER_API_KEY = "_".join(("sume", "live", "another" * 4))
+
+Price = float | Callable[[dict[str, Any]], float]  # in USD, or a function of the request's input
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Readings:
     overlap: Literal["replay", "conflict", "duplicate"] = "replay"  # a key still being served
     key_lifetime: float = math.inf  # seconds
     key_scope: Literal["account", "credential", "route"] = "account"
-    status_has_job: bool = False  # /status carries data.job
+    status_has_job: bool = True  # /status carries data.job
     replay_status: int = 200
     replay_has_usage: bool = True  # False: a replayed submit gives no price
     refunds: bool = True  # False: a failed or canceled job stays captured
@@ -41,6 +44,11 @@ class Knobs:
     rate_window: float = 60.0
     limit_headers: bool = True  # whether replies tell of the rate limit and the queue
     balance_usd: float | None = None  # None is unlimited
+    prices: dict[str, Price] = field(default_factory=dict)  # by model; any other costs 0.99
+    unpriceable: set[str] = field(default_factory=set)  # models that run, but have no estimate
+    # The account of each API key. All the keys that are not here belong to one more account.
+    accounts: dict[str, str] = field(default_factory=lambda: {OTHER_API_KEY: "other"})
+    inline_images: bool = False  # /v1/images answers with the image, whatever job_seconds is
     poll_after: float = 2
     media_bytes: int = 1024  # the size of an artifact
     webhook_secret: str | Sequence[str] = PRETEND_SECRET  # each live secret signs every delivery

@@ -10,8 +10,11 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from ._knobs import Knobs
-from ._shapes import PRICE_USD, Json, View, media_kind
+from ._prices import model_of
+from ._shapes import Json, View, media_kind
 from ._traffic import Request, fields_of
+
+IMAGES = "/v1/images"
 
 
 @dataclass(slots=True)
@@ -22,6 +25,9 @@ class Job:
     number: int = field(repr=False)  # its place in the ledger
     key: str | None
     path: str
+    account: str = field(repr=False)
+    model: str
+    usd: Decimal  # its hold, which is also what is captured
     body: Any = field(repr=False)
     artifact_id: str = field(repr=False)
     epoch: float = field(repr=False)
@@ -37,7 +43,7 @@ class Job:
     deliveries: tuple[float, ...] = field(default=(), repr=False)  # when its webhook was tried
     mode: Any = field(init=False)
     webhook_url: str | None = field(init=False, repr=False)
-    inline: bool = field(init=False)  # the reply is the result: charged for, with no job to read
+    inline: bool = False  # the reply is the result: charged for, with no job to read
 
     def __post_init__(self) -> None:
         nested = fields_of(self.input.get("communication"))  # as a Format run has them
@@ -45,7 +51,12 @@ class Job:
         self.webhook_url = url if url and isinstance(url, str) else None
         mode = self.input.get("mode") or nested.get("mode") or ("webhook" if url else None)
         self.mode = mode or "async"
-        self.inline = self.path == "/v1/images" and mode not in ("async", "webhook")
+
+    @property
+    def wants_image_inline(self) -> bool:
+        """/v1/images answers with the image if it can, unless the submit asks for a job."""
+        asked = self.input.get("mode") or fields_of(self.input.get("communication")).get("mode")
+        return self.path == IMAGES and asked != "async" and self.mode != "webhook"
 
     @property
     def refunded(self) -> bool:
@@ -74,8 +85,8 @@ class Job:
 
 class Failure(NamedTuple):
     error: Json
-    at_once: bool
-    recovers_after: float | None
+    at_once: bool = False
+    recovers_after: float | None = None
 
 
 class Ledger:
@@ -93,13 +104,24 @@ class Ledger:
         self._agenda: list[tuple[float, int, Job, str, str]] = []  # a heap of status changes
         self._order = itertools.count()
 
-    def add(self, request: Request, view: View, epoch: float) -> Job:
+    def find(self, job_id: str, account: str) -> Job | None:
+        """Another account's job is as good as missing."""
+        job = self.jobs.get(job_id)
+        return job if job and job.account == account else None
+
+    def add(
+        self, request: Request, view: View, epoch: float, usd: Decimal, failure: Failure | None
+    ) -> Job:
+        """`failure` is one that the request's own input causes. It comes before scripted ones."""
         now = request.at
         job = Job(
             id=f"job_{uuid.UUID(self._token(), version=4)}",
             number=len(self.entries),
             key=request.key,
             path=request.path,
+            account=request.account,
+            model=model_of(request),
+            usd=usd,
             body=request.parsed(),
             artifact_id=f"artf_{self._token()}",
             epoch=epoch,
@@ -109,14 +131,18 @@ class Ledger:
         )
         self.entries.append(job)
         self.statuses[job.status] += 1
-        self.credit(-PRICE_USD)
+        self.credit(-float(usd))
+        ready_at_once = self._knobs.inline_images or not self._knobs.job_seconds
+        job.inline = job.wants_image_inline and ready_at_once and not failure
         if job.inline:
             self.move(job, "completed", now)
             return job
         self.jobs[job.id] = job
         self.expects_webhooks |= job.webhook_url is not None
-        if self.failures:
-            job.failure, at_once, job.recovers_after = self.failures.popleft()
+        if self.failures and not failure:
+            failure = self.failures.popleft()
+        if failure:
+            job.failure, at_once, job.recovers_after = failure
             if at_once:
                 self.move(job, "failed", now)
         self._schedule(now + self._knobs.job_seconds / 3, job, "queued", "processing")
@@ -149,7 +175,7 @@ class Ledger:
             job.charge = "captured"
         else:
             job.charge = "refunded"
-            self.credit(PRICE_USD)
+            self.credit(float(job.usd))
         self._on_end(job, at)
 
     @property
@@ -158,7 +184,7 @@ class Ledger:
 
     @property
     def spent_usd(self) -> Decimal:
-        return Decimal(str(PRICE_USD)) * sum(job.charge == "captured" for job in self.entries)
+        return sum((job.usd for job in self.entries if job.charge == "captured"), Decimal("0.00"))
 
     def statement(self) -> Json:
         shown = ("id", "key", "path", "status", "refunded", "input")

@@ -23,17 +23,17 @@ import httpx
 
 from .._calls import process
 from .._flow.clock import Clock
-from . import _courier, _in_process, _loopback, _shapes, _webhooks
+from . import _courier, _in_process, _loopback, _prices, _shapes, _webhooks
 from ._content import Intake
 from ._downloads import download
 from ._jobs import JobRoutes
 from ._key_memory import KeyMemory
-from ._knobs import Knobs
+from ._knobs import OTHER_API_KEY, Knobs
 from ._ledger import Failure, Job, Ledger
 from ._rate_limit import RateLimit
 from ._shapes import Answer, View
 from ._submits import Submits
-from ._traffic import KINDS, Exchange, Request, fields_of, kind_of
+from ._traffic import KINDS, Exchange, Request, kind_of
 from ._uploads import Upload, Uploads
 from ._webhooks import Delivery, Outbox, Webhook
 from .faults import Fault
@@ -55,6 +55,7 @@ class Sandbox(Knobs):
     """
 
     API_KEY: ClassVar[str] = "_".join(("sume", "live", "sandbox" * 4))
+    OTHER_API_KEY: ClassVar[str] = OTHER_API_KEY  # belongs to a second account
 
     def __post_init__(self) -> None:
         self.requests: list[Request] = []
@@ -63,9 +64,9 @@ class Sandbox(Knobs):
         self._outbox = Outbox(self)
         self._ledger = Ledger(self, self._token, on_end=self._outbox.announce)
         self._keys = KeyMemory(self)
-        self._submits = Submits(self, self._ledger, self._keys)
-        self._jobs = JobRoutes(self, self._ledger)
         self._uploads = Uploads(self._token)
+        self._submits = Submits(self, self._ledger, self._keys, self._uploads)
+        self._jobs = JobRoutes(self, self._ledger)
         self._rate_limit = RateLimit(self)
         self._scripts: dict[str, deque[Fault]] = {on: deque() for on in (*KINDS, "read", "any")}
         self._outage: Fault | None = None
@@ -167,6 +168,15 @@ class Sandbox(Knobs):
             self._advance()
             del self._ledger.jobs[job_id]
 
+    def expire_uploads(self, *links: str) -> None:
+        """Make these uploads' links answer 404, or with no links, those of all uploads so far.
+
+        A job that is then submitted with one fails with a `validation` error.
+        Raises `KeyError` for a link that is not an upload's.
+        """
+        with self._lock:
+            self._uploads.expire(links)
+
     def top_up(self, usd: float) -> None:
         with self._lock:
             self._advance()
@@ -223,6 +233,7 @@ class Sandbox(Knobs):
             request = Request(
                 method, origin, parts.path, query, headers, kept, len(body), now, kind
             )
+            request.account = self.accounts.get(request.credential or "", "")
             if (method, parts.path) == ("GET", "/sandbox/ledger"):
                 return self._exchange(request, Answer(200, self._ledger.statement()), Fault())
             self.requests.append(request)
@@ -255,7 +266,7 @@ class Sandbox(Knobs):
     def _answer(self, request: Request, body: bytes | Intake, view: View) -> Answer:
         if not request.for_api:
             return self._transfer(request, body)
-        if request.credential is None:
+        if request.credential is None and not request.is_public:
             return _shapes.error("unauthorized")
         if refusal := self._rate_limit.count(request):
             return refusal
@@ -297,11 +308,22 @@ class Sandbox(Knobs):
 
     def _free(self, request: Request, view: View) -> Answer:
         match request.method, request.path.split("/")[2:]:
-            case "GET", ["open", "catalog", *name] if name:
-                model = unquote("/".join(name))
-                return _shapes.ok({"id": model, "kind": _shapes.media_kind(model)})
+            case "GET", ["open", "catalog"]:
+                return _prices.catalog(self)
+            case "GET", ["image-router" | "video-router" as router, "models"]:
+                return _prices.catalog(self, router.removesuffix("-router"))
+            case "GET", ["open", "catalog", *name] | [
+                "image-router" | "video-router",
+                "models",
+                *name,
+            ]:
+                return _shapes.ok(_prices.catalog_entry(unquote("/".join(name)), self))
+            case "GET", ["open", "balance"]:
+                return _prices.balance(self)
             case "POST", ["open", "estimate"]:
-                return _shapes.ok(_shapes.estimate(fields_of(request.parsed()).get("model")))
+                if self._uploads.has_expired_link(request):
+                    return _shapes.error("media_unreadable")
+                return _prices.estimate(request, self)
             case "POST", ["files", "generate-upload-url"]:
                 return self._uploads.presign(request, view, self._epoch(request), as_asset=False)
             case "POST", ["assets", "upload-url"]:
@@ -309,7 +331,9 @@ class Sandbox(Knobs):
             case "POST", ["assets", asset_id, "complete"]:
                 return self._uploads.complete(asset_id, request)
             case "POST", ["jobs", job_id, "webhook", "redeliver"]:
-                return self._outbox.redeliver(self._ledger.jobs.get(job_id), request.at)
+                return self._outbox.redeliver(
+                    self._ledger.find(job_id, request.account), request.at
+                )
             case "POST", [name, *_] if name:
                 return _shapes.ok({})
         return _shapes.error("not_found")

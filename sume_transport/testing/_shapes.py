@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,14 +15,13 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-PRICE_USD = 0.99
-_CENTS, _CREDITS = 99, 62
-_USAGE = {"credits": _CREDITS, "usd": str(PRICE_USD)}
+_CENTS_PER_CREDIT = 1.6
 MEDIA_TYPES = {"mp4": "video/mp4", "png": "image/png", "jpg": "image/jpeg"}
 
 # code: status, retryable, category, next_action
 ERRORS = {
     "invalid_request": (400, False, "validation", "fix_input"),
+    "media_unreadable": (400, False, "validation", "fix_input"),
     "concurrency_limit_reached": (400, True, "queue", "retry_later"),
     "unauthorized": (401, False, "auth", "authenticate"),
     "insufficient_credits": (402, False, "quota", "add_funds"),
@@ -134,7 +134,7 @@ def failure(category: str) -> Json:
 def submitted(job: Job, view: View, *, replayed: bool) -> Json:
     common: Json = {"idempotency_hit": replayed}
     if view.knobs.readings.replay_has_usage or not replayed:
-        common["usage"] = _USAGE
+        common["usage"] = {"credits": _credits(job), "usd": str(job.usd)}
     if job.inline:
         return common | _result(job, view)
     url = f"{view.api}/v1/jobs/{job.id}"
@@ -153,7 +153,7 @@ def record(job: Job, view: View) -> Json:
         "id": job.id,
         "type": job.type,
         "status": job.status,
-        "model": job.input.get("model", "sandbox"),
+        "model": job.model,
         "idempotency_key": job.key,
         "communication_mode": job.mode,
         "created_at": _time(job, job.created_at),
@@ -237,10 +237,6 @@ def generation_limits(places: int, queued: int, processing: int) -> Json:
     }
 
 
-def estimate(model: object) -> Json:
-    return {"model": model, "currency": "USD", "usd": f"{PRICE_USD:.4f}", "usd_micros": 990_000}
-
-
 def media_kind(name: str) -> str:
     return "image" if "image" in name and "video" not in name else "video"
 
@@ -300,10 +296,18 @@ def _usage_summary(job: Job, view: View) -> Json:
     }
     for step in ("reserved", "captured", "refunded", "released"):
         taken = step in ("reserved", job.charge) or (step == "released" and job.refunded)
-        summary[f"{step}_credits"] = _CREDITS * taken
+        summary[f"{step}_credits"] = _credits(job) * taken
         if view.knobs.readings.usage_has_cents:
-            summary[f"{step}_usd_cents"] = _CENTS * taken
+            summary[f"{step}_usd_cents"] = _cents(job) * taken
     return summary
+
+
+def _cents(job: Job) -> int:
+    return int(job.usd * 100)
+
+
+def _credits(job: Job) -> int:
+    return math.ceil(_cents(job) / _CENTS_PER_CREDIT)
 
 
 def _updated_at(job: Job) -> str | None:

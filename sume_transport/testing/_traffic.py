@@ -27,6 +27,7 @@ KINDS = {
     r"|webhooks(/.*)?|jobs/[^/]+/webhook/redeliver)",
     "submit": r"POST /v1/.+",
 }
+_PUBLIC = re.compile(r"POST /v1/open/estimate|GET /v1/open/catalog(/.+)?")
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()))
 
 
@@ -43,6 +44,7 @@ class Request:
     size: int
     at: float
     kind: str
+    account: str = field(default="", repr=False)  # that its credential belongs to
     status: int | None = None
     retry_after: float | None = None
 
@@ -58,6 +60,11 @@ class Request:
     @property
     def for_api(self) -> bool:
         return self.path.startswith("/v1/")
+
+    @property
+    def is_public(self) -> bool:
+        """Whether its route needs no credential."""
+        return bool(_PUBLIC.fullmatch(f"{self.method} {self.path}"))
 
     @property
     def reads(self) -> bool:

@@ -8,7 +8,7 @@ Direct   POST /v1/files/upload
 import mimetypes
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
@@ -20,6 +20,7 @@ from ._traffic import Request, fields_of
 _MOST_BYTES = 2 << 30
 _MOST_KEPT_IN_ALL = 128 << 20  # bytes; the oldest uploads make room
 _SIGNED_SECONDS = 900
+_ASSET_ID = re.compile(rb"asset_[0-9a-f]{32}")
 _CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
 
 
@@ -53,6 +54,7 @@ class Uploads:
         self._assets: dict[str, _Asset] = {}
         self._kept: OrderedDict[str, bytes] = OrderedDict()
         self._kept_bytes = 0
+        self._expired: set[str] = set()  # asset ids
 
     # The API
 
@@ -115,7 +117,18 @@ class Uploads:
 
     def published(self, asset_id: str) -> Upload | None:
         asset = self._assets.get(asset_id)
-        return asset.upload if asset and not asset.awaits_complete else None
+        if asset is None or asset.awaits_complete or asset_id in self._expired:
+            return None
+        return asset.upload
+
+    def expire(self, links: Collection[str]) -> None:
+        """These links, or with none, every link that has been uploaded to."""
+        uploaded = {asset.url: asset.id for asset in self._assets.values() if asset.upload}
+        self._expired.update([uploaded[link] for link in links or uploaded])
+
+    def has_expired_link(self, request: Request) -> bool:
+        """An asset's id survives any encoding of the body, at any depth."""
+        return any(found.decode() in self._expired for found in _ASSET_ID.findall(request.body))
 
     def content(self, asset_id: str) -> bytes | None:
         return self._kept.get(asset_id)

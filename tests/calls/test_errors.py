@@ -101,6 +101,7 @@ def test_a_canceled_job_is_no_failure_whatever_its_error_says(sandbox, caller):
 
 
 @pytest.mark.parametrize("trouble", [faults.drop_request(), faults.reply(200, "<html>")])
+@readings(status_has_job=(False,))
 def test_a_failure_raises_even_if_its_reason_cannot_be_fetched(sandbox, caller, trouble):
     sandbox.fail_next("quota")
     sandbox.play(trouble, on="job")
@@ -109,6 +110,7 @@ def test_a_failure_raises_even_if_its_reason_cannot_be_fetched(sandbox, caller, 
     assert (raised.value.category, raised.value.action) == (None, "support")
 
 
+@readings(status_has_job=(False,))
 def test_the_read_for_a_failures_reason_has_the_query_of_its_poll(sandbox, caller):
     sandbox.fail_next("quota")
     with pytest.raises(JobFailed, match="quota"):

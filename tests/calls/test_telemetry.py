@@ -90,7 +90,7 @@ def test_run_is_the_parent_of_its_calls_and_alone_reports_the_failure(sandbox, c
         caller.run()
     *inner, run = spans.get_finished_spans()
     calls = [span for span in inner if span.kind is SpanKind.INTERNAL]
-    assert [span.name for span in calls] == "sume.submit sume.status sume.job sume.events".split()
+    assert [span.name for span in calls] == ["sume.submit", "sume.status", "sume.events"]
     assert {span.parent.span_id for span in calls} == {run.context.span_id}
     assert (run.name, run.attributes["sume.request_id"]) == ("sume.run", raised.value.request_id)
     assert [event["exception.type"] for event in events(run, "exception")] == [

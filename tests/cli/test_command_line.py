@@ -99,7 +99,7 @@ def test_check_pages_back_to_a_keys_job(sandbox, command, three_open_keys):
 def test_pending_shows_a_job_that_awaits_a_webhook_and_nothing_that_is_over(
     sandbox, scripts, command
 ):
-    sandbox.job_seconds = math.inf
+    sandbox.job_seconds, sandbox.inline_images = math.inf, True
     scripts.run(
         """
         job = client.post(VIDEO, json=FOX).json()["data"]

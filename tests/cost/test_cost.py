@@ -99,6 +99,7 @@ def test_a_page_of_the_list_counts_our_jobs_and_nobody_elses(sandbox, caller, me
 
 
 @pytest.mark.parametrize(("captured", "counted"), [(71, "0.71"), (0, "0")])
+@readings(status_has_job=(False,))
 def test_what_was_captured_outranks_the_hold(sandbox, caller, meter, captured, counted):
     sandbox.job_seconds = math.inf
     job = job_id(caller.submit())

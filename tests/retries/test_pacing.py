@@ -247,7 +247,7 @@ async def test_wrong_figures_stop_no_one(sandbox, skipping, monkeypatch, remaini
 
     truthful, admit = sandbox.begin, sandbox._submits._queue
     monkeypatch.setattr(sandbox, "begin", begin)
-    monkeypatch.setattr(sandbox._submits, "_admit", lambda: None)
+    monkeypatch.setattr(sandbox._submits, "_admit", lambda usd: None)
     lie = {"queue_capacity_remaining": queue}
     monkeypatch.setattr(sandbox._submits, "_queue", lambda: admit() | lie)
     sandbox.rate_limit, sandbox.rate_window = 10, 1

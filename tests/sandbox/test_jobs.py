@@ -1,10 +1,12 @@
 """The sandbox's jobs, and its list of them."""
 
+import math
+
 import httpx
 import pytest
 
 from sume_transport import next_step
-from sume_transport.testing import Readings
+from sume_transport.testing import Readings, Sandbox
 
 from .plain import GENERATE, data, new_job, refusal, submit
 
@@ -104,6 +106,79 @@ def test_only_a_queued_job_can_be_canceled(sandbox, client, clock):
     assert [job.refunded for job in sandbox.ledger] == [True, False]
 
 
+def test_an_image_that_takes_time_is_a_202_with_a_job(sandbox, client):
+    sandbox.job_seconds = math.inf
+    first, again = submit(client, "k", "/v1/images"), submit(client, "k", "/v1/images")
+    assert (first.status_code, again.status_code) == (202, 202)
+    sandbox.finish()
+    assert data(client.get(data(first)["result_url"]))["result"]["artifacts"][0]["type"] == "image"
+
+    sandbox.inline_images = True
+    image = submit(client, path="/v1/images")
+    assert (image.status_code, "job" in data(image), sandbox.charges) == (200, False, 2)
+
+
+def test_a_status_holds_the_job_with_its_input_model_and_times(sandbox, client, clock):
+    sandbox.job_seconds = 9
+    url = data(submit(client, model="fox-2", prompt="a fox"))["status_url"]
+    times = []
+    for clock.elapsed in (0, 5, 9):
+        job = data(client.get(url))["job"]
+        times.append([job[name] and job[name][17:19] for name in ("started_at", "completed_at")])
+
+    assert times == [[None, None], ["03", None], ["03", "09"]]
+    assert (job["model"], job["input"]["prompt"]) == ("fox-2", "a fox")
+    sandbox.readings = Readings(status_has_job=False)
+    assert "job" not in data(client.get(url))
+
+
+@pytest.mark.parametrize("key_scope", ["account", "route"])
+def test_another_account_has_its_own_keys_jobs_and_list(sandbox, client, key_scope):
+    sandbox.job_seconds, sandbox.readings = math.inf, Readings(key_scope=key_scope)
+    sandbox.accounts["their next key"] = sandbox.accounts[Sandbox.OTHER_API_KEY]
+    rotated, other, other_rotated = (
+        sandbox.client(headers={"x-api-key": key})
+        for key in ("our next key", Sandbox.OTHER_API_KEY, "their next key")
+    )
+    everyone = (client, rotated, other, other_rotated)
+
+    ids = [data(submit(each, "k"))["job"]["id"] for each in everyone]
+
+    assert ids[0] == ids[1] != ids[2] == ids[3]
+    lists = [[job["id"] for job in data(each.get("/v1/jobs"))["jobs"]] for each in everyone]
+    assert lists == [[job_id] for job_id in ids]
+    ours = f"/v1/jobs/{ids[0]}"
+    for end in ("", "/status", "/result", "/events"):
+        assert refusal(other.get(ours + end)) == (404, "not_found")
+    for end in ("/cancel", "/webhook/redeliver"):
+        assert refusal(other.post(ours + end)) == (404, "not_found")
+    assert data(rotated.get(ours))["job"]["status"] == "queued"
+    assert sandbox.charges == 2
+
+
+@pytest.mark.parametrize("path", [GENERATE, "/v1/images"])
+def test_a_job_with_an_expired_link_fails_and_is_refunded(sandbox, client, path):
+    def upload():
+        sent = client.post("/v1/files/upload", content=b"?", headers={"content-type": "image/png"})
+        return data(sent)["public_url"]
+
+    first, second = upload(), upload()
+    sandbox.expire_uploads(first)
+    assert [client.get(link).status_code for link in (first, second)] == [404, 200]
+    sandbox.expire_uploads()
+    third = upload()
+    assert [client.get(link).status_code for link in (second, third)] == [404, 200]
+
+    nested = {"input_references": [{"image_url": {"url": second}}]}
+    job = data(client.get(data(submit(client, path=path, **nested))["status_url"]))["job"]
+    submit(client, path=path, image_url=third)
+
+    assert (job["error"]["category"], job["usage_summary"]["status"]) == ("validation", "refunded")
+    estimate = client.post("/v1/open/estimate", json={"model": "fox-2", "input": nested})
+    assert refusal(estimate) == (400, "media_unreadable")
+    assert ([job.status for job in sandbox.ledger], sandbox.charges) == (["failed", "completed"], 1)
+
+
 def test_an_image_asked_for_as_async_is_a_usual_job(client):
     job = data(submit(client, path="/v1/images", mode="async"))["job"]
     assert data(client.get(f"/v1/jobs/{job['id']}"))["job"]["type"] == "image_generation"
@@ -183,7 +258,7 @@ def test_the_list_may_lag_and_lack_usage(sandbox, client, clock):
     assert "usage_summary" not in row
 
 
-@pytest.mark.parametrize("path", ["open/estimate", "assets", "workspaces/select", "webhooks"])
+@pytest.mark.parametrize("path", ["assets", "workspaces/select", "webhooks"])
 def test_a_free_route_makes_no_job(sandbox, client, path):
     assert client.post(f"/v1/{path}", json={}).status_code == 200
     assert sandbox.ledger == []
