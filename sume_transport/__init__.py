@@ -3,7 +3,19 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._attach import enable, install, uninstall
+from ._api import (
+    download,
+    download_async,
+    enable,
+    install,
+    run,
+    run_async,
+    uninstall,
+    upload,
+    upload_async,
+    wait,
+    wait_async,
+)
 from ._errors.kinds import (
     APIError,
     IdempotencyConflict,
@@ -22,25 +34,22 @@ from ._job import Job
 from ._keys.names import operation
 from ._redaction.text import redact
 from ._sume.advice import next_step
-from ._wait import run, run_async, wait, wait_async
 
 # Imported on first use, since they bring the journal's writer or httpx, and many a process that
 # imports this package never calls Sume.
 _LAZY = {
     "._calls.outcome": ("CallInfo",),
     "._calls.replay": ("replay",),
-    "._httpx.transports": ("AsyncSumeTransport", "SumeTransport"),
+    "._clients.transports": ("AsyncSumeTransport", "SumeTransport"),
     "._pending": ("OpenKey", "pending"),
-    "._transfers": ("download", "download_async", "upload", "upload_async"),
     "._webhooks": ("read_webhook", "read_webhook_async"),
 }
 
 if _typing.TYPE_CHECKING:
     from ._calls.outcome import CallInfo
     from ._calls.replay import replay
-    from ._httpx.transports import AsyncSumeTransport, SumeTransport
+    from ._clients.transports import AsyncSumeTransport, SumeTransport
     from ._pending import OpenKey, pending
-    from ._transfers import download, download_async, upload, upload_async
     from ._webhooks import read_webhook, read_webhook_async
 else:
 

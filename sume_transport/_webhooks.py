@@ -10,11 +10,10 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Unpack
 
-from ._adapter import installed
 from ._calls import process
+from ._clients import hooks
 from ._errors.kinds import InvalidWebhook
-from ._flow.drivers import drive, drive_async
-from ._flow.steps import Flow
+from ._io import ASYNC, BLOCKING, IO, run_blocking
 from ._job import Job
 from ._redaction.logs import start_redacting
 from ._redaction.text import learn_credential
@@ -63,7 +62,7 @@ def read_webhook(
         TypeError: The body is not bytes.
         ValueError: There is no secret.
     """
-    return drive(_read(body, headers, secret, tolerance, settings), process.current().clock)
+    return run_blocking(_read(BLOCKING, body, headers, secret, tolerance, settings))
 
 
 async def read_webhook_async(
@@ -75,16 +74,20 @@ async def read_webhook_async(
     **settings: Unpack[Options],
 ) -> Job:
     """`read_webhook` for asyncio and trio. It does not block the event loop on the journal."""
-    flow = _read(body, headers, secret, tolerance, settings)
-    return await drive_async(flow, process.current().clock)
+    return await _read(ASYNC, body, headers, secret, tolerance, settings)
 
 
-def _read(
-    body: object, headers: Any, secret: Secrets, tolerance: object, options: Mapping[str, Any]
-) -> Flow[Job]:
+async def _read(
+    io: IO,
+    body: object,
+    headers: Any,
+    secret: Secrets,
+    tolerance: object,
+    options: Mapping[str, Any],
+) -> Job:
     from ._calls import deliveries
 
-    here, guard = process.current(), installed.guard
+    here, guard = process.current(), hooks.installed
     settings = (guard.settings if guard else Settings()).updated(options)
     if settings.redact_logs:
         start_redacting("transport")
@@ -100,7 +103,7 @@ def _read(
     writer = here.writer(open_journal(settings.journal))
     telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
     max_wait = min(settings.max_wait, MAX_WAIT)
-    return (yield from deliveries.receive(job, here, writer, telemetry, max_wait))
+    return await deliveries.receive(job, here, writer, telemetry, max_wait, io)
 
 
 def _as_bytes(body: object) -> bytes:

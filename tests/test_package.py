@@ -10,8 +10,8 @@ import sume_transport.testing
 from .support import ROOT
 
 # From the rules out to the edge. Each may import only those before it.
-LAYERS = """_recent _log _sume _redaction _errors _job _telemetry journals _settings
-    _flow _retries _keys _calls _adapter _httpx _requests _urllib _attach _wait _transfers
+LAYERS = """_recent _log _redaction _sume _errors _job _telemetry journals _settings
+    _io _retries _keys _calls _clients _transfers _api
     _webhooks _pending _bootstrap testing _cli""".split()
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from .._attach import install_for_unchanged_script
+from .._api import install_for_unchanged_script
 from .._log import logger
 from .._redaction.text import printable
 from .launch import RESUME, VARIABLE, why_unprotected

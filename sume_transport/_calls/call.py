@@ -5,10 +5,11 @@ also remembers whether any attempt may have been carried out unheard, for that d
 of its key.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from .._flow.steps import Flow, Lost, Received, Result, Send, Wakeup
+from .._io import IO, Wakeup
 from .._keys.entries import Claim
 from .._keys.identity import Body
 from .._keys.writer import Writer
@@ -16,7 +17,7 @@ from .._retries.pacing import Hold, Turn
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .._settings import Settings
 from .._sume import synthetic_replies
-from .._sume.replies import JobView, Reply
+from .._sume.replies import JobView, Lost, Received, Reply, Result
 from .._sume.routes import Route, is_read
 from .._telemetry import Trace
 from .outcome import Outcome
@@ -32,7 +33,7 @@ _OUT_OF_TIME = {
     "first_reply": "Sume had answered none of the submits ahead of this one within max_wait",
 }
 
-StillNeeded = Callable[[], Flow[bool]]
+StillNeeded = Callable[[], Awaitable[bool]]
 
 
 @dataclass(slots=True, repr=False)  # a query may hold a secret
@@ -68,24 +69,55 @@ class Watch:
     quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
 
+@dataclass(slots=True)
+class Send:
+    """One attempt: the caller's request, or a read of our own with its credential."""
+
+    route: Route
+    key: str | None = None
+    internal_read: str | None = None  # the path and query to GET, in place of the request
+    headers: dict[str, str] | None = None
+    time_limit: float | None = None
+
+
+class Connection(Protocol):
+    """One request, and the means to send it. `_clients.wire.Wire` is this, for each library."""
+
+    io: IO
+    target: Target
+
+    async def send(self, send: Send) -> Result:
+        """Make one attempt. A transient fault is returned as `Lost`, and any other is raised."""
+
+    async def read_body(self) -> Body:
+        """Take in the request's body, so that it can be identified and sent again."""
+
+    async def hash_link(self, link: str, most_bytes: int) -> str | None:
+        """GET a link with no credential. Returns its SHA-256, or None if it fails or is too big."""
+
+    async def etag_of(self, link: str) -> str | None:
+        """Ask for a link's first byte, with no credential. Returns its strong ETag, or None."""
+
+
 class Call:
     def __init__(
         self,
-        target: Target,
+        connection: Connection,
         settings: Settings,
         process: Process,
         writer: Writer,
         trace: Trace,
         watch: Watch | None = None,
     ) -> None:
-        self.target = target
+        self.connection = connection
+        self.target = target = connection.target
         self.settings = settings
         self.process = process
         self.writer = writer
         self.trace = trace
         self.watch = watch
         self.clock = process.clock
-        self.patience = Patience(settings.max_wait, process.clock)
+        self.patience = Patience(settings.max_wait, process.clock, connection.io)
         self.pacer = process.pacer(target.origin, target.credential)
         self.resendable = target.resendable
         self.attempts = 0
@@ -93,41 +125,41 @@ class Call:
         self.verdict = FINAL  # on the last attempt
         self.pacer.budget.earn(RetryBudget.FOR_A_CALL)
 
-    def send(self) -> Flow[Result]:
+    async def send(self) -> Result:
         """Send the caller's request, which needs no key."""
-        return self._exchange(Send(self.target.route), self.settings.max_attempts)  # type: ignore[return-value]
+        return await self._exchange(Send(self.target.route), self.settings.max_attempts)  # type: ignore[return-value]
 
-    def send_key(self, key: str, *, used: bool, still_needed: StillNeeded) -> Flow[Result | None]:
+    async def send_key(self, key: str, *, used: bool, still_needed: StillNeeded) -> Result | None:
         """Send the caller's submit. Gives None if `still_needed` says no before some attempt.
 
         `used`: an earlier request with this key may have reached Sume.
         """
         send = Send(self.target.route, key)
-        return self._exchange(send, self.settings.max_attempts, used, still_needed)
+        return await self._exchange(send, self.settings.max_attempts, used, still_needed)
 
-    def read_job(self, job_id: str, *, attempts: int = 1) -> Flow[Result]:
-        return self.read(Route("job", True, job_id), f"/v1/jobs/{job_id}", attempts)
+    async def read_job(self, job_id: str, *, attempts: int = 1) -> Result:
+        return await self.read(Route("job", True, job_id), f"/v1/jobs/{job_id}", attempts)
 
-    def read(self, route: Route, path: str, attempts: int) -> Flow[Result]:
+    async def read(self, route: Route, path: str, attempts: int) -> Result:
         """A read of our own, with the caller's credential."""
-        return self._exchange(Send(route, internal_read=path), attempts)  # type: ignore[return-value]
+        return await self._exchange(Send(route, internal_read=path), attempts)  # type: ignore[return-value]
 
-    def with_reason(self, job: JobView | None) -> Flow[JobView | None]:
+    async def with_reason(self, job: JobView | None) -> JobView | None:
         """The job, read again if it has failed with no reason given."""
         if not (job and job.id and job.failed) or job.error:
             return job
         if self.watch or not self.target.route.shows_failure:  # wait makes that read itself
             return job
-        fuller = job_in((yield from self.read_job(job.id)))
+        fuller = job_in(await self.read_job(job.id))
         return fuller if fuller and fuller.failed else job
 
-    def _exchange(
+    async def _exchange(
         self,
         send: Send,
         attempts: int,
         key_used: bool = False,
         still_needed: StillNeeded | None = None,
-    ) -> Flow[Result | None]:
+    ) -> Result | None:
         write = not (send.internal_read or is_read(self.target.method))
         turn = self.pacer.turn(write=write, lines_up=send.route.paid)
         result: Result | None = None
@@ -136,15 +168,15 @@ class Call:
             while True:
                 hold = self.pacer.ask(turn)
                 if hold:
-                    hold = yield from self._wait_for_turn(turn, hold)
+                    hold = await self._wait_for_turn(turn, hold)
                 if hold:
                     hold = self.pacer.what_holds(turn) or hold
                     return result or _not_sent(hold, self.clock.monotonic())
-                if still_needed and not (yield from still_needed()):
+                if still_needed and not (await still_needed()):
                     return None
                 if result:
                     self.trace.retried(reason_for(result, verdict))
-                result, verdict = yield from self._attempt(send, resends, key_used)
+                result, verdict = await self._attempt(send, resends, key_used)
                 resends += 1
                 wait = self._tell_pacer(turn, result, verdict, retries)
                 if wait is None or not self._may_resend(send, verdict):
@@ -155,7 +187,7 @@ class Call:
                     return result
                 if verdict.retry is Retry.WITH_BACKOFF:
                     reason = reason_for(result, verdict)
-                    yield from self.patience.traced_sleep(self.trace, reason, wait)
+                    await self.patience.traced_sleep(self.trace, reason, wait)
                     # Paid after the pause, by when others' successes show if the outage is over.
                     if not self.pacer.budget.spend():
                         self.trace.describe(gave_up="retry_budget")
@@ -168,7 +200,7 @@ class Call:
             return False
         return self.resendable or send.internal_read is not None
 
-    def _attempt(self, send: Send, resends: int, key_used: bool) -> Flow[tuple[Result, Verdict]]:
+    async def _attempt(self, send: Send, resends: int, key_used: bool) -> tuple[Result, Verdict]:
         target, was_unsure = self.target, self.unsure
         if send.internal_read:
             method, path = "GET", send.internal_read.partition("?")[0]
@@ -181,7 +213,7 @@ class Call:
         send.time_limit = max(self.patience.left, LAST_CHANCE) if self.watch else None
         began = self.clock.monotonic()
         try:
-            result: Result = yield send
+            result = await self.connection.send(send)
         except BaseException as error:
             attempt.end(self.clock.monotonic() - began, error)
             raise
@@ -215,7 +247,7 @@ class Call:
             self.pacer.answered(turn, result, verdict.retry, hold)
         return wait if wait and left else None
 
-    def _wait_for_turn(self, turn: Turn, hold: Hold | None) -> Flow[Hold | None]:
+    async def _wait_for_turn(self, turn: Turn, hold: Hold | None) -> Hold | None:
         """Wait for the pacer's leave. Gives the hold that time ran out on, if it did."""
         patience = self.patience
         while hold:
@@ -226,7 +258,7 @@ class Call:
                         return hold
                     seconds = max(0, min(hold.until, patience.deadline) - self.clock.monotonic())
                     wait = patience.wait_for_others if hold.on_others else patience.sleep
-                    yield from wait(reason, seconds, turn.wakeup or Wakeup())
+                    await wait(reason, seconds, turn.wakeup or Wakeup())
                     if not patience.left:
                         return hold
                     hold = self.pacer.ask(turn)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from .._errors import explain
-from .._flow.steps import Flow, Wakeup
+from .._io import Wakeup
 from .._keys import identity, names
 from .._keys.entries import Claim, Lookup, Note, Report, Series
 from .._keys.identity import Fingerprint, Name, Submission
@@ -56,16 +56,16 @@ class Claims:
         self._bound_to: str | None = None  # the record that a replaced key stands for
         self._usual_takes: Iterator[int] = iter(())
 
-    def acquire(self) -> Flow[bool]:
+    async def acquire(self) -> bool:
         """False if another call has our name to itself for as long as we can wait."""
         if self.what.callers_key:
             self._note_first_use(self.what.callers_key)
-            yield from self._follow_binding(self.what.callers_key)
+            await self._follow_binding(self.what.callers_key)
         if not self.run:
-            return (yield from self._claim_bound(self._call.writer))
-        if not (self.take or (yield from self._claim_take(self.run))):
+            return await self._claim_bound(self._call.writer)
+        if not (self.take or (await self._claim_take(self.run))):
             return False
-        return (yield from self._claim(self._call.writer))
+        return await self._claim(self._call.writer)
 
     def report(self, claim: Claim, event: Event, facts: dict[str, Any]) -> tuple[Writer, Report]:
         """Enqueue an event for one of the claims."""
@@ -92,13 +92,13 @@ class Claims:
         request, senders = self.what.fingerprint.request, self._call.target.senders()
         _unauthorized.set(Unauthorized(self._caller, self.record_id, request, senders))
 
-    def _claim_take(self, run: Run) -> Flow[bool]:
+    async def _claim_take(self, run: Run) -> bool:
         """The take gives the submit its name."""
         request, source = self.what.fingerprint.request, self.what.source
         series = series_of(run.name, request)
-        habits = (yield from self._habits(run, series)) if source else Habits({})
+        habits = (await self._habits(run, series)) if source else Habits({})
         self._usual_takes = habits.numbers_for(source)
-        if not (yield from self._claim_bound(run.writer)):
+        if not (await self._claim_bound(run.writer)):
             return False
         assert self.take and self.take.record
         number = self.take.record.key
@@ -109,18 +109,18 @@ class Claims:
         self.what = self.what._replace(name=name)
         return True
 
-    def _habits(self, run: Run, series: str) -> Flow[Habits]:
+    async def _habits(self, run: Run, series: str) -> Habits:
         """Each process reads them once in a run, and its submits share them."""
         call = self._call
         habits = call.process.habits.get((run, series))
         if habits:
             return habits
-        notes = yield from call.patience.ask(call.writer, Series(series))
+        notes = await call.patience.ask(call.writer, Series(series))
         return call.process.habits.ensure((run, series), Habits, notes.values)
 
-    def _claim_bound(self, writer: Writer) -> Flow[bool]:
+    async def _claim_bound(self, writer: Writer) -> bool:
         """Claim a record, and trade it for the one that the caller's key already stands for."""
-        claimed = yield from self._claim(writer)
+        claimed = await self._claim(writer)
         claim, key = self.take or self.key, self.what.replaced_key
         if self.what.may_resume:
             key = key or self.what.callers_key
@@ -128,30 +128,30 @@ class Claims:
             return claimed
         note_id = identity.replaced_key_note(key, self.what.fingerprint)
         note = Note(note_id, claim.record.id, self._call.settings.recovery_window, first_wins=True)
-        yield from self._call.patience.commit(writer, note)
+        await self._call.patience.commit(writer, note)
         self._bound_to = note.standing
         if self._bound_to == claim.record.id:
             return True
         self.report(claim, Event.REFUSED, {})
-        return (yield from self._claim(writer))
+        return await self._claim(writer)
 
-    def _claim(self, writer: Writer) -> Flow[bool]:
+    async def _claim(self, writer: Writer) -> bool:
         call, patience, pause = self._call, self._call.patience, FIRST_LOOK
         if writer is call.writer:
             claim = self.key = self._new_key_claim()
         else:
             claim = self.take = self._new_take_claim()
-        yield from patience.ask(writer, claim)
+        await patience.ask(writer, claim)
         self._continues = None
         if claim.record is None and claim.numbered and claim.passed_over:
             raise explain.retry_or_take(claim.passed_over.job_id)
         if claim.record is None:
             with call.trace.waiting("operation_in_use"):
                 while claim.record is None and pause < patience.left:
-                    yield from patience.wait_for_others("operation_in_use", pause, Wakeup())
+                    await patience.wait_for_others("operation_in_use", pause, Wakeup())
                     pause = min(pause * 2, SLOWEST_LOOK)
                     claim.done = Wakeup()
-                    yield from patience.ask(writer, claim)
+                    await patience.ask(writer, claim)
         return claim.record is not None
 
     def _new_key_claim(self) -> Claim:
@@ -211,11 +211,11 @@ class Claims:
             trace=self._call.trace.reference,
         )
 
-    def _follow_binding(self, callers_key: str) -> Flow[None]:
+    async def _follow_binding(self, callers_key: str) -> None:
         """A UUID that has taken another key's job stands for that job from then on."""
         if identity.is_random_uuid(callers_key):
             note_id = identity.replaced_key_note(callers_key, self.what.fingerprint)
-            lookup = yield from self._call.patience.ask(self._call.writer, Lookup([note_id]))
+            lookup = await self._call.patience.ask(self._call.writer, Lookup([note_id]))
             self._bound_to = next((note.key for note in lookup.notes.values()), None)
 
     def _note_first_use(self, callers_key: str) -> None:

@@ -2,10 +2,9 @@
 
 from .._errors import explain
 from .._errors.kinds import APIError, JobFailed, SumeError
-from .._flow.steps import Lost, Result
 from .._log import logger
 from .._settings import RaiseOn
-from .._sume.replies import JobView, Reply
+from .._sume.replies import JobView, Lost, Reply, Result
 from .call import Call
 from .outcome import CallInfo, Outcome
 

@@ -11,7 +11,6 @@ notes are enqueued just ahead of an event for the job's key, and travel in its b
 from decimal import Decimal
 from functools import partial
 
-from .._flow.steps import Flow
 from .._keys import lifecycle
 from .._keys.entries import Claim, Note
 from .._keys.writer import Writer
@@ -22,7 +21,7 @@ from .call import Call, job_in
 LIFETIME = 7 * 24 * 3600.0  # seconds; the same for both, so that a hold never outlasts its copy
 
 
-def note_purchase(call: Call, claim: Claim, reply: Reply, job: JobView | None) -> Flow[None]:
+async def note_purchase(call: Call, claim: Claim, reply: Reply, job: JobView | None) -> None:
     """For a submit that was accepted."""
     operation = claim.record.operation if claim.record else None
     # A replay is new to the journal if it answers a request of ours that had no answer.
@@ -30,7 +29,7 @@ def note_purchase(call: Call, claim: Claim, reply: Reply, job: JobView | None) -
     if is_new and job and job.id:
         hold = job.usd if reply.usd is None else reply.usd
         if hold is None and reply.replayed:  # which need not give the price
-            read = job_in((yield from call.read_job(job.id)))
+            read = job_in(await call.read_job(job.id))
             hold = read.usd if read else None
         value = f"{hold or 0} {operation or ''}"
         call.writer.enqueue(Note(_hold_id(job.id), value, LIFETIME, first_wins=True))

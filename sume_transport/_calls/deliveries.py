@@ -14,7 +14,7 @@ import json
 from dataclasses import replace
 
 from .._errors import explain
-from .._flow.steps import Flow
+from .._io import IO
 from .._job import Job, finished
 from .._keys import lifecycle
 from .._keys.entries import Lookup, Note
@@ -37,18 +37,18 @@ LIFETIME = 24 * 3600.0  # seconds; Sume delivers again for about three hours
 _NOTED = ("category", "stage", "code", "retryable", "next_action")
 
 
-def receive(
-    job: JobView, process: Process, writer: Writer, telemetry: Telemetry, max_wait: float
-) -> Flow[Job]:
+async def receive(
+    job: JobView, process: Process, writer: Writer, telemetry: Telemetry, max_wait: float, io: IO
+) -> Job:
     """Act on a delivery that says how a job ended. Journal trouble never reaches the caller."""
     assert job.id
-    patience = Patience(max_wait, process.clock)
+    patience = Patience(max_wait, process.clock, io)
     saw(process, job)
     cause = Cause(delivery_of(job), process.new_caller())
     ending = writer.enqueue(_ending(job))
-    record = yield from _settle(job.id, cause, writer, patience)
+    record = await _settle(job.id, cause, writer, patience)
     if not (record and record.state in lifecycle.FOLLOWED):
-        record = yield from _settle(job.id, cause, writer, patience)  # now that the note is in
+        record = await _settle(job.id, cause, writer, patience)  # now that the note is in
     known = process.jobs.ensure(job.id, KnownJob)
     known.record = record = record or known.record
     ids = _ids(process, job)
@@ -64,17 +64,17 @@ def receive(
         known.counted |= job.failed
         counted = cost.count(writer, trace, job)
         if counted:
-            yield from patience.see_through([(writer, counted)])
+            await patience.see_through([(writer, counted)])
     hold = cost.hold_in(counted) if counted else None
     return replace(finished(job, replayed=False, hold=hold), _ids=ids)
 
 
-def catch_up(call: Call, job_id: str) -> Flow[None]:
+async def catch_up(call: Call, job_id: str) -> None:
     """For a submit that has its job: act on a delivery that got here first."""
     if call.writer.problem:
         return
     lookup = call.writer.enqueue(Lookup([_note_id(job_id, status) for status in ENDINGS]))
-    yield from call.patience.see_through([(call.writer, lookup)])
+    await call.patience.see_through([(call.writer, lookup)])
     if not lookup.notes:
         return
     latest = max(lookup.notes.values(), key=lambda note: note.created)
@@ -83,15 +83,15 @@ def catch_up(call: Call, job_id: str) -> Flow[None]:
     saw(call.process, job)
     cause = Cause(delivery_of(job), call.process.new_caller())
     cost.count(call.writer, call.trace, job)
-    yield from _settle(job_id, cause, call.writer, call.patience)
+    await _settle(job_id, cause, call.writer, call.patience)
     if job.failed:
         call.trace.fail(explain.job_failed(job, _ids(call.process, job)))
 
 
-def _settle(job_id: str, cause: Cause, writer: Writer, patience: Patience) -> Flow[Record | None]:
+async def _settle(job_id: str, cause: Cause, writer: Writer, patience: Patience) -> Record | None:
     """Gives the job's record, as it was found."""
     reports = tell_of_job(writer, cause, job_id)
-    yield from patience.see_through(reports)
+    await patience.see_through(reports)
     return reports[0][1].record
 
 

@@ -1,18 +1,18 @@
 """`wait` and `run`: following a job to its end, and trying again where that is worth it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, Protocol, TypeVar
 
 from .._errors import explain
 from .._errors.kinds import JobCanceled, JobFailed, SumeError
-from .._flow.steps import Ask, Flow, Lost, Notify, Pause
+from .._io import IO
 from .._job import Job, finished
 from .._keys.entries import Report
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._retries.rules import judge
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
-from .._sume.replies import JobView, Reply
+from .._sume.replies import JobView, Lost, Reply
 from .._telemetry import Trace
 from . import replay
 from .call import Watch
@@ -21,7 +21,7 @@ from .patience import Patience
 from .process import KnownJob, Process
 from .read import tell_of_job
 
-WithResponse = Callable[[Any, Any], Any]  # an adapter's way to give one of our errors its response
+E = TypeVar("E", bound=BaseException)
 
 USUAL_POLL = 2.0  # seconds, as are the rest; for when Sume gives no hint
 SHORTEST_POLL = 0.05
@@ -42,23 +42,41 @@ _INTERRUPTED = (
 _AFTER_FAILURE = "This came after Sume job {} had failed."
 
 
+class Requester(Protocol):
+    """Makes whole calls through the caller's client. `_clients.client.JobRequester` is this."""
+
+    io: IO
+
+    async def submit(self, watch: Watch, max_wait: float) -> Outcome:
+        """Make the submit that `run` was given."""
+
+    async def get(self, path: str, watch: Watch, max_wait: float) -> Outcome:
+        """Read a path under the submit's root, as the submit's sender."""
+
+    async def notify(self, status: str) -> None:
+        """Tell the caller the job's new status."""
+
+    def with_response(self, error: E, response: Any) -> E:
+        """Returns a copy of our error that holds the library's response."""
+
+
 class Follower:
     def __init__(
         self,
+        requester: Requester,
         process: Process,
         writer: Writer,
         trace: Trace,
         timeout: float,
-        with_response: WithResponse,
     ) -> None:
         self.watch = Watch(process.new_caller())
         self._process = process
         self._writer = writer
         self._trace = trace
         self._timeout = timeout
-        self._with_response = with_response
+        self._requester = requester
         self._clock = process.clock
-        self._patience = Patience(timeout, process.clock)
+        self._patience = Patience(timeout, process.clock, requester.io)
         self._submitted: CallInfo | None = None
         self._status: str | None = None
         self._ended: JobView | None = None  # the job, once it is believed to have ended
@@ -66,13 +84,13 @@ class Follower:
         self._confirmed = False  # a timeout has stood for all of SECOND_LOOKS
         self._not_found = 0  # polls that were answered 404
 
-    def wait(self, job_id: str, submitted: CallInfo | None) -> Flow[Job]:
+    async def wait(self, job_id: str, submitted: CallInfo | None) -> Job:
         self.watch.job_id, self._submitted = job_id, submitted
         self.watch.id_given = True
-        return self._watching(self._wait(job_id))
+        return await self._watching(self._wait(job_id))
 
-    def run(self, resubmits: int) -> Flow[Job]:
-        return self._watching(self._run(resubmits))
+    async def run(self, resubmits: int) -> Job:
+        return await self._watching(self._run(resubmits))
 
     @property
     def _left(self) -> float:
@@ -80,18 +98,18 @@ class Follower:
 
     # What the journal is told
 
-    def _watching(self, flow: Flow[JobView]) -> Flow[Job]:
+    async def _watching(self, flow: Awaitable[JobView]) -> Job:
         """The key closes only if the caller gets to hear how the job ended."""
         try:
             try:
-                job = yield from flow
+                job = await flow
             except Exception as error:
                 failure = error
                 self._name_the_job(error)
             else:
-                yield from self._tell(Event.ENDED)
+                await self._tell(Event.ENDED)
                 return as_job(job, self._submitted)
-            yield from self._tell(self._event_for(failure))
+            await self._tell(self._event_for(failure))
         except BaseException as error:  # a cancellation or Ctrl-C waits for nothing
             given = self.watch.id_given
             self._report(Event.WAIT_CUT_SHORT if given else Event.INTERRUPTED)
@@ -120,8 +138,8 @@ class Follower:
             return Event.ENDED
         return delivery_of(self._ended) if self._ended else Event.WAIT_CUT_SHORT
 
-    def _tell(self, event: Event) -> Flow[None]:
-        return self._patience.see_through(self._report(event))
+    async def _tell(self, event: Event) -> None:
+        await self._patience.see_through(self._report(event))
 
     def _report(self, event: Event) -> list[tuple[Writer, Report]]:
         watch = self.watch
@@ -136,20 +154,20 @@ class Follower:
 
     # Following
 
-    def _wait(self, job_id: str) -> Flow[JobView]:
+    async def _wait(self, job_id: str) -> JobView:
         known = self._process.jobs.ensure(job_id, KnownJob)
         known.reported = None
         started = self._report(Event.WAIT_STARTED)
-        yield from self._patience.see_through(started)
+        await self._patience.see_through(started)
         known.record = started[0][1].record or known.record
         self._trace.link(known.record.trace if known.record else None)
-        yield from self._pause_until(known.poll_at)
-        return (yield from self._follow(job_id, None))
+        await self._pause_until(known.poll_at)
+        return await self._follow(job_id, None)
 
-    def _run(self, resubmits: int) -> Flow[JobView]:
+    async def _run(self, resubmits: int) -> JobView:
         for done in range(resubmits):
             try:
-                return (yield from self._submit_and_follow())
+                return await self._submit_and_follow()
             except JobFailed as failure:
                 slow = failure.action == "retry_slowly"
                 backoff = (FIRST_SLOW_RESUBMIT if slow else FIRST_RESUBMIT) * 2 ** min(done, 8)
@@ -159,9 +177,9 @@ class Follower:
                     raise
                 reason = str(failure.action)
             jitter = self._process.random.random() * min(pause, self._left - pause) / 4
-            yield from self._patience.traced_sleep(self._trace, reason, pause + jitter)
+            await self._patience.traced_sleep(self._trace, reason, pause + jitter)
             self._trace.describe(resubmits=done + 1)
-        return (yield from self._submit_and_follow())
+        return await self._submit_and_follow()
 
     def _worth_a_retry(self) -> bool:
         job, body = self._ended, self.watch.body
@@ -169,9 +187,9 @@ class Follower:
             return False
         return bool(job and job.action in WORTH_A_RETRY and self._confirmed and not job.charged)
 
-    def _submit_and_follow(self) -> Flow[JobView]:
+    async def _submit_and_follow(self) -> JobView:
         self._ended = None
-        outcome: Outcome = yield Ask(None, self._left)
+        outcome = await self._requester.submit(self.watch, self._left)
         reply, job = outcome.result, outcome.job
         if isinstance(reply, Lost) or (job is None and outcome.error):
             raise self._error_of(outcome)
@@ -181,54 +199,54 @@ class Follower:
             return finished_without_job(reply, key)
         self.watch.job_id = job.id
         self._trace.describe(idempotency_key=key)
-        yield from self._pause_until(self.watch.quiet_until)
-        return (yield from self._follow(job.id, reply))
+        await self._pause_until(self.watch.quiet_until)
+        return await self._follow(job.id, reply)
 
-    def _follow(self, job_id: str, shown: Reply | None) -> Flow[JobView]:
+    async def _follow(self, job_id: str, shown: Reply | None) -> JobView:
         self._trace.describe(job_id=job_id)
         while True:
-            job, reply = yield from self._poll_to_end(job_id, shown)
-            job, reply = yield from self._look_again(job_id, job, reply)
+            job, reply = await self._poll_to_end(job_id, shown)
+            job, reply = await self._look_again(job_id, job, reply)
             if job.ended:
                 break
             shown = reply
-        yield from self._notify(job)
+        await self._notify(job)
         self._trace.describe(job_status=job.status)
         self._ended = job
         if job.failed:
             self._failed_id = job_id
-            raise (yield from self._failure(job_id, job, reply))
+            raise (await self._failure(job_id, job, reply))
         if job.status != "completed":
             raise explain.bad_end(job, self._ids(job_id, reply))
         return job
 
-    def _poll_to_end(self, job_id: str, shown: Reply | None) -> Flow[tuple[JobView, Reply]]:
+    async def _poll_to_end(self, job_id: str, shown: Reply | None) -> tuple[JobView, Reply]:
         began, path = self._clock.monotonic(), f"/v1/jobs/{job_id}"
         status = f"{path}/status"
-        outcome = Outcome(shown, job=shown.job) if shown else (yield from self._read(status))
+        outcome = Outcome(shown, job=shown.job) if shown else (await self._read(status))
         while True:
             job = outcome.job
             if job and job.ended and not job.tells_its_end:
-                outcome = yield from self._read(path)
+                outcome = await self._read(path)
                 job = outcome.job and outcome.job.known_to_have_ended()
             reply = outcome.result
             if job and job.ended and isinstance(reply, Reply):
                 return job, reply
             if job:
-                yield from self._notify(job)
+                await self._notify(job)
             floor = self._floor(outcome)
             hint = reply.poll_after if isinstance(reply, Reply) else None
             backoff = min((self._clock.monotonic() - began) / 10, LONGEST_POLL)
             pause = max(floor, backoff, USUAL_POLL if hint is None else hint, SHORTEST_POLL)
             left = self._left
             if left:
-                yield Pause(min(pause, left))
+                await self._requester.io.sleep(self._clock.real_wait(min(pause, left)))
             if left <= floor:
                 timeout = explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
                 raise timeout from (reply.error if isinstance(reply, Lost) else outcome.error)
-            outcome = yield from self._read(status)
+            outcome = await self._read(status)
 
-    def _look_again(self, job_id: str, job: JobView, reply: Reply) -> Flow[tuple[JobView, Reply]]:
+    async def _look_again(self, job_id: str, job: JobView, reply: Reply) -> tuple[JobView, Reply]:
         """A timeout is not proof that the work was lost."""
         doubtful = job.action == "poll_first" or job.error.get("category") in TIMEOUTS
         if not (job.failed and doubtful):
@@ -240,8 +258,8 @@ class Follower:
             if pause > self._left:
                 self._confirmed = False
                 break
-            yield from self._patience.traced_sleep(self._trace, "confirm_failure", pause)
-            outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}", self._left)
+            await self._patience.traced_sleep(self._trace, "confirm_failure", pause)
+            outcome = await self._requester.get(f"/v1/jobs/{job_id}", self.watch, self._left)
             self._confirmed, floor = outcome.job is not None, self._floor(outcome)
             if outcome.job and isinstance(outcome.result, Reply):
                 job, reply = outcome.job, outcome.result
@@ -249,18 +267,20 @@ class Follower:
                 break
         return job, reply
 
-    def _failure(self, job_id: str, job: JobView, reply: Reply) -> Flow[JobFailed]:
+    async def _failure(self, job_id: str, job: JobView, reply: Reply) -> JobFailed:
         failure = explain.job_failed(job, self._ids(job_id, reply))
-        outcome: Outcome = yield Ask(f"/v1/jobs/{job_id}/events", min(self._left, USUAL_POLL))
+        outcome = await self._requester.get(
+            f"/v1/jobs/{job_id}/events", self.watch, min(self._left, USUAL_POLL)
+        )
         events = outcome.result if isinstance(outcome.result, Reply) else None
         vars(failure).update(explain.history(job, events))
         if reply.response is None:
             return failure
-        return self._with_response(failure, reply.response)  # type: ignore[no-any-return]
+        return self._requester.with_response(failure, reply.response)
 
-    def _read(self, path: str) -> Flow[Outcome]:
+    async def _read(self, path: str) -> Outcome:
         """Read the job. Trouble that may pass is given back; a final refusal is raised."""
-        outcome: Outcome = yield Ask(path, self._left)
+        outcome = await self._requester.get(path, self.watch, self._left)
         if outcome.error and not outcome.job:
             verdict = judge(outcome.result, paid=False, key_used=False)
             if not (verdict.retry or verdict.unsure or self._may_yet_be_found(outcome)):
@@ -282,22 +302,23 @@ class Follower:
     def _error_of(self, outcome: Outcome) -> Any:
         if isinstance(outcome.result, Lost):
             return outcome.result.error
-        return self._with_response(outcome.error, outcome.result.response)
+        assert outcome.error
+        return self._requester.with_response(outcome.error, outcome.result.response)
 
-    def _pause_until(self, moment: float) -> Flow[None]:
+    async def _pause_until(self, moment: float) -> None:
         early = min(moment - self._clock.monotonic(), self._left)
         if early > 0:
-            yield Pause(early)
+            await self._requester.io.sleep(self._clock.real_wait(early))
 
     def _floor(self, outcome: Outcome) -> float:
         """The seconds that must pass before the next read."""
         reply = outcome.result
         return (reply.retry_after(self._clock.now()) or 0) if isinstance(reply, Reply) else 0
 
-    def _notify(self, job: JobView) -> Flow[None]:
+    async def _notify(self, job: JobView) -> None:
         if job.status != self._status:
             self._status = job.status
-            yield Notify(job.status)
+            await self._requester.notify(job.status)
 
 
 def as_job(view: JobView, submitted: CallInfo | None) -> Job:

@@ -1,7 +1,6 @@
-"""Where an adapter meets the rules.
+"""Where a client library meets the rules.
 
-An adapter asks `origins` whether a request is Sume's, describes it as a `Target`, and drives
-`serve`, carrying out each step with its own client library. `_adapter` has what they share.
+`_clients` asks `origins` whether a request is Sume's, and gives `serve` a `Connection` for it.
 """
 
 import re
@@ -10,16 +9,15 @@ from functools import lru_cache
 from typing import Any
 
 from .._errors import explain
-from .._flow.steps import Flow
 from .._keys.identity import digest
 from .._redaction.logs import start_redacting
 from .._redaction.text import learn_credential, printable
 from .._settings import Settings
+from .._sume.origins import Origins
 from .._telemetry import telemetry_for
 from ..journals._open import disk_will_not_last, open_journal
 from . import process
-from .call import Call, Target, Watch
-from .origins import Origins
+from .call import Call, Connection, Watch
 from .outcome import Outcome
 from .read import read
 from .submit import submit
@@ -39,15 +37,17 @@ class Guard:
         if settings.redact_logs:
             start_redacting(owner)
 
-    def serve(self, target: Target, overrides: object, watch: Watch | None) -> Flow[Outcome]:
+    async def serve(
+        self, connection: Connection, overrides: object, watch: Watch | None
+    ) -> Outcome:
         """One whole call. `overrides` are the settings that were given for this request alone."""
-        here, route = process.current(), target.route
+        here, route = process.current(), connection.target.route
         settings = self.settings.for_request(overrides)
         if self._fleeting_disk and route.paid and here.journal is None:
             here.warn_once(explain.fleeting_journal(self._fleeting_disk))
         with self.telemetry.start(route.name, here.clock.monotonic, for_caller=not watch) as trace:
-            call = Call(target, settings, here, here.writer(self.journal), trace, watch)
-            outcome = yield from (submit(call) if route.paid else read(call))
+            call = Call(connection, settings, here, here.writer(self.journal), trace, watch)
+            outcome = await (submit(call) if route.paid else read(call))
         if watch:
             watch.outcome = outcome
         return outcome

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from .._errors.kinds import APIError, JobFailed, SumeError
-from .._flow.steps import Result
 from .._keys.lifecycle import Event
 from .._sume.advice import WORTH_A_RETRY
-from .._sume.replies import JobView
+from .._sume.replies import JobView, Result
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,7 @@ import socket
 from dataclasses import dataclass
 from random import Random, SystemRandom
 
-from .._flow.clock import Clock
-from .._flow.drivers import drive
-from .._flow.steps import Flow, Pause
+from .._io import BLOCKING, Clock, run_blocking
 from .._keys.batch import Author
 from .._keys.entries import Entry, Lookup
 from .._keys.lifecycle import Event
@@ -76,7 +74,7 @@ class Process:
 
     def commit(self, writer: Writer, entry: Entry) -> None:
         """Block until the journal has taken the entry, or raise JournalError."""
-        drive(Patience(LONGEST_COMMIT, self.clock).commit(writer, entry), self.clock)
+        run_blocking(Patience(LONGEST_COMMIT, self.clock, BLOCKING).commit(writer, entry))
 
     def new_caller(self) -> str:
         """A name by which the journal can tell one call's writes from any other's."""
@@ -96,12 +94,12 @@ class Process:
 
     def catch_up(self) -> None:
         """Wait for what cancelled calls and an outage have left unwritten."""
-        drive(self._catch_up(), self.clock)
+        run_blocking(self._catch_up())
 
-    def _catch_up(self) -> Flow[None]:
+    async def _catch_up(self) -> None:
         for writer in list(self._writers.values()):
             if writer.behind:
-                yield Pause(LAST_WRITES, writer.enqueue(Lookup()).done, on_others=True)
+                await BLOCKING.sleep(LAST_WRITES, writer.enqueue(Lookup()).done)
 
     def warn_once(self, message: str) -> None:
         if self.first_time(message):

@@ -1,6 +1,5 @@
 """Any call that buys nothing, and what it tells the journal about jobs."""
 
-from .._flow.steps import Flow
 from .._keys.entries import Report
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
@@ -12,33 +11,33 @@ from .outcome import Outcome, delivery_of
 from .process import KnownJob, Process
 
 
-def read(call: Call) -> Flow[Outcome]:
+async def read(call: Call) -> Outcome:
     job_id = call.target.route.job_id
-    return _read_job(call, job_id) if job_id else _read_other(call)
+    return await (_read_job(call, job_id) if job_id else _read_other(call))
 
 
-def _read_job(call: Call, job_id: str) -> Flow[Outcome]:
+async def _read_job(call: Call, job_id: str) -> Outcome:
     known = call.process.jobs.ensure(job_id, KnownJob)
-    result = yield from call.send()
+    result = await call.send()
     job = job_in(result)
     if job and not job.ended and known.reported is Event.READ:
         return conclude(call, result, job)  # as most polls do: there is no news in it
-    job = yield from call.with_reason(job)
-    yield from _take_note(call, job_id, known, job)
+    job = await call.with_reason(job)
+    await _take_note(call, job_id, known, job)
     return conclude(call, result, job)
 
 
-def _read_other(call: Call) -> Flow[Outcome]:
-    source = yield from uploads.source_of(call)
-    result = yield from call.send()
+async def _read_other(call: Call) -> Outcome:
+    source = await uploads.source_of(call)
+    result = await call.send()
     if isinstance(result, Reply):
         if result.ok:
-            yield from uploads.take_note(call, result, source)
-        yield from _take_note_of_list(call, result.listed_jobs)
+            await uploads.take_note(call, result, source)
+        await _take_note_of_list(call, result.listed_jobs)
     return conclude(call, result, None)
 
 
-def _take_note_of_list(call: Call, jobs: list[JobView]) -> Flow[None]:
+async def _take_note_of_list(call: Call, jobs: list[JobView]) -> None:
     """A list shows everyone's jobs, and to see one there is to look after it only if it is ours."""
     caller = call.process.new_caller()
     reports = []
@@ -47,29 +46,29 @@ def _take_note_of_list(call: Call, jobs: list[JobView]) -> Flow[None]:
         cost.count(call.writer, call.trace, job)
         cause = Cause(_event_for(job), caller)
         reports += tell_of_job(call.writer, cause, job.id, only_if_ours=True)
-    yield from call.patience.see_through(reports)
+    await call.patience.see_through(reports)
 
 
-def _take_note(call: Call, job_id: str, known: KnownJob, job: JobView | None) -> Flow[None]:
+async def _take_note(call: Call, job_id: str, known: KnownJob, job: JobView | None) -> None:
     if job:
         saw(call.process, job)
     if call.watch:  # wait and run report when they end
         if job and job.status == "completed":
-            yield from _count_for_wait(call, job)
+            await _count_for_wait(call, job)
         return
     event = _event_for(job)
     if event is not known.reported:
         cause = Cause(event, call.process.new_caller())  # lets the writer run, so do it first
         cost.count(call.writer, call.trace, job)
-        yield from _report(call, job_id, known, cause)
+        await _report(call, job_id, known, cause)
 
 
-def _count_for_wait(call: Call, job: JobView) -> Flow[None]:
+async def _count_for_wait(call: Call, job: JobView) -> None:
     if call.target.route.name == "status" and not job.tells_its_end:
         return  # wait reads the job next, and that shows what was captured
     counted = cost.count(call.writer, call.trace, job)
     if counted and call.trace.recording:  # only a span has to stay open for it
-        yield from call.patience.see_through([(call.writer, counted)])
+        await call.patience.see_through([(call.writer, counted)])
 
 
 def _event_for(job: JobView | None) -> Event:
@@ -88,11 +87,11 @@ def saw(process: Process, job: JobView) -> None:
         run.writer.enqueue(run.tally(job.id, "refunded"))
 
 
-def _report(call: Call, job_id: str, known: KnownJob, cause: Cause) -> Flow[None]:
+async def _report(call: Call, job_id: str, known: KnownJob, cause: Cause) -> None:
     known.reported = None
     try:
         reports = tell_of_job(call.writer, cause, job_id)
-        yield from call.patience.see_through(reports)
+        await call.patience.see_through(reports)
     except BaseException:
         if cause.event is Event.ENDED:  # which the caller will now never hear of
             tell_of_job(call.writer, Cause(Event.UNHEARD, cause.caller), job_id)

@@ -16,7 +16,6 @@ another.
 from typing import Any, NamedTuple
 
 from .._errors import explain
-from .._flow.steps import Flow, Lost, Result
 from .._keys import lifecycle
 from .._keys.entries import Claim, Lookup, Report
 from .._keys.identity import Fingerprint, Submission, first_use_note
@@ -24,7 +23,7 @@ from .._keys.lifecycle import Cause, Event
 from .._log import logger
 from .._sume import synthetic_replies
 from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
-from .._sume.replies import JobView, Reply
+from .._sume.replies import JobView, Lost, Reply, Result
 from .._sume.routes import Route, list_page
 from .call import Call, job_in
 
@@ -70,26 +69,26 @@ class Recovery:
         self._searched = False
         self._refunded_job_id: str | None = None  # for which the key went again
 
-    def send_or_recover(self) -> Flow[Result | Spent]:
-        yield from self._search_if_in_doubt()
+    async def send_or_recover(self) -> Result | Spent:
+        await self._search_if_in_doubt()
         while True:
             if self._job_id:
-                answer = yield from self._recover(self._job_id)
+                answer = await self._recover(self._job_id)
                 if answer:
                     return answer
-                yield from self._forget_job()
+                await self._forget_job()
             used = self._inherited or self._claim.by_name
-            result = yield from self._call.send_key(
+            result = await self._call.send_key(
                 self._key, used=used, still_needed=self._search_if_in_doubt
             )
             if result:
-                return (yield from self._judge(result))
+                return await self._judge(result)
 
     # A job that is known
 
-    def _recover(self, job_id: str) -> Flow[Result | Spent | None]:
+    async def _recover(self, job_id: str) -> Result | Spent | None:
         """The answer that a read of the job gives, or None if the key should be sent."""
-        read = yield from self._confirmed((yield from self._read(job_id)))
+        read = await self._confirmed(await self._read(job_id))
         job = job_in(read)
         if _is_gone(read):
             return None
@@ -100,7 +99,7 @@ class Recovery:
             return None
         return self._answer(read)
 
-    def _forget_job(self) -> Flow[None]:
+    async def _forget_job(self) -> None:
         """The key may now buy another job. A rerun must not take the old one for its last."""
         self._created = self._call.clock.now()
         self._job_id, self._earlier, self._unanswered = None, Fingerprint.parse(""), False
@@ -113,20 +112,20 @@ class Recovery:
             "trace": self._call.trace.reference,
         }
         report = Report(Cause(Event.RESENDING, self._claim.caller, facts), claim=self._claim)
-        yield from self._call.patience.commit(self._call.writer, report)
+        await self._call.patience.commit(self._call.writer, report)
 
-    def _read(self, job_id: str) -> Flow[Result]:
-        return self._call.read_job(job_id, attempts=self._call.settings.max_attempts)
+    async def _read(self, job_id: str) -> Result:
+        return await self._call.read_job(job_id, attempts=self._call.settings.max_attempts)
 
-    def _confirmed(self, read: Result) -> Flow[Result]:
+    async def _confirmed(self, read: Result) -> Result:
         """A timeout is not proof that the work was lost, so it is read again before we act."""
         job, patience = job_in(read), self._call.patience
         if not (job and job.id and job.action == "poll_first" and self._is_worth_replacing(job)):
             return read
         if patience.left:
             pause = min(SECOND_LOOK, patience.left)
-            yield from patience.traced_sleep(self._call.trace, "confirm_failure", pause)
-        return (yield from self._read(job.id))
+            await patience.traced_sleep(self._call.trace, "confirm_failure", pause)
+        return await self._read(job.id)
 
     def _answer(self, read: Result, conflict: Reply | None = None) -> Result | Spent:
         """What Sume would answer to the key, given a read of its job."""
@@ -155,14 +154,14 @@ class Recovery:
 
     # A job that may exist
 
-    def _search_if_in_doubt(self) -> Flow[bool]:
+    async def _search_if_in_doubt(self) -> bool:
         """Gives False if the search finds the key's job, so that the key must not be sent."""
         may_have_job = self._unanswered or self._call.unsure
         if self._job_id or self._searched or not may_have_job or self._sume_knows_the_key():
             return True
         self._searched = True
-        job_id = yield from self._search_list()
-        if job_id is None or not (yield from self._is_keys_first_request()):
+        job_id = await self._search_list()
+        if job_id is None or not (await self._is_keys_first_request()):
             return True
         makers = self._earlier | self._what.fingerprint if self._call.unsure else self._earlier
         self._learn_of(job_id, makers.request)
@@ -174,12 +173,12 @@ class Recovery:
         same_credential = not self._unanswered or self._earlier.credential == target.credential
         return target.route.repeatable and recent and same_credential
 
-    def _search_list(self) -> Flow[str | None]:
+    async def _search_list(self) -> str | None:
         """The id of the newest job with our key. None too if the list cannot be had."""
         call, cursor, seen = self._call, None, 0
         while True:
             path, attempts = list_page(cursor), call.settings.max_attempts
-            page = yield from call.read(Route("list", True), path, attempts)
+            page = await call.read(Route("list", True), path, attempts)
             jobs = page.listed_jobs if isinstance(page, Reply) else []
             for job in jobs:
                 if job.raw.get("idempotency_key") == self._key:
@@ -191,12 +190,12 @@ class Recovery:
             if far_enough or seen >= MOST_LISTED or not call.patience.left:
                 return None
 
-    def _is_keys_first_request(self) -> Flow[bool]:
+    async def _is_keys_first_request(self) -> bool:
         """A caller may have sent its own key with another body, whose job this would then be."""
         if not self._what.callers_key:
             return True
         note_id = first_use_note(self._key, self._what.fingerprint)
-        lookup = yield from self._call.patience.ask(self._call.writer, Lookup([note_id]))
+        lookup = await self._call.patience.ask(self._call.writer, Lookup([note_id]))
         note = lookup.notes.get(note_id)
         return note is not None and note.key == self._what.fingerprint.request
 
@@ -214,7 +213,7 @@ class Recovery:
 
     # Sume's answer to the key
 
-    def _judge(self, result: Result) -> Flow[Result | Spent]:
+    async def _judge(self, result: Result) -> Result | Spent:
         if isinstance(result, Lost):
             return result
         job = result.job
@@ -227,12 +226,12 @@ class Recovery:
             remembered = self._inherited and not self._call.unsure and self._may_be_spent
             return Spent(result) if remembered else result
         if result.conflict and result.named_job_id:
-            return (yield from self._after_conflict(result, result.named_job_id))
+            return await self._after_conflict(result, result.named_job_id)
         if job and job.id and job.status in ("failed", "canceled"):
-            return (yield from self._after_failure(result, job.id))
+            return await self._after_failure(result, job.id)
         return result
 
-    def _after_conflict(self, conflict: Reply, job_id: str) -> Flow[Result | Spent]:
+    async def _after_conflict(self, conflict: Reply, job_id: str) -> Result | Spent:
         """Bytes may differ between two sends of one request, as a link or the order of keys can.
 
         So a conflict does not show that this request did not make the job.
@@ -241,7 +240,7 @@ class Recovery:
         if not (what.name or self._inherited or self._call.unsure):
             return conflict
         self._learn_of(job_id, self._earlier.request)
-        read = yield from self._confirmed((yield from self._read(job_id)))
+        read = await self._confirmed(await self._read(job_id))
         if _is_gone(read) and self._may_buy_again:
             logger.warning("%s", _NOTHING_TO_READ)
             return Spent(conflict)
@@ -250,15 +249,15 @@ class Recovery:
             return conflict
         return self._answer(read, conflict)
 
-    def _after_failure(self, reply: Reply, job_id: str) -> Flow[Result | Spent]:
+    async def _after_failure(self, reply: Reply, job_id: str) -> Result | Spent:
         if job_id == self._refunded_job_id:
             return Spent(reply)
         if not (reply.replayed and self._may_be_spent):
             return reply
-        read = yield from self._call.read_job(job_id)  # a submit's reply never shows a refund
+        read = await self._call.read_job(job_id)  # a submit's reply never shows a refund
         if not job_in(read):
             return reply
-        return self._answer((yield from self._confirmed(read)))
+        return self._answer(await self._confirmed(read))
 
     # When a key may be replaced
 

@@ -5,7 +5,6 @@ from functools import partial
 from typing import TypeVar
 
 from .._errors import explain
-from .._flow.steps import Flow, ReadBody, Work
 from .._keys import identity, links, names
 from .._keys.entries import Lookup
 from .._keys.identity import Body, Fingerprint, Submission
@@ -18,20 +17,20 @@ T = TypeVar("T")
 QUICK_BODY = 64 * 1024  # bytes; a larger body is worked on off the event loop
 
 
-def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
+async def read_submission(call: Call, *, replaying: bool) -> Submission:
     target, settings = call.target, call.settings
     name = None if settings.fresh else names.current(settings.operation)
-    body: Body = yield ReadBody()
-    content, names_webhook, found = yield from _work_on(body, partial(_inspect, body))
-    hashes, source = yield from uploads.recognise(call, found)
-    hashed = yield from _work_on(body, lambda: identity.digest(links.with_hashes(content, hashes)))
+    body = await call.connection.read_body()
+    content, names_webhook, found = await _work_on(call, body, partial(_inspect, body))
+    hashes, source = await uploads.recognise(call, found)
+    hashed = await _work_on(call, body, lambda: identity.digest(links.with_hashes(content, hashes)))
     request = identity.digest(target.root, target.path, target.query, hashed)
     fingerprint = Fingerprint(target.credential, request)
 
     key, named = target.callers_key, bool(name or (replaying and not settings.fresh))
     may_resume = settings.resume and not settings.fresh
     kept_key = replaced_key = None
-    if key and (yield from _gives_way(call, key, fingerprint, named)):
+    if key and (await _gives_way(call, key, fingerprint, named)):
         replaced_key = key
     elif key:
         kept_key = key
@@ -51,7 +50,7 @@ def read_submission(call: Call, *, replaying: bool) -> Flow[Submission]:
     )
 
 
-def _gives_way(call: Call, key: str, fingerprint: Fingerprint, named: bool) -> Flow[bool]:
+async def _gives_way(call: Call, key: str, fingerprint: Fingerprint, named: bool) -> bool:
     """Whether a caller's key is replaced with one of ours."""
     choice = call.settings.caller_keys
     if choice:
@@ -66,12 +65,12 @@ def _gives_way(call: Call, key: str, fingerprint: Fingerprint, named: bool) -> F
     if not named:
         return False
     own = Lookup([identity.callers_record_id(key, fingerprint)])
-    yield from call.patience.ask(call.writer, own)
+    await call.patience.ask(call.writer, own)
     return all(record.state in ("unused", "refused") for record in own.notes.values())
 
 
-def _work_on(body: Body, task: Callable[[], T]) -> Flow[T]:
-    return task() if len(body.content) <= QUICK_BODY else (yield Work(task))
+async def _work_on(call: Call, body: Body, task: Callable[[], T]) -> T:
+    return task() if len(body.content) <= QUICK_BODY else await call.connection.io.in_thread(task)
 
 
 def _inspect(body: Body) -> tuple[bytes, bool, dict[str, str]]:

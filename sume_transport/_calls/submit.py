@@ -8,14 +8,13 @@ from typing import Any
 
 from .._errors import explain
 from .._errors.kinds import JournalError
-from .._flow.steps import Flow, Result
 from .._keys import lifecycle
 from .._keys.entries import Claim, Entry
 from .._keys.lifecycle import Event
 from .._keys.writer import Writer
 from .._log import logger
 from .._sume import synthetic_replies
-from .._sume.replies import JobView, Reply
+from .._sume.replies import JobView, Reply, Result
 from ..journals import Record
 from . import cost, deliveries, replay
 from .call import Call, job_in
@@ -27,13 +26,13 @@ from .recover import Recovery, Spent
 from .submission import read_submission
 
 
-def submit(call: Call) -> Flow[Outcome]:
+async def submit(call: Call) -> Outcome:
     run = replay.current_run()
     if run and run.ended:
         raise explain.run_has_ended(run.name)
-    what = yield from read_submission(call, replaying=run is not None)
+    what = await read_submission(call, replaying=run is not None)
     call.resendable = what.whole
-    return (yield from _Submit(call, Claims(call, what, run), run).run())
+    return await _Submit(call, Claims(call, what, run), run).run()
 
 
 class _Submit:
@@ -43,12 +42,12 @@ class _Submit:
         self._run = run  # which counts this submit's cost, even if it does not name it
         self._learned: dict[str, Any] = {}  # of the key's job
 
-    def run(self) -> Flow[Outcome]:
+    async def run(self) -> Outcome:
         call, claims = self._call, self._claims
         try:
-            result = yield from self._get_answer()
-            job = yield from call.with_reason(job_in(result))
-            note = yield from self._settle(result, job)
+            result = await self._get_answer()
+            job = await call.with_reason(job_in(result))
+            note = await self._settle(result, job)
             key = claims.key.record.key if claims.key and claims.key.record else None
             return conclude(call, result, job, key, note, named=claims.what.name is not None)
         except BaseException as error:
@@ -57,25 +56,25 @@ class _Submit:
             reports = self._report(Event.NO_ANSWER if sent else Event.REFUSED)
             # A cancellation or Ctrl-C waits for nothing.
             if isinstance(error, Exception) and not isinstance(error, JournalError):
-                yield from call.patience.see_through(reports)
+                await call.patience.see_through(reports)
             raise
 
-    def _get_answer(self) -> Flow[Result]:
+    async def _get_answer(self) -> Result:
         call, claims, renewed = self._call, self._claims, False
-        while (yield from claims.acquire()):
+        while await claims.acquire():
             claim = claims.key
             assert claim and claim.record
             self._announce(claim)
             new_take = claims.take is not None and claims.take.previous is None
             recovery = Recovery(call, claims.what, claim, renewed=renewed, new_take=new_take)
             self._learned = recovery.learned
-            result = yield from recovery.send_or_recover()
+            result = await recovery.send_or_recover()
             if not isinstance(result, Spent):
                 return result
             call.trace.spent(claim.record.key)
             spent = claims.report(claim, Event.SPENT, {})
             claims.key, self._learned, call.unsure, renewed = None, {}, False, True
-            yield from call.patience.see_through([spent])
+            await call.patience.see_through([spent])
             if call.attempts and not (call.patience.left and call.resendable):
                 return result.answer  # the next call gets the new key
         return synthetic_replies.gave_up("idempotency_conflict", explain.OPERATION_IN_USE)
@@ -115,20 +114,20 @@ class _Submit:
             reports.append(self._claims.report(claim, each, dict(self._learned)))
         return reports
 
-    def _settle(self, result: Result, job: JobView | None) -> Flow[str]:
+    async def _settle(self, result: Result, job: JobView | None) -> str:
         """Gives a note for the error, if the caller is left with no answer."""
         call, claim = self._call, self._claims.key
         reply = result if isinstance(result, Reply) else None
         if claim is None or claim.record is None:
-            yield from call.patience.see_through(self._report(Event.REFUSED))
+            await call.patience.see_through(self._report(Event.REFUSED))
             return ""
         if reply and (job or (reply.ok and reply.legible)):
-            yield from cost.note_purchase(call, claim, reply, job)
-            yield from call.patience.see_through(self._accept(claim, reply, job))
+            await cost.note_purchase(call, claim, reply, job)
+            await call.patience.see_through(self._accept(claim, reply, job))
             if job and job.id and not (job.ended or call.watch) and self._has_webhook(job):
-                yield from deliveries.catch_up(call, job.id)
+                await deliveries.catch_up(call, job.id)
             return ""
-        yield from call.patience.see_through(self._report(self._event_without_job(reply)))
+        await call.patience.see_through(self._report(self._event_without_job(reply)))
         if reply and reply.status in (401, 403) and not reply.out_of_funds:
             self._claims.expect_new_credential()
         says_it_all = reply and (reply.conflict or reply.out_of_funds or reply.not_sent)

@@ -9,17 +9,16 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from .._errors import explain
-from .._flow.steps import Flow, HashLink, ReadBody
 from .._keys import links, names
 from .._keys.entries import Lookup, Note
-from .._keys.identity import Body
 from .._keys.links import Upload
 from .._keys.writer import Writer
+from .._sume import origins
 from .._sume.replies import Reply
 from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS
 from .._sume.values import as_object, as_text, parse_json
 from ..journals import Record
-from . import origins, replay
+from . import replay
 from .call import Call
 
 UPLOAD_URL_LIFETIME = 3600.0  # seconds; Sume's last 15 minutes
@@ -34,42 +33,40 @@ class Known(NamedTuple):
     source: str
 
 
-def source_of(call: Call) -> Flow[str]:
+async def source_of(call: Call) -> str:
     """Which copy of a file the request begins to upload, if any. Ask before it is sent."""
     if call.target.path == DIRECT_UPLOAD:
         fields = dict(parse_qsl(call.target.query.decode("latin-1")))
     elif call.target.path in UPLOAD_TICKETS:
-        body: Body = yield ReadBody()
+        body = await call.connection.read_body()
         fields = as_object(parse_json(body.content))
     else:
         return ""
     return links.source(as_text(fields.get("filename")) or "")
 
 
-def take_note(call: Call, reply: Reply, source: str) -> Flow[None]:
+async def take_note(call: Call, reply: Reply, source: str) -> None:
     """Learn from a step of any of Sume's three ways to upload."""
     target, link = call.target, reply.uploaded_link
     if target.route.name == "upload":
         # The journal that holds the link's note is the one that must hear of its content.
         writer = call.process.upload_urls.get(target.upload_url) or call.writer
         if reply.sent_sha256:
-            yield from _write(
-                call, writer, {links.content_note(target.upload_url): reply.sent_sha256}
-            )
+            await _write(call, writer, {links.content_note(target.upload_url): reply.sent_sha256})
     elif reply.upload_url:
-        yield from _note_ticket(call, reply, reply.upload_url, source)
+        await _note_ticket(call, reply, reply.upload_url, source)
     elif link and reply.sent_sha256:
         upload = Upload(links.content_note(link), source)
         notes = {upload.content_note: reply.sent_sha256, links.link_note(link): str(upload)}
-        yield from _write(call, call.writer, notes)
+        await _write(call, call.writer, notes)
     elif link and reply.asset_id:
         copy = Note(
             links.link_note(link), "", names.LIFETIME, copies=links.asset_note(reply.asset_id)
         )
-        yield from call.patience.tell(call.writer, copy)
+        await call.patience.tell(call.writer, copy)
 
 
-def _note_ticket(call: Call, reply: Reply, upload_url: str, source: str) -> Flow[None]:
+async def _note_ticket(call: Call, reply: Reply, upload_url: str, source: str) -> None:
     with suppress(ValueError):
         upload_url = "".join(origins.split(upload_url))
     call.process.upload_urls.put(upload_url, call.writer, UPLOAD_URL_LIFETIME)
@@ -79,19 +76,19 @@ def _note_ticket(call: Call, reply: Reply, upload_url: str, source: str) -> Flow
         notes[links.link_note(reply.uploaded_link)] = str(upload)
     if reply.asset_id:
         notes[links.asset_note(reply.asset_id)] = str(upload)
-    yield from _write(call, call.writer, notes)
+    await _write(call, call.writer, notes)
 
 
-def _write(call: Call, writer: Writer, notes: dict[str, str]) -> Flow[None]:
+async def _write(call: Call, writer: Writer, notes: dict[str, str]) -> None:
     entries = [writer.enqueue(Note(name, value, names.LIFETIME)) for name, value in notes.items()]
-    yield from call.patience.see_through((writer, entry) for entry in entries)
+    await call.patience.see_through((writer, entry) for entry in entries)
 
 
-def recognise(call: Call, found: dict[str, str]) -> Flow[Known]:
+async def recognise(call: Call, found: dict[str, str]) -> Known:
     """`found` is from `links.find`."""
-    issued = yield from _look_up(call, list(found))
+    issued = await _look_up(call, list(found))
     uploads = {note: Upload.parse(note.key) for note in issued.values()}
-    contents = yield from _look_up(call, [upload.content_note for upload in uploads.values()])
+    contents = await _look_up(call, [upload.content_note for upload in uploads.values()])
     hashes, run = {}, replay.current_run()
     for note, upload in uploads.items():
         link, content = found[note.id], contents.get(upload.content_note)
@@ -99,14 +96,14 @@ def recognise(call: Call, found: dict[str, str]) -> Flow[Known]:
             hashes[link] = content.key
             _renew(call, note, content)
         elif run and note.created >= run.began:
-            hashes |= yield from _fetch(call, link, upload.content_note)
+            hashes |= await _fetch(call, link, upload.content_note)
     return Known(hashes, "".join(sorted(upload.source for upload in uploads.values())))
 
 
-def _look_up(call: Call, note_ids: list[str]) -> Flow[dict[str, Record]]:
+async def _look_up(call: Call, note_ids: list[str]) -> dict[str, Record]:
     if not note_ids:
         return {}
-    lookup = yield from call.patience.ask(call.writer, Lookup(note_ids))
+    lookup = await call.patience.ask(call.writer, Lookup(note_ids))
     return lookup.notes
 
 
@@ -116,15 +113,15 @@ def _renew(call: Call, *notes: Record) -> None:
             call.writer.enqueue(Note(note.id, note.key, names.LIFETIME))
 
 
-def _fetch(call: Call, link: str, content_note: str) -> Flow[dict[str, str]]:
+async def _fetch(call: Call, link: str, content_note: str) -> dict[str, str]:
     """For an upload that went through a client that we do not see. It is tried once."""
     if call.process.unfetchable.get(link):
         return {}
     with call.trace.hiding_urls():
-        sha256: str | None = yield HashLink(link, MOST_FETCHED)
+        sha256 = await call.connection.hash_link(link, MOST_FETCHED)
     if sha256 is None:
         call.process.unfetchable.put(link, True, names.LIFETIME)
         call.process.warn_once(explain.UNSEEN_UPLOAD)
         return {}
-    yield from _write(call, call.writer, {content_note: sha256})
+    await _write(call, call.writer, {content_note: sha256})
     return {link: sha256}

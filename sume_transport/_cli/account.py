@@ -7,7 +7,7 @@ from typing import Self
 import httpx
 
 from .. import APIError, enable
-from .._calls.origins import Origins, split
+from .._sume.origins import Origins, split
 from .._sume.replies import JobView, Reply
 from .._sume.routes import api_route, list_page
 from .._sume.values import parse_json

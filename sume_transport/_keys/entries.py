@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .._flow.steps import Wakeup
+from .._io import Wakeup
 from ..journals import Record, State
 from .lifecycle import Cause
 

@@ -13,8 +13,7 @@ from collections import deque
 from typing import TypeVar
 
 from .._errors.kinds import JournalError
-from .._flow.clock import Clock
-from .._flow.threads import IN_SUBINTERPRETER, Bell, start_thread
+from .._io import IN_SUBINTERPRETER, Bell, Clock, start_thread
 from .._log import logger
 from .._redaction.text import printable
 from ..journals._protocol import BatchJournal

@@ -6,8 +6,7 @@ import math
 import threading
 from typing import NamedTuple
 
-from .._flow.clock import Clock
-from .._flow.steps import Wakeup
+from .._io import Clock, Wakeup
 from .._sume.replies import Reply
 from .limits import JobQueue, RateWindow
 from .rules import Retry, RetryBudget

@@ -3,8 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from .._flow.steps import Lost, Result
-from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Reply
+from .._sume.replies import QUEUE_FULL, RATE_LIMITED, Lost, Reply, Result
 
 FIRST_BACKOFF = 0.5  # seconds; doubles at each retry
 LONGEST_BACKOFF = 30.0

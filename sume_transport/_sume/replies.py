@@ -297,6 +297,23 @@ class Reply:
         return None
 
 
+class Received(Reply):
+    """A reply that came over the wire."""
+
+    protocol: str | None = None  # such as "1.1"
+    too_large = False  # or for another reason not inspected, so it is not safe to read whole
+
+
+class Lost(NamedTuple):
+    """An attempt that ended in a transient network error."""
+
+    error: Exception
+    sent: bool  # False if it cannot have reached the server
+
+
+Result = Reply | Lost
+
+
 def _rank_as_main(artifact: dict[str, Any]) -> tuple[bool, int]:
     """Lowest is best. As in Sume's own clients, position counts for nothing until there is a tie.
 

@@ -1,67 +1,49 @@
-"""`upload` and `download`.
+"""What `upload` and `download` share.
 
-The decisions are two flows, `sending.upload` and `fetching.download`. Their requests go through the
-caller's own client, so its transport retries them, traces them and hashes what is uploaded.
+Their requests go through the caller's own client, so its guard retries them, traces them and hashes
+what is uploaded.
 """
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from .._job import Job
-from . import fetching, sending
-from .files import FilePath
-from .runner import run, run_async
+from .._calls import process
+from .._clients.client import Client
+from .._sume import origins
+from .._telemetry import Trace
 
 
-def upload(client: Any, file: FilePath | bytes, *, content_type: str | None = None) -> str:
-    """Upload a file to Sume, and return the link that a submit is to name.
+def start_trace(client: Client) -> Trace:
+    """Returns the one span that a whole transfer goes under."""
+    telemetry = client.guard(client.base_url).telemetry
+    return telemetry.start(f"{client.function}_file", process.current().clock.monotonic)
 
-    Args:
-        client: An enabled `httpx.Client` or `requests.Session` that has the API key.
-        file: A path, or the file's bytes. From 1 byte to 2 GiB.
-        content_type: Such as "image/png". By default it is worked out from the bytes and the name.
 
-    Raises:
-        OSError: The file is missing, unreadable or a folder. Nothing was sent.
-        ValueError: The file is empty or too large. Nothing was sent.
-        SumeError: The file changed while it was sent, or Sume gave no link.
+async def open_link(
+    client: Client,
+    method: str,
+    link: str,
+    headers: Mapping[str, str],
+    body: Any = None,
+    *,
+    as_caller: bool = False,
+) -> Any:
+    """Close the client's open response, and return the one to this request, with its body unread.
 
-    A refusal, or a network error that outlasts the retries, raises as it does on that client.
+    A link may be any store's or CDN's. So the guard is told that its host is part of a transfer,
+    and that it must retry the request and keep the link out of sight.
     """
-    return run("upload", client, lambda context: sending.upload(context, file, content_type))
+    await client.close()
+    token = origins.transferring_to.set(origin_of(link))
+    try:
+        return await client.open(method, link, headers, body, as_caller=as_caller)
+    finally:
+        origins.transferring_to.reset(token)
 
 
-async def upload_async(
-    client: Any, file: FilePath | bytes, *, content_type: str | None = None
-) -> str:
-    """`upload` for an `httpx.AsyncClient`, on asyncio or trio."""
-    return await run_async(
-        "upload", client, lambda context: sending.upload(context, file, content_type)
-    )
-
-
-def download(client: Any, source: Job | str, path: FilePath) -> Path:
-    """Save a job's main artifact, or any link, and return the path.
-
-    The file is written whole or not at all. A download that is cut resumes, or else starts again.
-
-    Args:
-        client: An enabled `httpx.Client` or `requests.Session`.
-        source: A completed `Job`, or a link.
-        path: The file to write or replace. Missing folders are made.
-
-    Raises:
-        OSError: The path is a folder, or cannot be written.
-        ValueError: The source is not a link, or is a job with no artifact.
-        SumeError: The job has not completed, or the file never arrived intact.
-
-    A refusal, or a network error that outlasts the retries, raises as it does on that client.
-    """
-    return run("download", client, lambda context: fetching.download(context, source, path))
-
-
-async def download_async(client: Any, source: Job | str, path: FilePath) -> Path:
-    """`download` for an `httpx.AsyncClient`, on asyncio or trio."""
-    return await run_async(
-        "download", client, lambda context: fetching.download(context, source, path)
-    )
+def origin_of(link: str) -> str | None:
+    """None unless it is an HTTP URL."""
+    try:
+        return origins.split(link)[0] if link.isprintable() else None
+    except ValueError:
+        return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._calls import process
-from .._flow.clock import Clock
+from .._io import Clock
 from ..journals._memory import MemoryJournal
 from ..journals._open import Where, open_journal
 

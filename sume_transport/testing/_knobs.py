@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .._flow.clock import Clock
+from .._io import Clock
 
 PRETEND_SECRET = "_".join(("whsec", "sandbox" * 4))
 OTHER_API_KEY = "_".join(("sume", "live", "another" * 4))

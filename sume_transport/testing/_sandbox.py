@@ -22,7 +22,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import httpx
 
 from .._calls import process
-from .._flow.clock import Clock
+from .._io import Clock
 from . import _courier, _in_process, _loopback, _prices, _shapes, _webhooks
 from ._content import Intake
 from ._downloads import download

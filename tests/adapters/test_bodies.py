@@ -11,7 +11,7 @@ import pytest
 
 import sume_transport
 from sume_transport import JobFailed, replay
-from sume_transport._adapter import bodies
+from sume_transport._clients import bodies
 from sume_transport.testing import faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id, states

@@ -19,8 +19,8 @@ from urllib.request import HTTPCookieProcessor
 import pytest
 
 import sume_transport
-from sume_transport._adapter import bodies
-from sume_transport._attach import install_for_unchanged_script
+from sume_transport._api import install_for_unchanged_script
+from sume_transport._clients import bodies
 from sume_transport.testing import Sandbox, faults
 
 from ..support import FOX, MUSIC, PATIENCE, VIDEO, keys_sent

@@ -8,7 +8,7 @@ import pytest
 from authlib.integrations import httpx_client, requests_client
 
 import sume_transport
-from sume_transport._adapter import bodies
+from sume_transport._clients import bodies
 from sume_transport.testing import Sandbox, faults
 
 from ..support import AUTH, FOX, PATIENCE, VIDEO, states

@@ -13,7 +13,7 @@ from opentelemetry.trace import StatusCode
 
 import sume_transport
 from sume_transport import SumeTransport, enable
-from sume_transport._httpx import attach
+from sume_transport._clients import httpx as our_httpx
 from sume_transport.testing import faults
 
 from ..support import API, AUTH, FOX, MUSIC, VIDEO, http, readings
@@ -124,9 +124,9 @@ def test_short_lived_clients_leave_nothing_behind(sandbox, spans, traced):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("name", ["_SENDS", "_TRANSPORT", "SOURCE"])
+@pytest.mark.parametrize("name", ["_SENDS", "_TRANSPORT", "_SOURCE"])
 def test_each_private_name_is_checked_at_enable(sandbox, monkeypatch, name):
-    attach._check_streams.cache_clear()
-    monkeypatch.setattr(attach, name, "_renamed")
+    our_httpx._check_streams.cache_clear()
+    monkeypatch.setattr(our_httpx, name, "_renamed")
     with pytest.raises(RuntimeError, match="has no _renamed"):
         enable(http.Client(transport=sandbox.transport(http)))

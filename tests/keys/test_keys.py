@@ -11,7 +11,7 @@ import pytest
 
 import sume_transport
 from sume_transport import JobFailed
-from sume_transport._flow.clock import Clock
+from sume_transport._io import Clock
 from sume_transport.testing import faults
 
 from ..own_store import OwnStore

@@ -9,7 +9,7 @@ import pytest
 
 import sume_transport
 from sume_transport import JobFailed, SumeError, WaitTimeout, replay
-from sume_transport._flow.clock import Clock
+from sume_transport._io import Clock
 from sume_transport.testing import faults
 
 from ..support import (

@@ -2,9 +2,8 @@
 
 import pytest
 
-from sume_transport._flow.steps import Lost
 from sume_transport._retries.rules import RetryBudget, delay, judge, reason_for
-from sume_transport._sume.replies import Reply
+from sume_transport._sume.replies import Lost, Reply
 from sume_transport._sume.routes import Route
 
 

@@ -1,6 +1,6 @@
 """Plain calls, with nothing of the library between a test and the sandbox."""
 
-from sume_transport._flow.clock import Clock
+from sume_transport._io import Clock
 from sume_transport.testing import Sandbox
 
 GENERATE = "/v1/video-router/generate"

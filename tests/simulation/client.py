@@ -1,22 +1,21 @@
-"""The library's flows, run step by step, with a chance of death or cancellation at each."""
+"""The library's calls on a virtual clock, with a chance of death or cancellation at each wait."""
 
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 
 from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider
 
-from sume_transport import JournalError
-from sume_transport._calls import origins
 from sume_transport._calls.call import Target
 from sume_transport._calls.follow import Follower
 from sume_transport._calls.guard import Guard
-from sume_transport._flow.steps import Ask, HashLink, Lost, Pause, ReadBody
 from sume_transport._keys.identity import Body
 from sume_transport._settings import Settings
+from sume_transport._sume import origins
+from sume_transport._sume.replies import Lost
 
 from . import wire
-from .loop import sleep
+from .loop import Delay, sleep
 from .oracle import require
 from .wire import Request
 
@@ -59,7 +58,7 @@ class Call:
 
 
 class Client:
-    """One try at a take, in one process. It stands in for a client library and for our drivers."""
+    """One try at a take, in one process. It stands in for a client library."""
 
     def __init__(self, take, host, credential, schedule, oracle):
         self.take, self.process, self.label = take, host, f"{take.label}@{host.name}"
@@ -76,7 +75,7 @@ class Client:
 
     async def send(self, request, **settings):
         """Gives the body of a success, and raises anything else."""
-        outcome = await self._for_caller(self._call(request, settings))
+        outcome = await self._for_caller(self.call(request, settings))
         if isinstance(outcome.result, Lost):
             raise outcome.result.error
         if outcome.raises or outcome.error:
@@ -90,20 +89,26 @@ class Client:
         library = self.process.library
         trace = _GUARD.telemetry.start("wait", library.clock.monotonic)
         writer = library.writer(_GUARD.journal)
-        follower = Follower(library, writer, trace, timeout, lambda error, _: error)
-        flow = follower.run(resubmits=2) if submit else follower.wait(self.job.id, None)
+        follower = Follower(Requester(self, submit), library, writer, trace, timeout)
         self._custody.begins_to_wait(self)
-        return await self._for_caller(self._drive(flow, partial(self._ask, follower, submit)))
+        self.process.activate(self)
+        following = follower.run(resubmits=2) if submit else follower.wait(self.job.id, None)
+        return await self._for_caller(following)
 
     async def pause(self, seconds=0, wakeup=None, *, troubles=("death", "cancel")):
         """Let time pass, unless trouble cuts it short."""
         schedule = self._schedule
+        self._steps += 1
+        require(self._steps < MOST_STEPS, "endless call", self.label)
         trouble = next(filter(schedule.strikes, troubles), None)
         if trouble == "cancel" and self.cancelled:  # a task is cancelled only once
             trouble = None
         if seconds or wakeup:
             early = schedule.random.random() * schedule.pick(seconds, min(seconds, LONGEST_TRIP))
-            await sleep(early if trouble else seconds, wakeup)
+            try:
+                await sleep(early if trouble else seconds, wakeup)
+            finally:
+                self.process.activate(self)  # other processes have run meanwhile
         if trouble == "death" or self.process.dead:
             self.process.die()
         if trouble == "crash":
@@ -119,7 +124,7 @@ class Client:
         await self.pause(troubles=("death",))
         return result
 
-    async def _call(self, request, settings, watch=None):
+    async def call(self, request, settings, watch=None):
         origin, path = _split(request.url)
         place = _GUARD.origins.locate(
             request.method, origin, path, self.process.library.upload_urls
@@ -136,58 +141,72 @@ class Client:
         if call.is_submit:
             self.hints = {}
         try:
-            flow = _GUARD.serve(target, {**settings, "resume": self.take.resume}, watch)
-            return await self._drive(flow, partial(self._exchange, call, request), call)
+            self.process.activate(self)
+            connection = Connection(self, call, request, target, self._schedule, self._oracle)
+            return await _GUARD.serve(connection, {**settings, "resume": self.take.resume}, watch)
         finally:
             self._oracle.call_ended(call)
 
-    async def _drive(self, flow, perform, call=None):
-        resume, result = flow.send, None
-        try:
-            while True:
-                self.process.activate(self)
-                try:
-                    step = resume(result)
-                except StopIteration as end:
-                    return end.value
-                self._steps += 1
-                require(self._steps < MOST_STEPS, "endless call", self.label)
-                if call and isinstance(step, Pause) and not step.on_others:
-                    self._oracle.sleeps(call, step.seconds)
-                try:
-                    if isinstance(step, Pause):
-                        result = await self.pause(step.seconds, step.wakeup)
-                    else:
-                        result = await perform(step)
-                    resume = flow.send
-                except (Cancelled, JournalError) as error:
-                    resume, result = flow.throw, error
-        finally:
-            self.process.activate(self)
-            flow.close()
 
-    async def _ask(self, follower, submit, step):
-        if not isinstance(step, Ask):
-            return await self.pause()
-        request = self.request(step.path) if step.path else submit
-        settings = {"raise_on": "never", "max_wait": step.max_wait}
-        outcome = await self._call(request, settings, follower.watch)
-        await self.pause(troubles=("cancel",))  # as in a response hook
+class Requester:
+    """What `wait` and `run` see of a client. It is its own `IO`."""
+
+    def __init__(self, client, submit):
+        self.io, self._client, self._submit = self, client, submit
+
+    async def sleep(self, seconds, wakeup=None):
+        await self._client.pause(seconds, wakeup)
+
+    async def submit(self, watch, max_wait):
+        return await self._call(self._submit, watch, max_wait)
+
+    async def get(self, path, watch, max_wait):
+        return await self._call(self._client.request(path), watch, max_wait)
+
+    async def notify(self, _status):
+        await self._client.pause()
+
+    def with_response(self, error, _response):
+        return error
+
+    async def _call(self, request, watch, max_wait):
+        settings = {"raise_on": "never", "max_wait": max_wait}
+        outcome = await self._client.call(request, settings, watch)
+        await self._client.pause(troubles=("cancel",))  # as in a response hook
         return outcome
 
-    async def _exchange(self, call, request, step):
-        schedule, left_at = self._schedule, self._schedule.loop.time
-        if isinstance(step, ReadBody):
-            return Body(request.content, "application/json")
-        if not isinstance(step, HashLink):
-            self._oracle.sends(call, step.route.name)
-        await self.pause(schedule.random.uniform(0, LONGEST_TRIP))
-        if isinstance(step, HashLink):
-            return wire.hash_link(schedule.sandbox, step.link)
-        fault = schedule.prepare_sume(step.route.paid)
-        seen, result, delay = wire.carry_out(schedule.sandbox, request, step)
+
+class Connection:
+    """What one call sees of a client. It is its own `IO`."""
+
+    def __init__(self, client, call, request, target, schedule, oracle):
+        self.io, self.target = self, target
+        self._client, self._call, self._request = client, call, request
+        self._schedule, self._oracle = schedule, oracle
+
+    async def sleep(self, seconds, wakeup=None):
+        if isinstance(seconds, Delay):
+            self._oracle.sleeps(self._call, seconds)
+        await self._client.pause(seconds, wakeup)
+
+    async def read_body(self):
+        return Body(self._request.content, "application/json")
+
+    async def hash_link(self, link, _most_bytes):
+        await self._travel()
+        return wire.hash_link(self._schedule.sandbox, link)
+
+    async def send(self, send):
+        schedule, call, left_at = self._schedule, self._call, self._schedule.loop.time
+        self._oracle.sends(call, send.route.name)
+        await self._travel()
+        fault = schedule.prepare_sume(send.route.paid)
+        seen, result, delay = wire.carry_out(schedule.sandbox, self._request, send)
         self._oracle.arrived(call, seen, left_at, fault)
-        await self.pause(delay + schedule.random.uniform(0, LONGEST_TRIP))
+        await self._travel(delay)
         if not isinstance(result, Lost):
             self._oracle.answered(call, seen, left_at, result.body)
         return result
+
+    async def _travel(self, delay=0):
+        await self._client.pause(delay + self._schedule.random.uniform(0, LONGEST_TRIP))

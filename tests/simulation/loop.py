@@ -6,8 +6,7 @@ import types
 from contextvars import Context
 from functools import partial
 
-from sume_transport._flow.clock import Clock
-from sume_transport._flow.steps import Wakeup
+from sume_transport._io import Clock, Wakeup
 
 EPOCH = 1_800_000_000
 FOR_EVER = 1e9  # seconds
@@ -16,6 +15,10 @@ FOR_EVER = 1e9  # seconds
 @types.coroutine
 def sleep(seconds, wakeup=None):
     yield seconds, wakeup
+
+
+class Delay(float):
+    """Seconds that the library has chosen to sleep, as against a limit on a wait for others."""
 
 
 class Task:
@@ -38,6 +41,9 @@ class Loop(Clock):
 
     def monotonic(self):
         return self.time
+
+    def real_wait(self, seconds):
+        return Delay(seconds)
 
     def spawn(self, coroutine):
         task = Task(coroutine)

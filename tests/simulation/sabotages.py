@@ -157,7 +157,7 @@ def ignore_the_hint(patch):
 
 def ignore_max_wait(patch):
     start = Patience.__init__
-    patch.setattr(Patience, "__init__", lambda self, _, clock: start(self, 1800, clock))
+    patch.setattr(Patience, "__init__", lambda self, _, *rest: start(self, 1800, *rest))
 
 
 def retry_a_402(patch):

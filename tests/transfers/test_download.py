@@ -13,7 +13,7 @@ import pytest
 
 import sume_transport
 from sume_transport import Job, SumeError
-from sume_transport._flow.clock import Clock
+from sume_transport._io import Clock
 from sume_transport.testing import Sandbox, faults
 
 from ..support import AUTH, FOX, VIDEO, http, until

@@ -1,25 +1,29 @@
-"""Standing outermost on the methods of a requests session or a urllib opener.
+"""The guard that `install` has set, and how a guard gets onto a session or a urllib opener.
 
-Other libraries replace these methods too. OpenTelemetry's instrumentors do it on the class, and
-export each whole URL. requests-mock does it on the instance, and then puts back what the class has.
-We must run before all of them, whichever came first, and still be there when they have gone.
+We hook methods that other libraries replace too. OpenTelemetry's instrumentors do it on the class,
+and export each whole URL. requests-mock does it on the instance, and then puts back what the class
+has. We must run before all of them, whichever came first, and still be there when they have gone.
 
 So a hook is stored nowhere that they could overwrite. It is put around the method each time that
 the method is looked up, by `__getattribute__`. `install` adds that to the library's class, and
 `enable` moves one instance to a subclass that has it.
 """
 
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from .._calls.guard import Guard
-from . import installed
+if TYPE_CHECKING:
+    from .._calls.guard import Guard
 
 Hook = Callable[..., Any]  # takes the guard, the instance, its method, and the method's arguments
+
+installed: "Guard | None" = None  # for every client that has no guard of its own
+lock = threading.RLock()  # held while a client library is patched or restored
 
 _GUARD = "_sume_guard"  # an attribute of an enabled instance
 
@@ -35,7 +39,7 @@ class Hooks:
         self._hooks = hooks
         self._subclasses: dict[type, type] = {}
 
-    def enable(self, instance: Any, guard: Guard) -> None:
+    def enable(self, instance: Any, guard: "Guard") -> None:
         self._check()
         kind = self.plain_class(instance)
         if kind not in self._subclasses:
@@ -81,7 +85,7 @@ class Hooks:
                 )
 
 
-def own_guard(instance: Any) -> Guard | None:
+def own_guard(instance: Any) -> "Guard | None":
     guard: Guard | None = object.__getattribute__(instance, "__dict__").get(_GUARD)
     return guard
 
@@ -95,7 +99,7 @@ def _call(
 ) -> Any:
     # The guard is found now, since a program may keep a method past `enable` or `uninstall`.
     attributes = object.__getattribute__(instance, "__dict__")
-    guard = attributes.get(_GUARD) or installed.guard
+    guard = attributes.get(_GUARD) or installed
     if guard is None or _has_run(hook, instance, method):
         return method(*args, **kwargs)
     if name not in attributes:

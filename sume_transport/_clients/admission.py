@@ -1,4 +1,8 @@
-"""Whether a request is ours to handle, and which of its headers must not leave as they are."""
+"""Whether a request is ours to handle, and which of its headers must not leave as they are.
+
+Every request to every host comes by here, so the work is in steps, with the cheapest first:
+`may_be_ours` takes a glance, `locate` finds the route, and `describe` makes the `Target`.
+"""
 
 import re
 import weakref
@@ -8,10 +12,11 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from .._calls import origins, process
+from .._calls import process
 from .._calls.call import Target
 from .._calls.guard import Guard, credential_digest
-from .._calls.origins import Place
+from .._sume import origins
+from .._sume.origins import Place
 from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, is_presigned, is_read
 from .bodies import readable_codings
 from .errors import Errors
@@ -29,8 +34,8 @@ _ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Seen:
-    """A request of any library."""
+class RequestInfo:
+    """What we need to know of a request, whichever library it belongs to."""
 
     method: str
     origin: str
@@ -55,7 +60,9 @@ def may_be_ours(
     return not is_read(method) and origin + path() in process.current().upload_urls
 
 
-def see(guard: Guard, method: str, url: str, headers: Pairs, *, redirected: bool) -> Seen | None:
+def info_of(
+    guard: Guard, method: str, url: str, headers: Pairs, *, redirected: bool
+) -> RequestInfo | None:
     """For a library that keeps these as text. None for a request that is plainly not ours."""
     parts = _URL.match(url)
     if parts is None:  # such as data:
@@ -66,7 +73,9 @@ def see(guard: Guard, method: str, url: str, headers: Pairs, *, redirected: bool
     ):
         return None
     raw = [(_as_bytes(name), _as_bytes(value)) for name, value in headers]
-    return Seen(method, origin, unquote(parts["path"]), _as_bytes(parts["query"]), raw, redirected)
+    return RequestInfo(
+        method, origin, unquote(parts["path"]), _as_bytes(parts["query"]), raw, redirected
+    )
 
 
 def origin_of(url: str) -> str:
@@ -83,41 +92,41 @@ def _origin(scheme_and_host: str) -> str:
         return ""
 
 
-def locate(guard: Guard, seen: Seen) -> Place | None:
+def locate(guard: Guard, info: RequestInfo) -> Place | None:
     """None for traffic that is not ours to touch."""
-    method, origin = seen.method, seen.origin
-    place = guard.origins.locate(method, origin, seen.path, process.current().upload_urls)
+    method, origin = info.method, info.origin
+    place = guard.origins.locate(method, origin, info.path, process.current().upload_urls)
     if place or not origin:
         return place
-    if seen.redirected and guard.origins.root_of(origin) is None:
+    if info.redirected and guard.origins.root_of(origin) is None:
         return origins.transfer(method, origin) if is_read(method) else None
-    for _name, value in seen.headers:
+    for _name, value in info.headers:
         if value.startswith(_KEY_PREFIXES):
-            if is_presigned(seen.query):  # issued to another process, or long ago
+            if is_presigned(info.query):  # issued to another process, or long ago
                 return origins.transfer(method, origin)
-            guard.warn_of_unprotected(origin, seen.path)
+            guard.warn_of_unprotected(origin, info.path)
     return None
 
 
-def changes_elsewhere(guard: Guard, seen: Seen | None) -> Changes:
+def changes_elsewhere(guard: Guard, info: RequestInfo | None) -> Changes:
     """For a request that is not ours. Libraries let some credentials follow a redirect."""
-    away = seen and seen.redirected and guard.origins.root_of(seen.origin) is None
+    away = info and info.redirected and guard.origins.root_of(info.origin) is None
     return _ANONYMOUS if away else {}
 
 
 def describe(
     guard: Guard,
-    seen: Seen,
+    info: RequestInfo,
     place: Place,
     errors: Errors,
     senders: Callable[[], Collection[object]],
 ) -> tuple[Target, Changes]:
     """A request that is ours, as the rules need it, and the changes that each attempt makes."""
-    if place.route.transfer and guard.origins.root_of(seen.origin) is None:
+    if place.route.transfer and guard.origins.root_of(info.origin) is None:
         # A client sends its own headers to every host.
-        return Target(seen.method, *place, "", upload_url=seen.origin + seen.path), _ANONYMOUS
+        return Target(info.method, *place, "", upload_url=info.origin + info.path), _ANONYMOUS
 
-    credentials, callers_key, user_agent, changes = _read_headers(tuple(seen.headers))
+    credentials, callers_key, user_agent, changes = _read_headers(tuple(info.headers))
     credential = ""
     for name, value in credentials:
         digest = credential_digest(value)
@@ -127,8 +136,8 @@ def describe(
             raise errors.bad_credential(name)
         credential += digest
     if place.route.transfer:
-        return Target(seen.method, *place, credential, upload_url=seen.origin + seen.path), {}
-    target = Target(seen.method, *place, credential, seen.query, callers_key, senders, user_agent)
+        return Target(info.method, *place, credential, upload_url=info.origin + info.path), {}
+    target = Target(info.method, *place, credential, info.query, callers_key, senders, user_agent)
     return target, changes
 
 

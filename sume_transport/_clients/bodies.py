@@ -1,18 +1,26 @@
-"""Bodies: holding, inspecting and hashing them, each within a limit."""
+"""Bodies: holding, inspecting, hashing and rewinding them.
+
+We read a reply before its caller does, so a huge or endless one must not cost more with us than
+without. Each step here has a limit, and a body that passes it is handed on uninspected.
+"""
 
 import hashlib
-import json
+import io
+import re
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from http import HTTPStatus
 from inspect import iscoroutinefunction
 from typing import Any
 
-from .._sume.replies import Reply
+from .._io import Overdue
 from .._sume.routes import Route
-from .deadlines import Overdue
 
+Chunks = Iterator[bytes] | AsyncIterator[bytes]
+Rewind = Callable[[], object]
+
+CHUNK = 64 * 1024  # bytes that are read at a time
+TRANSFER_CHUNK = 256 * 1024  # likewise, by `upload` and `download`
 MOST_HELD = 32 * 1024 * 1024  # bytes of a request or a reply, before and after decompression
 MOST_VALUES = 200_000  # in a reply's JSON; a full page of jobs has a few thousand
 
@@ -22,6 +30,7 @@ _MOST_EXPANSION = 20  # times, past that
 _MOST_CODINGS = 3
 _ZLIB_CODINGS = ("gzip", "x-gzip", "deflate")
 _LIVE_TYPES = ("text/event-stream", "application/x-ndjson", "application/jsonl")
+_STRONG_ETAG = re.compile(r'"[!#-~]*"')
 
 
 class Damaged(Exception):
@@ -29,39 +38,42 @@ class Damaged(Exception):
 
 
 class Held:
-    """The start of a stream. Filling it raises `Overdue` once `deadline` has passed."""
+    """The start of a stream. Adding to it raises `Overdue` once `deadline` has passed."""
 
-    __slots__ = ("_chunks", "_deadline", "_size", "whole")
+    __slots__ = ("_chunks", "_deadline", "_size")
 
     def __init__(self, deadline: float | None = None) -> None:
         self._chunks: list[bytes] = []
         self._size = 0
         self._deadline = deadline
-        self.whole = True
 
     @property
     def content(self) -> bytes:
         return b"".join(self._chunks)
 
-    def fill(self, chunks: Iterator[bytes]) -> "Held":
-        for chunk in chunks:
-            if not self._add(chunk):
-                break
-        return self
-
-    async def fill_async(self, chunks: AsyncIterator[bytes]) -> "Held":
-        async for chunk in chunks:
-            if not self._add(chunk):
-                break
-        return self
-
-    def _add(self, chunk: bytes) -> bool:
+    def add(self, chunk: bytes) -> bool:
+        """Returns False once it holds too much."""
         if self._deadline and time.monotonic() > self._deadline:
             raise Overdue
         self._chunks.append(chunk)
         self._size += len(chunk)
-        self.whole = self._size <= MOST_HELD
-        return self.whole
+        return self._size <= MOST_HELD
+
+
+async def feed(chunks: Any, take: Callable[[bytes], bool]) -> bool:
+    """Give `take` each chunk, sync or async, until it says False. Returns whether it took all."""
+    if not hasattr(chunks, "__anext__"):
+        return all(map(take, chunks))
+    async for chunk in chunks:
+        if not take(chunk):
+            return False
+    return True
+
+
+def strong_etag(headers: Mapping[str, str]) -> str | None:
+    """Only a strong ETag promises the same bytes. A weak one begins with W/."""
+    etag = _STRONG_ETAG.fullmatch(headers.get("etag", ""))
+    return etag[0] if etag else None
 
 
 def is_inspected(route: Route, status: int, headers: Mapping[str, str]) -> bool:
@@ -119,13 +131,6 @@ def _inflate(packed: bytes, coding: str, most: int) -> bytes:
     raise Damaged
 
 
-def spelled_out(reply: Reply) -> tuple[str, dict[str, str], bytes]:
-    """The reason, headers and content of a reply that we give in Sume's place."""
-    content = json.dumps(reply.body).encode()
-    headers = {"content-type": "application/json", "content-length": str(len(content))}
-    return HTTPStatus(reply.status).phrase, {**headers, **reply.headers}, content
-
-
 class Hashing:
     """An upload's stream, hashed as it goes by. `sha256` is set once all of it has."""
 
@@ -150,21 +155,6 @@ class Hashing:
         self.sha256 = hashed.hexdigest()
 
 
-class LimitedHash:
-    def __init__(self, most_bytes: int) -> None:
-        self.sha256 = hashlib.sha256()
-        self._room = most_bytes
-
-    def add(self, chunk: bytes) -> bool:
-        """False once there has been too much."""
-        self.sha256.update(chunk)
-        self._room -= len(chunk)
-        return self._room >= 0
-
-
-Rewind = Callable[[], object]
-
-
 def rewinder(source: Any) -> Rewind | None:
     """How to make a body give the same bytes again, or None if it cannot."""
     if isinstance(source, bytes | list | tuple) or source is None:
@@ -183,3 +173,30 @@ def is_seekable(file: Any) -> bool:
     if iscoroutinefunction(getattr(file, "seek", None)):  # a rewind awaits nothing
         return False
     return hasattr(file, "read") and hasattr(file, "seekable") and file.seekable() is True
+
+
+def as_file(held: bytes, rest: Iterator[bytes] | None, close: Callable[[], object]) -> Any:
+    """For requests and urllib, which read a reply's body from a file."""
+    return io.BufferedReader(io.BytesIO(held) if rest is None else _Remainder(held, rest, close))
+
+
+class _Remainder(io.RawIOBase):
+    """What was held of a reply, and then the rest of it, as a file."""
+
+    def __init__(self, held: bytes, rest: Iterator[bytes], close: Callable[[], object]) -> None:
+        self._chunk = memoryview(held)
+        self._rest = rest
+        self._close = close
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._chunk or memoryview(next(self._rest, b""))
+        size = min(len(buffer), len(chunk))
+        buffer[:size], self._chunk = chunk[:size], chunk[size:]
+        return size
+
+    def close(self) -> None:
+        self._close()
+        super().close()

@@ -13,18 +13,22 @@ import os
 import re
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 from .._calls import process
+from .._clients.bodies import strong_etag
+from .._clients.client import Client
+from .._clients.wire import NO_CACHE
 from .._errors.kinds import SumeError
-from .._flow.steps import Lost, Pause, Work
 from .._job import Job
 from .._retries.rules import delay
+from .._sume.replies import Lost
 from .._sume.values import as_amount, as_text
+from .._telemetry import Trace
+from . import open_link, origin_of, start_trace
 from .content_types import HTML, stand_in, type_by_suffix
-from .draft import Draft
-from .steps import Answer, Close, Context, Open, Read, Transfer, origin_of
+from .files import Draft
 
 MOST_REDIRECTS = 10
 WRITE_BYTES = 512 * 1024  # gathered for each write, which an event loop hands to a thread
@@ -33,7 +37,6 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})")
 _LENGTH = re.compile(r"[0-9]{1,18}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_STRONG_ETAG = re.compile(r'"[!#-~]*"')
 _TRY_AGAIN = "Nothing was saved. Next step, retry_later: download it again, which costs nothing."
 
 
@@ -45,25 +48,33 @@ class Wanted(NamedTuple):
     content_type: str = ""
 
 
-def download(context: Context, source: object, path: object) -> Transfer[Path]:
+async def save_file(client: Client, source: object, path: object) -> Path:
+    try:
+        with start_trace(client) as trace, trace.as_parent():
+            return await _save(client, trace, source, path)
+    finally:
+        await client.close()
+
+
+async def _save(client: Client, trace: Trace, source: object, path: object) -> Path:
     wanted = _wanted(source)
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"download() takes the path of a file, not {type(path).__name__}.")
     if os.fspath(path).endswith(("/", os.sep)):
         raise ValueError("download() takes a file's path, and this one ends as a folder's does.")
-    context.trace.describe(job_id=wanted.job_id)
+    trace.describe(job_id=wanted.job_id)
     destination = Path(path).expanduser()
     wanted = wanted._replace(content_type=_expected_type(wanted, destination))
     draft = Draft(destination)
     try:
-        yield Work(draft.create)
-        yield from _Download(context, wanted, draft).fetch()
-        yield Work(draft.publish)
+        await client.io.in_thread(draft.create)
+        await _Download(client, trace, wanted, draft).fetch()
+        await client.io.in_thread(draft.publish)
     except Exception:
-        yield Work(draft.discard)
+        await client.io.in_thread(draft.discard)
         raise
     finally:
-        draft.discard()  # a cancelled task cannot wait for Work
+        draft.discard()  # a cancelled task cannot wait for a thread
     return destination
 
 
@@ -109,8 +120,10 @@ def _expected_type(wanted: Wanted, destination: Path) -> str:
 
 
 class _Download:
-    def __init__(self, context: Context, wanted: Wanted, draft: Draft) -> None:
-        self._context = context
+    def __init__(self, client: Client, trace: Trace, wanted: Wanted, draft: Draft) -> None:
+        self._client = client
+        self._guard = client.guard(client.base_url)
+        self._trace = trace
         self._wanted = wanted
         self._draft = draft
         self._etag: str | None = None  # of the bytes in the draft, if they can be continued
@@ -118,16 +131,16 @@ class _Download:
         self._content_type = ""  # of the bytes in the draft, as the server gave it
         self._range_end: int | None = None  # the draft's size once the open 206 has been read
 
-    def fetch(self) -> Transfer[None]:
+    async def fetch(self) -> None:
         """Fill the draft. An attempt that resumes and gets further renews the caller's limits."""
-        settings, trace = self._context.settings, self._context.trace
+        settings, trace = self._guard.settings, self._trace
         failures, waited, furthest = 0, 0.0, 0
         while True:
-            resumed = yield from self._open()
-            problem = yield from self._receive()
+            resumed = await self._open()
+            problem = await self._receive()
             if problem is None:
                 return
-            yield Close()
+            await self._client.close()
             if resumed and self._draft.size > furthest:
                 failures, waited = 0, 0.0
             furthest = max(furthest, self._draft.size)
@@ -137,76 +150,83 @@ class _Download:
             if wait is None or failures >= settings.max_attempts:
                 raise problem
             with trace.waiting("download_cut"):
-                yield Pause(wait)
+                await self._client.io.sleep(process.current().clock.real_wait(wait))
             trace.retried("download_cut")
             waited += wait
 
-    def _open(self) -> Transfer[bool]:
-        """Open a response whose body belongs at the end of the draft. Gives whether it resumes."""
-        answer = None
+    async def _open(self) -> bool:
+        """Open a response whose body belongs at the end of the draft. True if it resumes."""
+        response = None
         if self._etag and self._draft.size:
             rest = {"range": f"bytes={self._draft.size}-", "if-range": self._etag}
-            answer = yield from self._get(rest)
-            if self._continues_draft(answer):
+            response = await self._get(rest)
+            if self._continues_draft(response):
                 return True
-        if answer is None or answer.status in (206, 412, 416):
-            answer = yield from self._get({})
-        if answer.status != 200:
-            answer.raise_for_status()
-            raise self._error(f"The link answered {answer.status}, and not with its file")
-        yield Work(self._draft.clear)
+        if response is None or response.status_code in (206, 412, 416):
+            response = await self._get({})
+        if response.status_code != 200:
+            response.raise_for_status()
+            raise self._error(f"The link answered {response.status_code}, and not with its file")
+        await self._client.io.in_thread(self._draft.clear)
         self._etag, self._size, self._range_end = None, None, None
-        self._content_type = answer.headers.get("content-type", "")
-        part = _part(answer)
+        self._content_type = response.headers.get("content-type", "")
+        part = _part(response)
         if part and part.first != 0:
             raise self._error("The link answered with a part of its file")
-        if not _is_encoded(answer):
-            etag = _STRONG_ETAG.fullmatch(answer.headers.get("etag", ""))
-            self._etag = etag[0] if etag else None
-            self._size = part.total if part else _length(answer)  # a cache may give a part as a 200
+        if not _is_encoded(response):
+            self._etag = strong_etag(response.headers)
+            self._size = (
+                part.total if part else _length(response)
+            )  # a cache may give a part as a 200
         return False
 
-    def _continues_draft(self, answer: Answer) -> bool:
-        part = _part(answer)
-        if answer.status != 206 or part is None or _is_encoded(answer):
+    def _continues_draft(self, response: Any) -> bool:
+        part = _part(response)
+        if response.status_code != 206 or part is None or _is_encoded(response):
             return False
         # Some servers honour Range and ignore If-Range.
         same_file = (
-            answer.headers.get("etag") == self._etag
+            response.headers.get("etag") == self._etag
             and self._size in (None, part.total)
-            and answer.headers.get("content-type", self._content_type) == self._content_type
+            and response.headers.get("content-type", self._content_type) == self._content_type
         )
-        fits = part.first == self._draft.size and _length(answer) in (None, part.end - part.first)
+        fits = part.first == self._draft.size and _length(response) in (None, part.end - part.first)
         self._size, self._range_end = part.total, part.end
         return same_file and fits
 
-    def _get(self, headers: dict[str, str]) -> Transfer[Answer]:
+    async def _get(self, headers: dict[str, str]) -> Any:
         """Redirects are followed here, so that each hop gets only what its origin may see."""
-        link, api = self._wanted.link, origin_of(self._context.root)
-        headers = {"accept-encoding": "identity", **headers}
+        link, api = self._wanted.link, self._api_origin()
+        headers = {"accept-encoding": "identity", **NO_CACHE, **headers}
         at_home = True
         for _ in range(1 + MOST_REDIRECTS):
             at_home = at_home and origin_of(link) == api
-            answer: Answer = yield Open("GET", link, headers, as_caller=at_home)
-            if answer.status not in _REDIRECTS or "location" not in answer.headers:
-                return answer
-            link = urljoin(link, answer.headers["location"])
+            response = await open_link(self._client, "GET", link, headers, as_caller=at_home)
+            if response.status_code not in _REDIRECTS or "location" not in response.headers:
+                return response
+            link = urljoin(link, response.headers["location"])
             if not origin_of(link):
                 raise self._error("The link redirects to something that is not a link")
         raise self._error(f"The link redirects more than {MOST_REDIRECTS} times")
 
-    def _receive(self) -> Transfer[Exception | None]:
-        """Add the open response's body to the draft. Gives what is wrong, if anything is."""
+    def _api_origin(self) -> str | None:
+        """Returns the one origin that may see the client's credential, if it has one of Sume's."""
+        known = self._guard.origins
+        origin = origin_of(self._client.base_url) or origin_of(known.default_root)
+        return origin if origin and known.root_of(origin) else None
+
+    async def _receive(self) -> Exception | None:
+        """Add the open response's body to the draft. Returns what is wrong, if anything is."""
         gathered = bytearray()
         while True:
-            chunk: bytes | Lost | None = yield Read()
+            chunk = await self._client.read()
             if not isinstance(chunk, bytes):
                 break
             gathered += chunk
             if len(gathered) >= WRITE_BYTES:
-                yield Work(partial(self._draft.append, gathered))
+                await self._client.io.in_thread(partial(self._draft.append, gathered))
                 gathered = bytearray()
-        yield Work(partial(self._draft.append, gathered))
+        await self._client.io.in_thread(partial(self._draft.append, gathered))
         if isinstance(chunk, Lost):
             of_job = f" of job {self._wanted.job_id}" if self._wanted.job_id else ""
             chunk.error.add_note(f"The download{of_job} kept being cut. {_TRY_AGAIN}")
@@ -247,15 +267,16 @@ class _Part(NamedTuple):
     total: int
 
 
-def _part(answer: Answer) -> _Part | None:
-    span = _CONTENT_RANGE.fullmatch(answer.headers.get("content-range", ""))
+def _part(response: Any) -> _Part | None:
+    span = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
     return _Part(int(span[1]), int(span[2]) + 1, int(span[3])) if span else None
 
 
-def _length(answer: Answer) -> int | None:
-    length = _LENGTH.fullmatch(answer.headers.get("content-length", ""))
+def _length(response: Any) -> int | None:
+    length = _LENGTH.fullmatch(response.headers.get("content-length", ""))
     return int(length[0]) if length else None
 
 
-def _is_encoded(answer: Answer) -> bool:
-    return answer.headers.get("content-encoding", "identity").lower() != "identity"
+def _is_encoded(response: Any) -> bool:
+    coding: str = response.headers.get("content-encoding", "identity")
+    return coding.lower() != "identity"

@@ -7,8 +7,8 @@ import httpx
 
 from .._calls.guard import Guard
 from .._settings import Options, Settings
-from .errors import library_of
-from .guarded import Guarded
+from . import httpx_of
+from .httpx import Guarded
 
 
 class _Transport(Guarded):
@@ -21,7 +21,7 @@ class _Transport(Guarded):
                 " For a client, use enable(client)."
             )
         super().__init__(inner, Guard(Settings(), settings, "transport"))
-        self._client: Any = None
+        self._default_client: Any = None
         self._making_client = threading.Lock()
 
     def _default_inner(self, request: Any, client_class: str) -> Any:
@@ -29,8 +29,10 @@ class _Transport(Guarded):
             return self.inner
         # A client that is given a transport ignores HTTPS_PROXY and NO_PROXY. This one reads them.
         with self._making_client:
-            self._client = self._client or getattr(library_of(request), client_class)()
-        return self._client._transport_for_url(request.url)
+            self._default_client = (
+                self._default_client or getattr(httpx_of(request), client_class)()
+            )
+        return self._default_client._transport_for_url(request.url)
 
 
 class SumeTransport(_Transport, httpx.BaseTransport):
@@ -47,7 +49,7 @@ class SumeTransport(_Transport, httpx.BaseTransport):
         return self
 
     def close(self) -> None:
-        if owned := self.inner or self._client:
+        if owned := self.inner or self._default_client:
             owned.close()
 
 
@@ -62,5 +64,5 @@ class AsyncSumeTransport(_Transport, httpx.AsyncBaseTransport):
         return self
 
     async def aclose(self) -> None:
-        if owned := self.inner or self._client:
+        if owned := self.inner or self._default_client:
             await owned.aclose()

@@ -1,0 +1,329 @@
+"""The caller's client, as `wait`, `run`, `upload` and `download` use it.
+
+Each call goes through the client's own methods, so that it is what the user's call would be: a
+subclass, an auth flow or a hook has its say, and a key that is replaced meanwhile is used.
+"""
+
+import copy
+import inspect
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any, TypeVar
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+from .._calls import process
+from .._calls.call import Watch
+from .._calls.follow import Follower, as_job, finished_without_job
+from .._calls.guard import Guard
+from .._calls.outcome import Outcome
+from .._io import ASYNC, IO
+from .._job import Job
+from .._redaction.text import printable
+from .._settings import count, seconds
+from .._sume import origins
+from .._sume.replies import Lost, Reply
+from .._sume.routes import KEY_HEADER, Route
+from .._sume.values import as_id, parse_json
+from .bodies import inspectable
+from .errors import Errors
+from .wire import BODY_HEADERS, WATCH
+
+E = TypeVar("E", bound=BaseException)
+
+SUBMITTED = "sume.submitted"  # a response's extension, which holds a `Submitted`
+
+# Seconds, for a transfer on a client that has no timeout of its own choosing.
+CONNECT_TIMEOUT = 5.0
+STALL_TIMEOUT = 60.0
+
+_BODY_OPTIONS = ("content", "data", "files", "json")
+_NOT_FOR_POLLS = (
+    *(*BODY_HEADERS, KEY_HEADER, "accept", "expect", "prefer"),
+    *("traceparent", "tracestate", "baggage"),
+)
+
+
+class Client(ABC):
+    """One face over an httpx client or a requests session, made for one call of ours."""
+
+    io: IO
+    errors: Errors
+    response_type: type
+    content_option: str  # the argument of `post` that takes bytes
+    base_url = ""
+
+    def __init__(self, own: Any, function: str) -> None:
+        self.own = own
+        self.function = function  # the name of ours that was called, such as "run"
+        self._open_response = AsyncExitStack()
+
+    def guard(self, url: str) -> Guard:
+        """Returns the guard that a request for this URL would meet."""
+        guard = self._guard(url)
+        if guard is None:
+            raise TypeError(
+                f"{self.function}() needs a client that has been through enable(client)"
+            )
+        return guard
+
+    async def call(self, method: str, url: Any, **options: Any) -> Any:
+        """Returns the response of the client's "get" or "post"."""
+        response = getattr(self.own, method)(url, **options)
+        return await response if self.io is ASYNC else response
+
+    async def close(self) -> None:
+        """Give up the connection of the response that `open` returned."""
+        await self._open_response.aclose()
+
+    @abstractmethod
+    def _guard(self, url: str) -> Guard | None:
+        """None unless the client is enabled."""
+
+    # For `wait` and `run`
+
+    @abstractmethod
+    def whole_url(self, url: Any) -> str:
+        """Returns the URL that the client would ask for, or "" if it has no base for a path."""
+
+    @abstractmethod
+    def for_submit(self, url: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Returns the URL and the arguments of `post`, for those that `run` was given."""
+
+    @abstractmethod
+    def for_poll(self, submit_url: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns the arguments of `get`, with the submit's query if its URL is given."""
+
+    def options_in(self, request: Any) -> dict[str, Any]:
+        """Returns the arguments, other than headers and query, that a sent request still shows."""
+        return {}
+
+    # For `upload` and `download`
+
+    @abstractmethod
+    async def post_json(self, url: str, json: Mapping[str, object]) -> Any:
+        """Call the API as the caller would, and return the response."""
+
+    @abstractmethod
+    async def open(
+        self, method: str, url: str, headers: Mapping[str, str], body: Any, *, as_caller: bool
+    ) -> Any:
+        """Send a request, follow no redirect, and return a response whose body is still unread.
+
+        Unless `as_caller`, the request has none of the client's auth, headers, cookies or query.
+        A refusal is returned too, even if a hook or `raise_on` has raised it.
+        """
+
+    @abstractmethod
+    async def read(self) -> bytes | Lost | None:
+        """Returns the open response's next decoded bytes, None at its end, or `Lost` if cut."""
+
+
+class Submitted:
+    """How a submit was made, so that `wait` can make its polls the same way."""
+
+    def __init__(self, client: Any, options: Mapping[str, Any]) -> None:
+        """`options` are the arguments of the call that its request does not show."""
+        self.client = weakref.ref(client)
+        self.options = options
+        self._clients_headers = client.headers.copy()
+        self._clients_params = copy.copy(client.params)
+        self._had_cookies = bool(client.cookies)
+
+    def headers_inherited_by(self, request: Any) -> set[str]:
+        """The headers that came from the client, which may have changed them by the next poll."""
+        own, sent = self._clients_headers, request.headers
+        names = {name.lower() for name, value in own.items() if sent.get(name) == value}
+        return names | {"cookie"} if self._had_cookies else names
+
+    def params_inherited_by(self, request: Any) -> set[str]:
+        """Likewise, the parameters of its query."""
+        own = params_of("?" + urlencode(dict(self._clients_params or {}), doseq=True))
+        sent = params_of(request.url)
+        return {name for name, values in sent.items() if own.get(name, [])[:1] == values[:1]}
+
+
+class JobRequester:
+    """One `wait` or `run`: it starts a `Follower`, and makes the requests that this asks for.
+
+    A poll must get through wherever its submit did. So it has the submit's headers, query, proxies
+    and so on, less all that describes a body.
+    """
+
+    def __init__(
+        self, client: Client, timeout: object, on_status: Callable[[str], object] | None
+    ) -> None:
+        name = client.function
+        if on_status is not None and not callable(on_status):
+            raise TypeError("on_status must be a function that takes the status, such as print")
+        if client.io is not ASYNC and inspect.iscoroutinefunction(on_status):
+            raise TypeError(f"{name}() cannot await on_status. Use {name}_async() for that.")
+        self.io = client.io
+        self._client = client
+        self._timeout = seconds("timeout", math.inf if timeout is None else timeout)
+        self._on_status = on_status
+        self._root = ""  # of the API that polls go to
+        self._url: Any = None  # of the submit, if it is ours to make
+        self._options: dict[str, Any] = {}  # of the submit
+
+    async def wait(self, job: Any) -> Job:
+        """`job` is a job, its id, or the response to its submit."""
+        info = None
+        if isinstance(job, self._client.response_type):
+            response: Any = job
+            url, info = str(response.request.url), getattr(job, "extensions", {}).get("sume")
+            self._options = self._options_of(response)
+            body = parse_json(inspectable(response.content, "") or b"")
+            reply = Reply(Route("submit", True), response.status_code, {}, body)
+            job_id = (info and info.job_id) or (reply.job and reply.job.id)
+            if not job_id:
+                response.raise_for_status()
+                return as_job(finished_without_job(reply, info and info.idempotency_key), info)
+            if reply.job and reply.job.status == "completed" and reply.job.tells_its_end:
+                # Its key has closed, so no poll that might fail may come before we return it.
+                await self.notify(reply.job.status)
+                return as_job(reply.job, info)
+        else:
+            url, job_id = self._client.whole_url("/"), _job_id(job)
+        with self._following(url) as follower:
+            return await follower.wait(job_id, info)
+
+    async def run(
+        self, url: Any, resubmits: int, operation: object, options: dict[str, Any]
+    ) -> Job:
+        count("resubmits", resubmits, least=0)
+        client = self._client
+        if operation is not None:
+            options = _overriding(options, operation=operation)
+        self._url, self._options = client.for_submit(url, options)
+        whole_url = client.whole_url(url)
+        if not whole_url:
+            raise ValueError("run() needs a whole URL, or a client with a base_url")
+        with self._following(whole_url) as follower:
+            origin, path = origins.split(whole_url)
+            place = client.guard(whole_url).origins.locate("POST", origin, path)
+            if not (place and place.route.paid):
+                raise ValueError(
+                    f"run() needs a path under {self._root}/v1 that makes a job, not"
+                    f" {printable(path)}"
+                )
+            return await follower.run(resubmits)
+
+    @contextmanager
+    def _following(self, url: str) -> Iterator[Follower]:
+        here, guard = process.current(), self._client.guard(url)
+        # Polls go to the submit's origin, never to a status_url, which could name any host.
+        self._root = api_root(guard, url)
+        writer = here.writer(guard.journal)
+        trace = guard.telemetry.start(self._client.function, here.clock.monotonic)
+        with trace, trace.as_parent():
+            yield Follower(self, here, writer, trace, self._timeout)
+
+    # What the follower asks for
+
+    async def submit(self, watch: Watch, max_wait: float) -> Outcome:
+        options = self._options
+        if watch.body:  # a resubmit sends the first one's bytes, since its streams are used up
+            options = _without_body(options, ("content-type",))
+            options[self._client.content_option] = watch.body.content
+            if watch.body.content_type:
+                options["headers"]["content-type"] = watch.body.content_type
+        return await self._call("post", self._url, options, watch, max_wait)
+
+    async def get(self, path: str, watch: Watch, max_wait: float) -> Outcome:
+        options = self._client.for_poll(self._url, _without_body(self._options, _NOT_FOR_POLLS))
+        return await self._call("get", self._root + path, options, watch, max_wait)
+
+    async def notify(self, status: str) -> None:
+        told = self._on_status(status) if self._on_status else None
+        if self.io is ASYNC and inspect.isawaitable(told):
+            await told
+
+    def with_response(self, error: E, response: Any) -> E:
+        return self._client.errors.with_response(error, response)
+
+    async def _call(
+        self, method: str, url: Any, options: dict[str, Any], watch: Watch, max_wait: float
+    ) -> Outcome:
+        """The watch goes down through the client with the request, and brings the outcome back."""
+        errors = self._client.errors
+        options = _overriding(options, raise_on="never", max_wait=max_wait)
+        options["extensions"][WATCH], watch.outcome = watch, None
+        try:
+            await self._client.call(method, url, **options)
+        except errors.status:  # from a hook; the follower judges the reply itself
+            if watch.outcome is None:
+                raise
+        except Exception as error:
+            if errors.transient(error) is None:
+                raise
+            watch.outcome = Outcome(Lost(error, sent=True))
+        if watch.outcome is None:
+            raise RuntimeError("The request was replaced on its way, and lost its extensions")
+        return watch.outcome
+
+    def _options_of(self, response: Any) -> dict[str, Any]:
+        """Returns the arguments that set a submit apart from its client's other calls."""
+        request, own = response.request, self._client.own
+        submitted = getattr(response, "extensions", {}).get(SUBMITTED) or Submitted(own, {})
+        # What came from the client is left out, since it adds that again, as it is by then.
+        same_client = submitted.client() is own
+        inherited_headers = submitted.headers_inherited_by(request) if same_client else ()
+        inherited_params = submitted.params_inherited_by(request) if same_client else ()
+        sent = params_of(request.url)
+        params = {name: values for name, values in sent.items() if name not in inherited_params}
+        return {
+            **submitted.options,
+            **self._client.options_in(request),
+            "headers": _without(request.headers, inherited_headers),
+            "params": params or None,
+        }
+
+
+def api_root(guard: Guard, url: str) -> str:
+    """Returns the root of the API that a URL is under, or the default root for an empty URL."""
+    if not url:
+        return guard.origins.default_root
+    origin, path = origins.split(url)
+    root = guard.origins.root_of(origin, path)
+    if root is None:
+        raise ValueError(
+            f"{origin} is not known as Sume. If it is, name it in base_url= or SUME_API_BASE_URL."
+        )
+    return root
+
+
+def params_of(url: object) -> dict[str, list[str]]:
+    """Not a list of pairs, to which requests would not add its session's parameters."""
+    return parse_qs(urlsplit(str(url)).query, keep_blank_values=True)
+
+
+def _job_id(job: object) -> str:
+    given = job.id if isinstance(job, Job) else job
+    job_id = as_id(given.strip() if isinstance(given, str) else None)
+    if not job_id:
+        shown = printable(repr(given), 80)
+        raise ValueError(f"job must be a job id or a submit's response, not {shown}")
+    return job_id
+
+
+def _overriding(options: Mapping[str, Any], **settings: object) -> dict[str, Any]:
+    """Returns the arguments of a call, with these settings of ours for that one request."""
+    extensions = options.get("extensions") or {}
+    overrides = {**(extensions.get("sume") or {}), **settings}
+    return {**options, "extensions": {**extensions, "sume": overrides}}
+
+
+def _without_body(options: Mapping[str, Any], header_names: Any) -> dict[str, Any]:
+    kept = {name: value for name, value in options.items() if name not in _BODY_OPTIONS}
+    return {**kept, "headers": _without(options.get("headers"), header_names)}
+
+
+def _without(headers: Any, names: Any) -> dict[Any, Any]:
+    def text(name: str | bytes) -> str:
+        return name.decode("latin-1") if isinstance(name, bytes) else name
+
+    pairs = dict(headers or {}).items()
+    return {name: value for name, value in pairs if text(name).lower() not in names}

@@ -1,0 +1,63 @@
+"""An upload: ask Sume for a ticket, and send the bytes where the ticket says."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from .._clients.client import Client, api_root
+from .._errors.kinds import SumeError
+from .._io import ASYNC
+from .._keys.identity import digest
+from .._sume.routes import FILE_TICKET
+from .._sume.values import as_object, as_text, parse_json
+from . import open_link, origin_of, start_trace
+from .content_types import extension_of
+from .files import AsyncSource, Source, open_source
+
+
+async def send_file(client: Client, file: object, content_type: str | None) -> str:
+    """Returns the link that a submit is to name."""
+    root = api_root(client.guard(client.base_url), client.base_url)
+    kind = AsyncSource if client.io is ASYNC else Source
+    try:
+        with start_trace(client) as trace, trace.as_parent():
+            with closing(await client.io.in_thread(partial(open_source, file, kind))) as source:
+                source.content_type = content_type or source.content_type
+                link, response = await _send(client, root, source)
+                # A ticket lasts 15 minutes, which a slow attempt can use up.
+                if response.status_code == 403:
+                    await client.close()
+                    source.seek(0)
+                    link, response = await _send(client, root, source)
+            if not 200 <= response.status_code < 300:
+                response.raise_for_status()
+                raise _no_link(f"Sume's storage answered the upload with {response.status_code}")
+            return link
+    finally:
+        await client.close()
+
+
+async def _send(client: Client, root: str, source: Source) -> tuple[str, Any]:
+    """Get a ticket and use it. Returns the file's link, and the response of the storage."""
+    description = {"content_type": source.content_type, "size_bytes": source.size}
+    if source.lasting_path:
+        # It tells `replay` which copy of a file this is, and tells Sume nothing of the path.
+        suffix = extension_of(source.content_type) or extension_of(source.detected_type) or ""
+        description["filename"] = digest(source.lasting_path) + suffix
+    ticket = await client.post_json(root + FILE_TICKET, description)
+    ticket.raise_for_status()
+
+    data = as_object(as_object(parse_json(ticket.content)).get("data"))
+    link, url = as_text(data.get("public_url")), as_text(data.get("upload_url")) or ""
+    if not (link and origin_of(url)):
+        raise _no_link("Sume's answer did not say where to upload the file")
+    signed = as_object(data.get("upload_headers")) or {"content-type": source.content_type}
+    headers = {name.lower(): str(value) for name, value in signed.items()}
+    headers["content-length"] = str(source.size)
+    method = as_text(data.get("upload_method")) or "PUT"
+    return link, await open_link(client, method, url, headers, source)
+
+
+def _no_link(what: str) -> SumeError:
+    advice = "upload it again, which costs nothing"
+    return SumeError(f"{what}. Next step, retry_later: {advice}.", action="retry_later")
