@@ -5,9 +5,9 @@ from functools import cache
 
 from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider
+from sume_transport._calls.follow import Follower
 
 from sume_transport._calls.call import Target
-from sume_transport._calls.follow import Follower
 from sume_transport._calls.guard import Guard
 from sume_transport._keys.identity import Body
 from sume_transport._settings import Settings

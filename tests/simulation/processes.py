@@ -5,9 +5,10 @@ from functools import partial
 from random import Random
 from unittest.mock import patch
 
+from sume_transport._keys.entries import Claim
+
 from sume_transport import JournalError
 from sume_transport._calls import process, replay
-from sume_transport._keys.entries import Claim
 from sume_transport._keys.writer import Writer
 from sume_transport.journals._sqlite import MemoryJournal
 

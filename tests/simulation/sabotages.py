@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from sume_transport._calls import call, claims, recover, submit, uploads
 from sume_transport._calls.patience import Patience
-from sume_transport._keys import identity, lifecycle
 from sume_transport._keys.batch import Batch
+
+from sume_transport._calls import call, claims, recover, submit, uploads
+from sume_transport._keys import identity, lifecycle
 from sume_transport._keys.lifecycle import Event
 from sume_transport._retries import rules
 from sume_transport._sume.replies import JobView, Reply
