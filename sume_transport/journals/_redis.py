@@ -55,9 +55,7 @@ class RedisJournal(RowJournal):
         request = {
             "ids": ids,
             "jobs": [_job_place(job_id) for job_id in job_ids],
-            "orphans": [
-                {**each._asdict(), "prefix": _label_prefix(each.label)} for each in orphans
-            ],
+            "orphans": [(_label_prefix(label), *bounds) for label, *bounds in orphans],
             "me": self._presence.name,
         }
         reply = self._run(scripts.LOOK_UP, request)

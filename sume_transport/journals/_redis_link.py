@@ -6,6 +6,7 @@ Nothing connects until it is used.
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -74,7 +75,7 @@ class Link:
     def run(self, script: str, request: object) -> Any:
         """Run one of `_redis_scripts`, and return its reply. Raises `JournalError`."""
         document = dump(request).encode()
-        evaluate = self._client.register_script(script)
+        evaluate = self._registered(script)
         return self._try_twice(lambda attempt: load(evaluate(KEYS, (document, attempt))))
 
     def on_one_connection(self, work: Callable[[Send], None]) -> None:
@@ -122,7 +123,7 @@ class Link:
 
     def _open_pool(self) -> None:
         self._pool, self.address, self._passwords = server_at(self._url)
-        self._client = redis.Redis(connection_pool=self._pool)
+        self._registered = cache(redis.Redis(connection_pool=self._pool).register_script)
 
     def _try_twice(self, action: Callable[[str], T]) -> T:
         for attempt in ("first", "resent"):

@@ -82,12 +82,24 @@ local function read(id)
   return header, value:sub(newline + 1)
 end
 
-local function unlist(id, header)
-  for at = 2, #header do redis.call('ZREM', INDEX, header[at] .. '\n' .. id) end
+-- Changes the index from one header's places to another's, and leaves alone those that both have.
+local function move(id, from, to)
+  local leaving, added, removed = {}, {}, {}
+  for at = 2, #from do leaving[from[at]] = true end
+  for at = 2, #to do
+    if not leaving[to[at]] then
+      table.insert(added, '0')  -- its score
+      table.insert(added, to[at] .. '\n' .. id)
+    end
+    leaving[to[at]] = nil
+  end
+  for place in pairs(leaving) do table.insert(removed, place .. '\n' .. id) end
+  if #added > 0 then redis.call('ZADD', INDEX, unpack(added)) end
+  if #removed > 0 then redis.call('ZREM', INDEX, unpack(removed)) end
 end
 
 local function remove(id, header)
-  unlist(id, header)
+  move(id, header, {})
   redis.call('HDEL', RECORDS, id)
 end
 
@@ -95,8 +107,7 @@ end
 local function put(new, old_header)
   local header = {new.revision, deadline(now + new.lifetime), unpack(new.places)}
   redis.call('HSET', RECORDS, new.id, cjson.encode(header) .. '\n' .. new.json)
-  if old_header then unlist(new.id, old_header) end
-  for at = 2, #header do redis.call('ZADD', INDEX, 0, header[at] .. '\n' .. new.id) end
+  move(new.id, old_header or {}, header)
 end
 
 -- The index
@@ -104,7 +115,7 @@ end
 -- Returns the entries with a prefix: the first ones, or those that sort after `after`.
 local function entries(prefix, after, count)
   local from = after and '(' .. after or '[' .. prefix
-  return redis.call('ZRANGEBYLEX', INDEX, from, '(' .. prefix .. LAST, 'LIMIT', 0, count)
+  return redis.call('ZRANGEBYLEX', INDEX, from, '(' .. prefix .. LAST, 'LIMIT', '0', count)
 end
 
 -- Returns the row that an entry leads to. It is stale if someone has deleted the record by hand.
@@ -124,7 +135,7 @@ end
 local function owners(prefix)
   local after
   return function()
-    local entry = entries(prefix, after, 1)[1]
+    local entry = entries(prefix, after, '1')[1]
     if not entry then return end
     local owner = entry:match('^[^|]*', #prefix + 1)
     after = prefix .. owner .. '|' .. LAST
@@ -195,20 +206,20 @@ LOOK_UP = (
     _MIGRATED
     + """
 -- What cannot be read here is judged when it is parsed.
-local function too_old(json, question)
+local function too_old(json, since, as_of)
   local updated = tonumber(json:match('"updated": ([^,]+)') or '') or math.huge
   local expires = tonumber(json:match('"expires": ([^,]+)') or '') or math.huge
-  return updated < question.since or expires <= question.now
+  return updated < since or expires <= as_of
 end
 
-local function oldest(question, owner)
-  local rows, page_size, after = {}, question.limit, nil
+local function oldest(owner, prefix, limit, since, as_of)
+  local rows, page_size, after = {}, limit, nil
   repeat
-    local page = entries(question.prefix .. owner .. '|', after, page_size)
+    local page = entries(prefix .. owner .. '|', after, page_size)
     for _, entry in ipairs(page) do
       local row = follow(entry)
-      if row and not too_old(row[3], question) then table.insert(rows, row) end
-      if #rows == question.limit then return rows end
+      if row and not too_old(row[3], since, as_of) then table.insert(rows, row) end
+      if #rows == limit then return rows end
       after = entry
     end
     page_size = 100
@@ -226,10 +237,11 @@ for _, prefix in ipairs(request.jobs) do
     reply.by_job[#reply.by_job + 1] = follow(entry)
   end
 end
+-- A question has the fields of `Orphans`, with a prefix of the index in place of its label.
 for position, question in ipairs(request.orphans) do
-  for owner in owners(question.prefix) do
+  for owner in owners(question[1]) do
     if not subscribed(owner) then
-      for _, row in ipairs(oldest(question, owner)) do
+      for _, row in ipairs(oldest(owner, unpack(question))) do
         table.insert(reply.unattended, {position - 1, owner, row})
       end
     end
