@@ -256,6 +256,7 @@ def die_at_statement(journal, point):
     get(journal, "anything")
 
 
+@pytest.mark.slow
 @every_version
 def test_a_kill_before_each_statement_of_sqlites_migration(version, tmp_path, start_worker):
     dump = released.load("sqlite", version)
@@ -298,7 +299,8 @@ def die_at_round_trip(journal, point):
     get(journal, "anything")
 
 
-@pytest.mark.parametrize("version", ["0.1.0", pytest.param("0.2.0", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@every_version
 def test_a_kill_at_each_step_of_redis_migration(version, empty_redis, start_worker):
     dump, client = released.load("redis", version), empty_redis.client
     stages_left = set()

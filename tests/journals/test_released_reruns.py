@@ -38,7 +38,7 @@ class Upgraded:
                     sandbox.finish(renamed[old_id])
         self.dump = released.load(store, version, renamed)
         place = released.restore(self.dump, folder, redis_server)
-        self.client = sume_transport.enable(sandbox.client(), journal=place)
+        self.client = sume_transport.enable(sandbox.client(), journal=place, resume=True)
         self._charges_before = sandbox.charges
 
     @property

@@ -11,7 +11,7 @@ from sume_transport.journals._open import open_journal
 from tests.redis_server import RedisServer, free_port
 
 from .actions import add, claim, eventually, take_over
-from .permissions import ACL
+from .permissions import ACL, NOTHING_DANGEROUS
 
 SERVICE = "keys"
 
@@ -42,9 +42,22 @@ def switch_over(sentinel):
         return False
 
 
-@pytest.mark.parametrize("old_primary", ["is killed", "hangs", "goes on serving"])
-def test_a_failover_keeps_keys_and_spares_the_living(servers, start_worker, old_primary):
-    living, dead, heir = (start_worker(servers.url) for _ in range(3))
+@pytest.mark.parametrize(
+    ("old_primary", "may_run_info"),
+    [
+        ("is killed", True),
+        ("hangs", True),
+        ("goes on serving", True),
+        pytest.param("hangs", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_failover_keeps_keys_and_spares_the_living(
+    servers, start_worker, old_primary, may_run_info
+):
+    for server in (servers.primary, servers.replica):
+        server.url_of_user(ACL if may_run_info else NOTHING_DANGEROUS)
+    url = servers.url.replace("://", "://sume:secret@")
+    living, dead, heir = (start_worker(url) for _ in range(3))
     kept, left_open = living.do(claim), dead.do(claim)
     assert replicated(servers)
     dead.kill()
