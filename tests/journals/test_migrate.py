@@ -20,9 +20,18 @@ A_UUID = "3F2B8C1E-7A4D-4E6F-9B0A-5C1D2E3F4A5B"
 def old_key(**fields):
     now, key = time.time(), secrets.token_hex(8)
     defaults = {
-        "id": key, "key": key, "revision": "r1", "state": "unanswered", "label": FINGERPRINT,
-        "fingerprint": FINGERPRINT, "origin": "o", "route": "/v1/videos", "machine": "m",
-        "created": now, "updated": now, "expires": now + 3600,
+        "id": key,
+        "key": key,
+        "revision": "r1",
+        "state": "unanswered",
+        "label": FINGERPRINT,
+        "fingerprint": FINGERPRINT,
+        "origin": "o",
+        "route": "/v1/videos",
+        "machine": "m",
+        "created": now,
+        "updated": now,
+        "expires": now + 3600,
     }
     return Format1Record(**defaults | fields)
 

@@ -354,7 +354,8 @@ def test_a_unix_socket_works(tmp_path_factory):
 @pytest.mark.parametrize("permissions", [ACL, NOTHING_DANGEROUS], ids=["listed", "not dangerous"])
 def test_the_documented_permissions_are_enough(redis_server, permissions):
     use_in_every_way(open_journal(redis_server.url_of_user(permissions, database=1)))
-    assert redis_server.client.execute_command("ACL", "LOG") == []
+    refused = {entry["object"] for entry in redis_server.client.acl_log()}
+    assert refused <= {"client|setinfo"}  # which redis-py tries, and does without
 
 
 def test_a_user_who_lacks_a_permission_is_told_so_and_changes_nothing(redis_server):
