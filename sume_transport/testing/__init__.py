@@ -2,7 +2,7 @@
 
 from . import faults
 from ._isolation import isolated
-from ._knobs import Readings
 from ._sandbox import Sandbox
+from ._state import Readings
 
 __all__ = ["Readings", "Sandbox", "faults", "isolated"]

@@ -1,10 +1,14 @@
 """A model of Sume that keeps a ledger of what it charged.
 
-`begin` carries out one request, and never blocks or does I/O. `_in_process` and `_loopback` bring
-it requests, and `_courier` sends its webhooks. One lock guards everything, and jobs move on only
-when somebody looks.
+`begin` carries out one request, and never blocks or does I/O. One lock guards everything, and
+jobs move on only when somebody looks. Each of these modules imports only from those above it:
 
-It shares no route table or parser with the library, so that a mistake there shows up here.
+    _http       requests and replies, read and written with none of the library's code
+    _state      what a test has set, and the ledger
+    _media      uploads, artifacts and downloads
+    _api        submits, reads of jobs, prices and the rate limit
+    _webhooks   signing and sending them
+    _servers    the httpx transport and the socket, which bring requests to `begin`
 """
 
 import json
@@ -17,24 +21,17 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from types import ModuleType
 from typing import Any, ClassVar
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import httpx
 
 from .._calls import process
 from .._io import Clock
-from . import _courier, _in_process, _loopback, _prices, _shapes, _webhooks
-from ._content import Intake
-from ._downloads import download
-from ._jobs import JobRoutes
-from ._key_memory import KeyMemory
-from ._knobs import OTHER_API_KEY, Knobs
-from ._ledger import Failure, Job, Ledger
-from ._rate_limit import RateLimit
-from ._shapes import Answer, View
-from ._submits import Submits
-from ._traffic import KINDS, Exchange, Request, kind_of
-from ._uploads import Upload, Uploads
+from . import _api, _http, _servers, _webhooks
+from ._api import JobRoutes, KeyMemory, RateLimit, Submits
+from ._http import KINDS, Answer, Exchange, Intake, Request, kind_of
+from ._media import Upload, Uploads, download
+from ._state import OTHER_API_KEY, Failure, Job, Knobs, Ledger, View
 from ._webhooks import Delivery, Outbox, Webhook
 from .faults import Fault
 
@@ -148,7 +145,7 @@ class Sandbox(Knobs):
 
         With `recovers_after` its charge stays open, and it is completed so many seconds later.
         """
-        error = _shapes.failure(category) | error_fields
+        error = _http.failure(category) | error_fields
         self._ledger.failures.append(Failure(error, at_once, recovers_after))
 
     def finish(self, job_id: str | None = None) -> None:
@@ -186,7 +183,7 @@ class Sandbox(Knobs):
 
     def transport(self, library: ModuleType = httpx) -> Any:
         """An in-process transport for the sync and async clients of httpx, or of a fork of it."""
-        return _in_process.transport(self, library)
+        return _servers.transport(self, library)
 
     def client(self, **kwargs: Any) -> httpx.Client:
         """A plain httpx client that reaches the sandbox in process."""
@@ -201,7 +198,7 @@ class Sandbox(Knobs):
 
         Raises `OSError` if `port` is taken. 0 picks a free one.
         """
-        with _loopback.serve(self, port) as url, _courier.delivering(self._next_parcel):
+        with _servers.serve(self, port) as url, _webhooks.delivering(self._next_parcel):
             yield url
 
     def begin(
@@ -267,7 +264,7 @@ class Sandbox(Knobs):
         if not request.for_api:
             return self._transfer(request, body)
         if request.credential is None and not request.is_public:
-            return _shapes.error("unauthorized")
+            return _http.error("unauthorized")
         if refusal := self._rate_limit.count(request):
             return refusal
         if isinstance(body, Intake):
@@ -304,26 +301,24 @@ class Sandbox(Knobs):
             return self._uploads.put(request, body)
         if request.kind == "download":
             return download(request, self._uploads, self)
-        return _shapes.error("not_found")
+        return _http.error("not_found")
 
     def _free(self, request: Request, view: View) -> Answer:
         match request.method, request.path.split("/")[2:]:
             case "GET", ["open", "catalog"]:
-                return _prices.catalog(self)
+                return _api.catalog(self)
             case "GET", ["image-router" | "video-router" as router, "models"]:
-                return _prices.catalog(self, router.removesuffix("-router"))
-            case "GET", ["open", "catalog", *name] | [
-                "image-router" | "video-router",
-                "models",
-                *name,
-            ]:
-                return _shapes.ok(_prices.catalog_entry(unquote("/".join(name)), self))
+                return _api.catalog(self, router.removesuffix("-router"))
+            case "GET", ["open", "catalog", *name]:
+                return _api.model_page(name, self)
+            case "GET", ["image-router" | "video-router", "models", *name]:
+                return _api.model_page(name, self)
             case "GET", ["open", "balance"]:
-                return _prices.balance(self)
+                return _api.balance(self)
             case "POST", ["open", "estimate"]:
                 if self._uploads.has_expired_link(request):
-                    return _shapes.error("media_unreadable")
-                return _prices.estimate(request, self)
+                    return _http.error("media_unreadable")
+                return _api.estimate(request, self)
             case "POST", ["files", "generate-upload-url"]:
                 return self._uploads.presign(request, view, self._epoch(request), as_asset=False)
             case "POST", ["assets", "upload-url"]:
@@ -331,16 +326,15 @@ class Sandbox(Knobs):
             case "POST", ["assets", asset_id, "complete"]:
                 return self._uploads.complete(asset_id, request)
             case "POST", ["jobs", job_id, "webhook", "redeliver"]:
-                return self._outbox.redeliver(
-                    self._ledger.find(job_id, request.account), request.at
-                )
+                job = self._ledger.find(job_id, request.account)
+                return self._outbox.redeliver(job, request.at)
             case "POST", [name, *_] if name:
-                return _shapes.ok({})
-        return _shapes.error("not_found")
+                return _http.ok({})
+        return _http.error("not_found")
 
     # Webhooks
 
-    def _next_parcel(self) -> _courier.Parcel | None:
+    def _next_parcel(self) -> _webhooks.Parcel | None:
         if not self._ledger.expects_webhooks:  # most sandboxes need never be woken
             return None
         with self._lock:
@@ -355,7 +349,7 @@ class Sandbox(Knobs):
                 self._outbox.settle(delivery, status, later)
 
         webhook = _webhooks.sign(delivery.body, self, self._clock.now())
-        return _courier.Parcel(delivery.address, delivery.url, webhook, settle)
+        return _webhooks.Parcel(delivery.address, delivery.url, webhook, settle)
 
     # Time and chance
 

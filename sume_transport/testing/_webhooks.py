@@ -1,21 +1,36 @@
-"""What the sandbox's webhooks say, and when each is due. `_courier` does the sending."""
+"""The sandbox's webhooks: what each says, when it is due, and the threads that send them.
+
+The `Outbox` does no I/O, and is used under the sandbox's lock. While the sandbox is being served,
+`delivering` takes what is due from it, posts that outside the lock, and reports the result.
+"""
 
 import heapq
 import hmac
+import http.client
 import ipaddress
 import itertools
 import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import httpx
 
-from . import _shapes
-from ._knobs import Knobs
-from ._ledger import Job
-from ._shapes import Answer
+from . import _http
+from ._api import webhook_event
+from ._http import Answer
+from ._state import Job, Knobs
 
 _MOST_ATTEMPTS = 10
+_ANSWER_SECONDS = 10
+_MOST_AT_ONCE = 16
+# The sandbox's clock may be a test's own, which jumps and wakes nobody. So we look.
+_LOOK_SECONDS = 0.02
+
+
+# What is due
 
 
 class Webhook(NamedTuple):
@@ -68,13 +83,13 @@ class Outbox:
 
     def redeliver(self, job: Job | None, now: float) -> Answer:
         if job is None:
-            return _shapes.error("not_found")
+            return _http.error("not_found")
         if job.webhook_url is None:
-            return _shapes.invalid("webhook_url", "This job was submitted with none.")
+            return _http.invalid("webhook_url", "This job was submitted with none.")
         if not job.ended:
-            return _shapes.error("job_not_completed")
+            return _http.error("job_not_completed")
         self.announce(job, now)
-        return _shapes.ok({"job_id": job.id})
+        return _http.ok({"job_id": job.id})
 
     def take(self, now: float) -> Delivery | None:
         """The next delivery that is due. Whoever takes it calls `settle`."""
@@ -96,7 +111,7 @@ class Outbox:
 
 
 def body_of(job: Job) -> bytes:
-    return json.dumps(_shapes.webhook(job)).encode()
+    return json.dumps(webhook_event(job)).encode()
 
 
 def sign(body: bytes, knobs: Knobs, time_of_day: float) -> Webhook:
@@ -124,3 +139,62 @@ def _loopback_address(url: str) -> tuple[str, int] | None:
     if parts.scheme == "http" and address.is_loopback and 0 < port < 65536:
         return str(address), port
     return None
+
+
+# Sending it
+
+
+class Parcel(NamedTuple):
+    address: tuple[str, int]
+    url: str
+    webhook: Webhook
+    settle: Callable[[int | None], None]  # takes the receiver's status
+
+
+@contextmanager
+def delivering(next_due: Callable[[], Parcel | None]) -> Iterator[None]:
+    stopping = threading.Event()
+    places = threading.Semaphore(_MOST_AT_ONCE)
+
+    def dispatch() -> None:
+        while not stopping.is_set():
+            if not places.acquire(timeout=_LOOK_SECONDS):
+                continue
+            if parcel := next_due():
+                _start(deliver, parcel)
+            else:
+                places.release()
+                stopping.wait(_LOOK_SECONDS)
+
+    def deliver(parcel: Parcel) -> None:
+        try:
+            parcel.settle(_post(parcel))
+        finally:
+            places.release()
+
+    dispatcher = _start(dispatch)
+    try:
+        yield
+    finally:
+        stopping.set()
+        dispatcher.join()
+
+
+def _start(task: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=task, args=arguments, name="sume-webhooks", daemon=True)
+    thread.start()
+    return thread
+
+
+def _post(parcel: Parcel) -> int | None:
+    # http.client knows of no proxy and follows no redirect, so only this address is dialled.
+    connection = http.client.HTTPConnection(*parcel.address, timeout=_ANSWER_SECONDS)
+    url = httpx.URL(parcel.url)
+    headers = parcel.webhook.headers | {"host": url.netloc.decode()}
+    try:
+        with closing(connection):
+            connection.request("POST", url.raw_path.decode(), parcel.webhook.body, headers)
+            with connection.getresponse() as response:
+                return response.status
+    except (OSError, http.client.HTTPException):
+        return None

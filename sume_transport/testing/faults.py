@@ -3,11 +3,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from . import _shapes
-
-Break = Literal["connect", "before_reply", "mid_body"]
+from . import _http
+from ._http import Break
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +14,7 @@ class Fault:
     carried_out: bool = True
     breaks: Break | None = None
     delay: float = 0.0
-    answer: _shapes.Answer | None = None  # given in place of the true one
+    answer: _http.Answer | None = None  # given in place of the true one
 
 
 def ok() -> Fault:
@@ -61,11 +60,11 @@ def reply(
         body = json.dumps(body)
         sent.setdefault("content-type", "application/json")
     content = body.encode() if isinstance(body, str) else body
-    return Fault(carried_out=after_accepting, answer=_shapes.Answer(status, content, sent))
+    return Fault(carried_out=after_accepting, answer=_http.Answer(status, content, sent))
 
 
 def error(code: str, *, retry_after: float | None = None, **fields: Any) -> Fault:
     """Sume's refusal with this code. `fields` replace entries of the error object."""
-    if code not in _shapes.ERRORS:
+    if code not in _http.ERRORS:
         raise ValueError(f"Unknown error code {code!r}. Use faults.reply() to make one up.")
-    return Fault(carried_out=False, answer=_shapes.error(code, retry_after, **fields))
+    return Fault(carried_out=False, answer=_http.error(code, retry_after, **fields))

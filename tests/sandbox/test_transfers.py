@@ -6,7 +6,7 @@ from hashlib import sha256
 import httpx
 import pytest
 
-from sume_transport.testing import Readings, _uploads, faults
+from sume_transport.testing import Readings, _media, faults
 
 from .plain import data, new_job, refusal, submit
 
@@ -115,7 +115,7 @@ async def test_an_async_upload_is_hashed_as_it_streams(sandbox):
 
 
 def test_the_oldest_uploads_make_room(client, monkeypatch):
-    monkeypatch.setattr(_uploads, "_MOST_KEPT_IN_ALL", 8)
+    monkeypatch.setattr(_media, "_MOST_KEPT_IN_ALL", 8)
     links = [directly(client, None, b"four") for _ in range(3)]
     assert [client.get(link).status_code for link in links] == [410, 200, 200]
 

@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from sume_transport.testing import Sandbox, _courier, _webhooks
+from sume_transport.testing import Sandbox, _webhooks
 
 from .plain import AUTH, data, new_job, refusal, submit
 
@@ -115,7 +115,7 @@ def test_a_refused_webhook_comes_again_later_and_newly_signed(sandbox, client, c
 
 
 def test_a_silent_receiver_is_tried_ten_times(sandbox, client, monkeypatch):
-    monkeypatch.setattr(_courier, "_ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr(_webhooks, "_ANSWER_SECONDS", 0.01)
     sandbox.redelivery_seconds = 0
     with socket.create_server(("127.0.0.1", 0)) as silent, sandbox.serve():
         submit(client, webhook_url=f"http://127.0.0.1:{silent.getsockname()[1]}")

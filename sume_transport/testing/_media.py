@@ -1,10 +1,14 @@
-"""The sandbox's three ways to upload, and the presigned store behind two of them.
+"""The sandbox's files, of any size and in bounded memory: uploads, artifacts and downloads.
 
-Ticket   POST /v1/files/generate-upload-url, then PUT
-Asset    POST /v1/assets/upload-url, PUT, then POST /v1/assets/{id}/complete
-Direct   POST /v1/files/upload
+There are three ways to upload, and a presigned store is behind the first two:
+
+    Ticket   POST /v1/files/generate-upload-url, then PUT
+    Asset    POST /v1/assets/upload-url, PUT, then POST /v1/assets/{id}/complete
+    Direct   POST /v1/files/upload
 """
 
+import functools
+import hashlib
 import mimetypes
 import re
 from collections import OrderedDict
@@ -12,16 +16,23 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
-from . import _shapes
-from ._content import Intake
-from ._shapes import Answer, Json, View, storage_error
-from ._traffic import Request, fields_of
+from . import _http
+from ._http import Answer, File, Intake, Json, Part, Request, fields_of, storage_error
+from ._state import Knobs, View
+
+MEDIA_TYPES = {"mp4": "video/mp4", "png": "image/png", "jpg": "image/jpeg"}
 
 _MOST_BYTES = 2 << 30
 _MOST_KEPT_IN_ALL = 128 << 20  # bytes; the oldest uploads make room
 _SIGNED_SECONDS = 900
 _ASSET_ID = re.compile(rb"asset_[0-9a-f]{32}")
 _CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
+_MOST_HASHED_BYTES = 1 << 20  # a larger artifact has no checksum, which would hold up its job
+_PERIOD = 65_521  # a prime, so that a file resumed at the wrong offset comes out wrong
+_ONE_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
+
+
+# Uploads
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +81,7 @@ class Uploads:
             "method": "PUT",
             "headers": {"Content-Type": content_type},
         }
-        expiry = {"expires_at": _shapes.timestamp(epoch + asset.expires_at)}
+        expiry = {"expires_at": _http.timestamp(epoch + asset.expires_at)}
         if as_asset:
             pending = {"id": asset.id, "status": "pending", "url": None}
             return Answer(201, {"data": {"asset": pending, "upload": put | expiry}})
@@ -80,13 +91,13 @@ class Uploads:
     def complete(self, asset_id: str, request: Request) -> Answer:
         asset = self._assets.get(asset_id)
         if asset is None:
-            return _shapes.error("not_found")
+            return _http.error("not_found")
         if asset.upload is None:
-            return _shapes.error("asset_not_uploaded")
+            return _http.error("asset_not_uploaded")
         if fields_of(request.parsed()).get("size_bytes") != asset.size:
-            return _shapes.invalid("size_bytes", f"Expected {asset.size}, as was uploaded.")
+            return _http.invalid("size_bytes", f"Expected {asset.size}, as was uploaded.")
         asset.awaits_complete = False
-        return _shapes.ok({"asset": {"id": asset.id, "status": "ready", "url": asset.url}})
+        return _http.ok({"asset": {"id": asset.id, "status": "ready", "url": asset.url}})
 
     def direct(self, request: Request, intake: Intake, view: View) -> Answer:
         content_type = request.headers.get("content-type", "")
@@ -94,7 +105,7 @@ class Uploads:
             return refusal
         asset = self._new_asset(content_type, request.size, request.at, view)
         self._store(asset, intake)
-        return _shapes.ok(_file(asset))
+        return _http.ok(_file(asset))
 
     # The store
 
@@ -171,7 +182,95 @@ def _file(asset: _Asset) -> Json:
 
 def _invalid(content_type: object, size: object) -> Answer | None:
     if not isinstance(content_type, str) or not _CONTENT_TYPE.fullmatch(content_type):
-        return _shapes.invalid("content_type", "Expected a content type, such as image/png.")
+        return _http.invalid("content_type", "Expected a content type, such as image/png.")
     if type(size) is not int or not 1 <= size <= _MOST_BYTES:
-        return _shapes.invalid("size_bytes", "Expected a size from 1 byte to 2 GiB.")
+        return _http.invalid("size_bytes", "Expected a size from 1 byte to 2 GiB.")
+    return None
+
+
+# Artifacts
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    """An artifact's bytes, which follow from its id and size. It slices as `bytes` does."""
+
+    artifact_id: str
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(self.size)
+        offset = start % _PERIOD
+        end = offset + stop - start
+        return (_pattern(self) * (end // _PERIOD + 1))[offset:end]
+
+    @property
+    def version(self) -> str:
+        """Names these bytes, whatever their size, and does not give away the id."""
+        return hashlib.sha256(f"{self.artifact_id}:{self.size}".encode()).hexdigest()
+
+    @property
+    def sha256(self) -> str | None:
+        return _sha256(self) if self.size <= _MOST_HASHED_BYTES else None
+
+
+@functools.lru_cache(32)
+def _pattern(file: Generated) -> bytes:
+    return hashlib.shake_128(file.version.encode()).digest(min(file.size, _PERIOD))
+
+
+@functools.lru_cache(1024)  # a job is read many times
+def _sha256(file: Generated) -> str:
+    return hashlib.sha256(file[:]).hexdigest()
+
+
+# Downloads
+
+
+def download(request: Request, uploads: Uploads, knobs: Knobs) -> Answer:
+    folder, name = request.path.split("/")[1:3]
+    if folder == "artifacts":
+        extension = request.path.rpartition(".")[2]
+        content_type = MEDIA_TYPES.get(extension, "application/octet-stream")
+        artifact = Generated(name, knobs.media_bytes)
+        return _serve(request, artifact, content_type, artifact.version, knobs)
+
+    upload = uploads.published(name)
+    if upload is None:
+        return storage_error(404, "NoSuchKey", "This link has no upload, or has expired.")
+    content = uploads.content(name)
+    if content is None:
+        return storage_error(410, "Gone", "The sandbox keeps only small and recent uploads.")
+    return _serve(request, content, upload.content_type, upload.sha256, knobs)
+
+
+def _serve(request: Request, file: File, content_type: str, version: str, knobs: Knobs) -> Answer:
+    size, etag = len(file), f'"{version}"'
+    headers = {"content-type": content_type, "etag": etag}
+    span = None
+    if knobs.readings.serves_ranges:
+        headers["accept-ranges"] = "bytes"
+        if request.headers.get("if-range", etag) == etag:
+            span = _span(request.headers.get("range", ""), size)
+    if span is None:
+        return Answer(200, Part(file, range(size)), headers)
+    if not span:
+        return Answer(416, b"", {"content-range": f"bytes */{size}"})
+    headers["content-range"] = f"bytes {span[0]}-{span[-1]}/{size}"
+    return Answer(206, Part(file, span), headers)
+
+
+def _span(header: str, size: int) -> range | None:
+    """What a Range header asks for. None where a server ignores it: absent, malformed, several."""
+    match = _ONE_RANGE.fullmatch(header)
+    first, last = match.groups() if match else ("", "")
+    if first and last:
+        return range(size)[int(first) : int(last) + 1] if int(first) <= int(last) else None
+    if first:
+        return range(int(first), size)
+    if last:
+        return range(max(0, size - int(last)), size)
     return None

@@ -1,20 +1,91 @@
-"""The sandbox's jobs, and what each has cost."""
+"""What the sandbox knows: what a test has set, the jobs that were made, and what each has cost.
+
+No timer runs. Each job's changes of status wait on an agenda, and `Ledger.advance` applies those
+that are due whenever somebody looks. So a test's clock can jump.
+"""
 
 import heapq
 import itertools
+import math
+import re
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
+from decimal import ROUND_CEILING, Decimal
 from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote
 
-from ._knobs import Knobs
-from ._prices import model_of
-from ._shapes import Json, View, media_kind
-from ._traffic import Request, fields_of
+from .._io import Clock
+from ._http import Json, Request, fields_of
 
+PRETEND_SECRET = "_".join(("whsec", "sandbox" * 4))
+OTHER_API_KEY = "_".join(("sume", "live", "another" * 4))
 IMAGES = "/v1/images"
+
+_USUAL_PRICE = 0.99  # USD
+_MODEL_IN_PATH = re.compile(r"/v1/models/(.+)/runs")
+
+Price = float | Callable[[dict[str, Any]], float]  # in USD, or a function of the request's input
+
+
+# What a test sets
+
+
+@dataclass(frozen=True)
+class Readings:
+    """What Sume does not document. Each default is the likeliest reading."""
+
+    failed_key_reruns: bool = False  # a failed job's key runs a new job, not a replay
+    remembers_402: bool = True  # a key keeps its 402, or its spend-limit 403
+    compares_bytes: bool = False  # bodies conflict by their bytes, not by their parsed content
+    dedupes_all_routes: bool = True  # False: only the routes known to honour the key do
+    overlap: Literal["replay", "conflict", "duplicate"] = "replay"  # a key still being served
+    key_lifetime: float = math.inf  # seconds
+    key_scope: Literal["account", "credential", "route"] = "account"
+    status_has_job: bool = True  # /status carries data.job
+    replay_status: int = 200
+    replay_has_usage: bool = True  # False: a replayed submit gives no price
+    refunds: bool = True  # False: a failed or canceled job stays captured
+    usage_has_cents: bool = True  # False: a usage_summary has only its *_credits
+    list_has_usage: bool = True  # the list's rows carry usage_summary
+    list_lag: float = 0.0  # seconds until a new job is listed
+    serves_ranges: bool = True  # False: a download ignores Range
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Knobs:
+    job_seconds: float = 0.0  # queued for the first third; math.inf is queued until `finish`
+    latency: float = 0.0  # seconds from making a job to replying
+    queue_places: int | None = None  # unfinished jobs allowed
+    queue_retry_after: float = 30
+    rate_limit: int | None = None  # writes a window, for each credential
+    rate_window: float = 60.0
+    limit_headers: bool = True  # whether replies tell of the rate limit and the queue
+    balance_usd: float | None = None  # None is unlimited
+    prices: dict[str, Price] = field(default_factory=dict)  # by model; any other costs 0.99
+    unpriceable: set[str] = field(default_factory=set)  # models that run, but have no estimate
+    # The account of each API key. All the keys that are not here belong to one more account.
+    accounts: dict[str, str] = field(default_factory=lambda: {OTHER_API_KEY: "other"})
+    inline_images: bool = False  # /v1/images answers with the image, whatever job_seconds is
+    poll_after: float = 2
+    media_bytes: int = 1024  # the size of an artifact
+    webhook_secret: str | Sequence[str] = PRETEND_SECRET  # each live secret signs every delivery
+    redelivery_seconds: float = 20  # doubles each time, so ten attempts take about three hours
+    readings: Readings = field(default_factory=Readings)
+    clock: Clock | None = None  # None follows the library's own
+
+
+class View(NamedTuple):
+    """The origins and settings that one reply is written with."""
+
+    api: str
+    media: str
+    storage: str
+    knobs: Knobs
+
+
+# Jobs
 
 
 @dataclass(slots=True)
@@ -197,3 +268,34 @@ class Ledger:
 
     def _schedule(self, at: float, job: Job, before: str, after: str) -> None:
         heapq.heappush(self._agenda, (at, next(self._order), job, before, after))
+
+
+# Models and prices
+
+
+def media_kind(name: str) -> str:
+    return "image" if "image" in name and "video" not in name else "video"
+
+
+def model_of(request: Request) -> str:
+    """The model that a submit names, in its path or in its body."""
+    if in_path := _MODEL_IN_PATH.fullmatch(request.path):
+        return unquote(in_path[1])
+    if request.path.startswith("/v1/sume/remix"):
+        return "sume-remix"
+    model = fields_of(request.parsed()).get("model")
+    return model if isinstance(model, str) else "sandbox"
+
+
+def hold_for(request: Request, knobs: Knobs) -> Decimal:
+    """What a submit reserves: its estimate, rounded up to the cent."""
+    price = price_of(model_of(request), fields_of(request.parsed()), knobs)
+    return price.quantize(Decimal("0.01"), ROUND_CEILING)
+
+
+def price_of(model: str, fields: Json, knobs: Knobs) -> Decimal:
+    """To four places. Estimates and holds both come from here, so they cannot disagree."""
+    price = knobs.prices.get(model, _USUAL_PRICE)
+    if callable(price):
+        price = price({name: value for name, value in fields.items() if name != "model"})
+    return Decimal(f"{price:.4f}")
