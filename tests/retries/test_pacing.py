@@ -12,7 +12,7 @@ import pytest
 import sume_transport
 from sume_transport import QueueFull, RateLimited
 from sume_transport._calls import process
-from sume_transport._retries.limits import JobQueue
+from sume_transport._retries.pacing import JobQueue
 from sume_transport.testing import faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id, now, skip, states, until
