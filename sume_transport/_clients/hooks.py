@@ -5,14 +5,15 @@ and export each whole URL. requests-mock does it on the instance, and then puts 
 has. We must run before all of them, whichever came first, and still be there when they have gone.
 
 So a hook is stored nowhere that they could overwrite. It is put around the method each time that
-the method is looked up, by `__getattribute__`. `install` adds that to the library's class, and
-`enable` moves one instance to a subclass that has it.
+the method is looked up. `install` does that in a `__getattribute__` on the library's class.
+`enable` moves one instance to a subclass with a property for each method, which is quicker.
 """
 
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -43,11 +44,8 @@ class Hooks:
         self._check()
         kind = self.plain_class(instance)
         if kind not in self._subclasses:
-            names = {
-                "__getattribute__": self._hooking(kind.__getattribute__),
-                "__module__": kind.__module__,
-                "__slots__": (),
-            }
+            names: dict[str, Any] = {"__module__": kind.__module__, "__slots__": ()}
+            names |= {name: _property(hook, kind, name) for name, hook in self._hooks.items()}
             self._subclasses[kind] = type(kind.__name__, (kind,), names)
         vars(instance)[_GUARD] = guard
         instance.__class__ = self._subclasses[kind]
@@ -59,22 +57,17 @@ class Hooks:
 
     def install(self) -> None:
         self._check()
-        self._kind.__getattribute__ = self._hooking(object.__getattribute__)  # type: ignore[method-assign]
+        hooks, look_up = self._hooks, object.__getattribute__
+
+        def __getattribute__(instance: Any, name: str) -> Any:
+            found = look_up(instance, name)
+            return _hooked(hooks[name], instance, name, found) if name in hooks else found
+
+        self._kind.__getattribute__ = __getattribute__  # type: ignore[method-assign,assignment]
 
     def uninstall(self) -> None:
         if "__getattribute__" in vars(self._kind):
             del self._kind.__getattribute__
-
-    def _hooking(self, look_up: Any) -> Any:
-        hooks = self._hooks
-
-        def __getattribute__(instance: Any, name: str) -> Any:
-            found = look_up(instance, name)
-            if name not in hooks or type(found) is _Hooked:
-                return found
-            return _Hooked(found, partial(_call, hooks[name], instance, name))
-
-        return __getattribute__
 
     def _check(self) -> None:
         for name in self._hooks:
@@ -90,13 +83,47 @@ def own_guard(instance: Any) -> "Guard | None":
     return guard
 
 
-class _Hooked(wrapt.FunctionWrapper):  # type: ignore[misc,type-arg,unused-ignore]
-    """A method with a hook around it. It is a proxy, so a mock can still be asked for its calls."""
+class _Hooked(partial[Any]):
+    """The function of a bound method that has a hook around it."""
 
 
-def _call(
-    hook: Hook, instance: Any, name: str, method: Any, _self: Any, args: Any, kwargs: Any
-) -> Any:
+class _Proxy(wrapt.FunctionWrapper):  # type: ignore[misc,type-arg,unused-ignore]
+    """Anything else with a hook around it. A mock can still be set up and asked for its calls."""
+
+
+def _hooked(hook: Hook, instance: Any, name: str, method: Any) -> Any:
+    """Returns the method with the hook around it."""
+    if type(method) is _Proxy or type(getattr(method, "__func__", None)) is _Hooked:
+        return method  # as when a patcher has put back what it found
+    if type(method) is not MethodType:
+        return _Proxy(
+            method, lambda _, __, args, kwargs: _call(hook, name, method, instance, *args, **kwargs)
+        )
+    # A real bound method, since requests-mock would bind anything else a second time.
+    return MethodType(_Hooked(_call, hook, name, method), instance)
+
+
+def _property(hook: Hook, kind: type, name: str) -> property:
+    """It can be set and deleted like any method, but is always read with the hook around it."""
+
+    def get(instance: Any) -> Any:
+        method = vars(instance).get(name)
+        if method is None:
+            method = getattr(kind, name)
+            if hasattr(method, "__get__"):  # which a mock has not
+                method = method.__get__(instance, type(instance))
+        return _hooked(hook, instance, name, method)
+
+    def put(instance: Any, method: Any) -> None:
+        vars(instance)[name] = method
+
+    def delete(instance: Any) -> None:
+        vars(instance).pop(name, None)
+
+    return property(get, put, delete)
+
+
+def _call(hook: Hook, name: str, method: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
     # The guard is found now, since a program may keep a method past `enable` or `uninstall`.
     attributes = object.__getattribute__(instance, "__dict__")
     guard = attributes.get(_GUARD) or installed
