@@ -15,13 +15,17 @@ from sume_transport.testing import Readings, Sandbox, isolated
 
 from .postgres_server import empty_postgres, lasting_postgres, postgres_server  # noqa: F401
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
-from .support import AUTH, Caller, Scripts, http
+from .support import AUTH, ROOT, Caller, Scripts, http
 
 pytest_plugins = ["pytester"]
 
 # A shell's background job ignores Ctrl-C, and nohup a hangup. So would the processes of the tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+# Many images switch bytecode off. Each process of a test would then compile the library anew.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    os.environ["PYTHONPYCACHEPREFIX"] = str(ROOT / ".pytest_cache" / "bytecode")
 
 
 @pytest.fixture(autouse=True)
