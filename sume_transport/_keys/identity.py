@@ -7,6 +7,7 @@ here can ever change without a migration.
 import hashlib
 import json
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .._sume.values import as_object, parse_json
@@ -109,10 +110,12 @@ def operation_id(origin: str, path: str, parts: tuple[str, ...]) -> str:
     return "op-" + digest(origin, path, *parts)
 
 
+@lru_cache(256)  # a claim asks for each several times
 def take_id(origin: str, path: str, replay: str, request: str, number: int) -> str:
     return "rp-" + digest(origin, path, replay, request, str(number))
 
 
+@lru_cache(256)
 def step_id(origin: str, path: str, step: str, request: str, number: int) -> str:
     return "st-" + digest(origin, path, step, request, str(number))
 

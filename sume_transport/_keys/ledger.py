@@ -149,7 +149,8 @@ class Ledger:
     def job_bought(
         self, key: KeyRecord, job: JobView, hold: Decimal | None, model: str | None, *, new: bool
     ) -> Entry[JobNews | None]:
-        return self._tell_of(job, lambda tx: jobs.bought(tx, key, job, hold, model, new=new))
+        query = Query(expected=[(job_record_id(str(job.id)), None)]) if new else None
+        return self._tell_of(job, lambda tx: jobs.bought(tx, key, job, hold, model, new=new), query)
 
     def job_seen(self, job: JobView) -> Entry[JobNews | None]:
         return self._tell_of(job, lambda tx: jobs.seen(tx, job))
@@ -157,11 +158,13 @@ class Ledger:
     def job_delivered(self, job: JobView) -> Entry[JobNews | None]:
         return self._tell_of(job, lambda tx: jobs.delivered(tx, job))
 
-    def _tell_of(self, job: JobView, apply: Apply[JobNews | None]) -> Entry[JobNews | None]:
+    def _tell_of(
+        self, job: JobView, apply: Apply[JobNews | None], query: Query | None = None
+    ) -> Entry[JobNews | None]:
         run = runs.current() if job.ended else None
         if run:
             self.tell(lambda _: run.spending.update(job))
-        return self.tell(apply, Query([job_record_id(str(job.id))]), self._count)
+        return self.tell(apply, query or Query([job_record_id(str(job.id))]), self._count)
 
     def _count(self, news: JobNews | None) -> None:
         if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
@@ -203,7 +206,10 @@ def _unless_dry(claim: Claim, apply: Apply[T]) -> Apply[T]:
 
 
 def _key_of(claim: Claim) -> Query:
-    return Query([claim.key.id]) if claim.key else _NOTHING
+    """Nobody else is likely to have changed a key while it is claimed."""
+    if claim.key is None or claim.claimant.dry:
+        return _NOTHING
+    return Query(expected=[(claim.key.id, claim.key)])
 
 
 def _a_year_from(now: float) -> dict[str, Any]:

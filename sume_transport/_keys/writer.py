@@ -53,6 +53,13 @@ class Query(NamedTuple):
     ids: Collection[str] = ()
     job_ids: Collection[str] = ()
     labels: Collection[tuple[str, float]] = ()  # each with the seconds that it may have been idle
+    # Records that it will replace, as it believes them to be, or None for one that it will add.
+    # They need no read, since the swap finds out if they are otherwise.
+    expected: Collection[tuple[str, Record | None]] = ()
+
+    def doubted(self) -> "Query":
+        ids = [*self.ids, *(record_id for record_id, _ in self.expected)]
+        return self._replace(ids=ids, expected=())
 
 
 class Transaction:
@@ -64,6 +71,7 @@ class Transaction:
         self._store = store
         self._new_revision = new_revision
         self._stored: dict[str, Record | CorruptRecord | None] = {}
+        self._unchecked: set[str] = set()  # the ids of those that were expected, and not read
         self._changed: dict[str, Record] = {}
         self._ids_by_job: dict[str, list[str]] = {}
         self._orphans: dict[tuple[str, float], list[Record]] = {}
@@ -107,6 +115,12 @@ class Transaction:
         for label, question in questions.items():
             self._orphans[label] = found.orphans.get(question, [])
 
+    def expect(self, query: Query) -> None:
+        for record_id, record in query.expected:
+            if record_id not in self._stored:
+                self._stored[record_id] = record
+                self._unchecked.add(record_id)
+
     def get(self, record_id: str, kind: type[R]) -> R | None:
         """The record as the batch has left it so far. None if it is corrupt or of another kind."""
         self.used.add(record_id)
@@ -143,13 +157,14 @@ class Transaction:
         return record
 
     def write(self) -> set[str]:
-        """Returns the ids of the records that another process changed first."""
+        """Returns the ids of the records that were, or may have been, other than we took them."""
         swaps = []
         for record in self._changed.values():
             stored = self._stored[record.id]
             swaps.append((stored if isinstance(stored, Record) else None, record))
         results = self._store.swap_all(swaps) if swaps else []
-        return {record.id for (_, record), won in zip(swaps, results, strict=True) if not won}
+        lost = {record.id for (_, record), won in zip(swaps, results, strict=True) if not won}
+        return lost | (self._unchecked - self._changed.keys())
 
     def unsaved(self) -> "Transaction":
         """A view of the same journal whose changes are never written, for a dry run."""
@@ -312,6 +327,7 @@ class Writer:
                 _finish(entry, results[entry])
             elif entry.races < MOST_RACES:
                 entry.races += 1
+                entry.query = entry.query.doubted()
                 losers.append(entry)
             else:
                 _abandon(entry, "The journal would not let this request's record be replaced.")
@@ -321,6 +337,8 @@ class Writer:
         """Returns the result of each entry that lost no race."""
         transaction = Transaction(self.store, self._clock.now(), self._new_revision)
         transaction.read(*(entry.query for entry in entries))
+        for entry in entries:
+            transaction.expect(entry.query)
         outcomes = []
         for entry in entries:
             used = transaction.used = set()
