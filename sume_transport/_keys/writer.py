@@ -195,7 +195,17 @@ class Entry(Generic[T]):
     unavailable. A `Read` asks for an answer, a claim on a key included, and fails instead.
     """
 
-    __slots__ = ("apply", "done", "error", "on_commit", "query", "races", "result", "withdrawn")
+    __slots__ = (
+        "apply",
+        "done",
+        "error",
+        "on_commit",
+        "on_failure",
+        "query",
+        "races",
+        "result",
+        "withdrawn",
+    )
 
     def __init__(
         self,
@@ -206,6 +216,7 @@ class Entry(Generic[T]):
         self.apply = apply
         self.query = query
         self.on_commit = on_commit  # called on the writer's thread, even if nobody is waiting
+        self.on_failure: Callable[[], object] | None = None  # likewise, if the journal fails it
         self.done = Wakeup()
         self.result: T | None = None  # set once it is committed
         self.error: Exception | None = None
@@ -384,6 +395,8 @@ def _finish(entry: Entry[T], result: T) -> None:
 
 def _abandon(entry: Entry[Any], problem: str) -> None:
     entry.error = JournalError(problem)
+    if entry.on_failure:
+        entry.on_failure()
     entry.done.set()
 
 

@@ -64,7 +64,8 @@ async def _save(client: Client, trace: Trace, source: object, path: object) -> P
         raise TypeError(f"download() takes the path of a file, not {type(path).__name__}.")
     if os.fspath(path).endswith(("/", os.sep)):
         raise ValueError("download() takes a file's path, and this one ends as a folder's does.")
-    trace.describe(job_id=wanted.job_id)
+    operation = _process.current().ids_of(wanted.job_id).get("operation")
+    trace.describe(job_id=wanted.job_id, operation=operation)
     destination = Path(path).expanduser()
     run = runs.current()
     if run and run.terms.dry:

@@ -133,6 +133,7 @@ class JobRecord(Record):
     cost: str | None = None  # USD, as text: what Sume kept, which is 0 after a refund
     files: tuple[str, ...] = ()
     counted: bool = False  # its cost is in the metrics
+    timed: bool = False  # so is its duration, which a webhook or a bare status does not show
     dropped: bool = False  # by `redo`
     endings: tuple[str, ...] = ()  # the final statuses that it has been seen with
     deliveries: tuple[str, ...] = ()  # the statuses that webhooks have brought, in order
