@@ -39,7 +39,8 @@ def _parser() -> argparse.ArgumentParser:
         if journal:
             sub.epilog = _EXIT_CODES
             default = "SUME_TRANSPORT_JOURNAL, else this user's journal"
-            sub.add_argument("--journal", help=f"a path or a Redis URL (default: {default})")
+            places = "a path, or a Postgres or Redis URL"
+            sub.add_argument("--journal", help=f"{places} (default: {default})")
         return sub
 
     run.add_arguments(command("run", run.run))

@@ -180,12 +180,27 @@ def test_what_is_missing_is_said_in_one_line(command, monkeypatch, journal_path)
         assert "SUME_API_KEY has" in command("report", "job_1", exit_code=2)
     assert not journal_path.exists()
     assert "JOB_ID" in command("report", "https://api.sume.com/v1/jobs/job_1", exit_code=2)
-    assert "journal" in command("pending", "--journal", "postgres://db", exit_code=2)
+    assert "another URL" in command("pending", "--journal", "mysql://db", exit_code=2)
     journal_path.write_text("my notes")
     assert "not a sume_transport journal" in command("pending", exit_code=2)
     journal_path.unlink()
     monkeypatch.delenv("SUME_API_KEY")
     assert "SUME_API_KEY" in command("report", "job_1", exit_code=2)
+
+
+@pytest.mark.parametrize("store", ["postgres", "redis"])
+def test_every_command_takes_a_journal_on_a_server(sandbox, url, command, request, store):
+    journal = request.getfixturevalue(f"empty_{store}").url
+    sandbox.job_seconds = math.inf
+    with sume_transport.enable(http.Client(base_url=url, headers=AUTH), journal=journal) as client:
+        client.post(VIDEO, json=FOX, extensions={"sume": {"operation": "order-42"}})
+    (job,) = sandbox.ledger
+
+    assert job.id in command("pending", "--check", "--journal", journal)
+    assert "submit_request_id: req_" in command("report", job.id, "--journal", journal)
+    assert "Jobs since" in command("audit", "--journal", journal)
+    assert "Closed" in command("forget", job.key, "--journal", journal)
+    assert "No open keys" in command("pending", "--journal", journal)
 
 
 def test_a_wrong_sandbox_option_is_said_in_one_line(command, url):
