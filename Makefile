@@ -32,6 +32,7 @@ matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich l
 	PYTHONPATH=$(abspath $(VENV))/ddtrace $(NO_PLUGINS) tests/redaction/test_tracers.py -k ddtrace
 
 bench: $(VENV)/.dev
+	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
 simulate: $(VENV)/.dev

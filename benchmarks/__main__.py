@@ -5,7 +5,18 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import clients, comparison, crowds, journal, overhead, pacing, redaction, report, startup
+from . import (
+    clients,
+    comparison,
+    crowds,
+    durable,
+    journal,
+    overhead,
+    pacing,
+    redaction,
+    report,
+    startup,
+)
 
 PARTS = {
     "overhead": overhead,
@@ -15,6 +26,7 @@ PARTS = {
     "pacing": pacing,
     "crowds": crowds,
     "journal": journal,
+    "durable": durable,
     "comparison": comparison,
 }
 

@@ -11,17 +11,20 @@ from sume_transport.testing import Sandbox
 from .contenders import AUTHORIZATION, FOX, VIDEO
 
 
-def transport():
-    """Each POST makes a new job. Each GET shows the first of them, unfinished."""
-    with Sandbox(job_seconds=math.inf).client() as sume:
+def transport(status="queued"):
+    """Each POST makes a new job. Each GET shows the first of them, with this status."""
+    sandbox = Sandbox(job_seconds=math.inf)
+    with sandbox.client() as sume:
         accepted = sume.post(VIDEO, json=FOX)
-        unfinished = sume.get(accepted.json()["data"]["status_url"])
+        if status == "completed":
+            sandbox.finish()
+        read = sume.get(accepted.json()["data"]["status_url"])
     first = accepted.json()["data"]["request_id"]
     # Not a generator, which threads cannot share.
     job_ids = itertools.chain([first], iter(lambda: f"job_{uuid.uuid4()}", None))
 
     def answer(request):
-        reply, content = unfinished, unfinished.content
+        reply, content = read, read.content
         if request.method == "POST":
             reply = accepted
             content = accepted.content.replace(first.encode(), next(job_ids).encode())

@@ -50,7 +50,9 @@ class Submits:
 
     def __init__(self, journal):
         logging.disable()
-        self.client = sume_transport.enable(canned.client(), journal=journal)
+        self.client = sume_transport.enable(
+            canned.client(canned.transport("completed")), journal=journal
+        )
         self._numbers = count()
 
     def post(self, json=None, **settings):
@@ -99,6 +101,7 @@ def beside_dbos(folder):
         return lambda: processor_seconds(call)
 
     DBOS.launch()
+    sume_transport.wait(ours.client, ours.post(FOX, operation="again"))  # as DBOS's has finished
     names = map(str, count())
     pairs = [
         ("A submit in `replay`, over a DBOS step", lambda: in_a_replay(ours.post), many_steps, 1.2),

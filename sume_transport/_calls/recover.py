@@ -13,6 +13,7 @@ A key is *spent* if it has cost nothing and can only ever bring back the same fa
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from .._errors import explain
@@ -39,8 +40,11 @@ class Spent(NamedTuple):
     answer: Result  # what the key brings back
 
 
-class Foreign:
-    """The name's job was bought with another credential, and this one cannot see it."""
+class Reclaim(Enum):
+    """Why a claim must be made again."""
+
+    TO_CHANGE_THE_KEY = auto()  # which the first claim only read
+    FOR_ANOTHER_ACCOUNT = auto()  # the name's job is one that this credential cannot see
 
 
 class Recovery:
@@ -80,11 +84,14 @@ class Recovery:
         if job_id:
             self._learn_of(job_id, maker="")
 
-    async def answer(self) -> Result | Spent | Foreign:
+    async def answer(self) -> Result | Spent | Reclaim:
         await self._search_if_in_doubt()
         while True:
             if self._job_id:
-                if answer := await self._recover(self._job_id):
+                answer = await self._recover(self._job_id)
+                if self._claim.only_reads and (answer is None or isinstance(answer, Spent)):
+                    return Reclaim.TO_CHANGE_THE_KEY
+                if answer:
                     return answer
                 await self._forget_job()
             if self._run and (instead := await budget.clear(self._call, self._run, self._claim)):
@@ -96,14 +103,16 @@ class Recovery:
 
     # A job that is known
 
-    async def _recover(self, job_id: str) -> Result | Spent | Foreign | None:
+    async def _recover(self, job_id: str) -> Result | Spent | Reclaim | None:
         """Returns the answer that a read of the job gives, or None if the key should be sent."""
         read = await self._read(job_id)
         job = job_in(read)
         if _is_gone(read):
             other_credential = self._senders.credential != self._call.target.credential
             return (
-                Foreign() if self._claim.is_named and self._inherited and other_credential else None
+                Reclaim.FOR_ANOTHER_ACCOUNT
+                if self._claim.is_named and self._inherited and other_credential
+                else None
             )
         if job and job.failed and job.refunded and self._claim.sends_callers_key:
             return None

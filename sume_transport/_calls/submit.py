@@ -32,7 +32,7 @@ from . import budget, deliveries, identify
 from .call import Call, Outcome, job_in
 from .conclude import conclude
 from .read import delivery_of
-from .recover import Foreign, Recovery, Spent, search_list
+from .recover import Reclaim, Recovery, Spent, search_list
 
 MOST_KEYS = 20  # that one call tries, as it passes the failures and other accounts of a name
 LONGEST_TURN = 60.0  # seconds for which a task waits for an earlier one to ask for its number
@@ -120,9 +120,10 @@ class _Submit:
         for keys_left in reversed(range(MOST_KEYS)):
             self._learned = recovery.learned
             result = await recovery.answer()
-            if isinstance(result, Foreign):
-                assert isinstance(claim, NamedClaim)
-                claim.for_another_account()
+            if isinstance(result, Reclaim):
+                claim.only_reads = False
+                if isinstance(claim, NamedClaim) and result is Reclaim.FOR_ANOTHER_ACCOUNT:
+                    claim.for_another_account()
                 if not await self._take_claim():
                     break
                 recovery = Recovery(call, claim, self._run, is_first=True)
@@ -259,7 +260,8 @@ class _Submit:
         if self._run:
             budget.record_job(call, self._run, claim, reply, job, hold)
         bought = None
-        if job and job.id and not claim.claimant.dry:
+        is_on_record = claim.only_reads and job is not None and job.status == "completed"
+        if job and job.id and not (is_on_record or claim.claimant.dry):
             model = model_of(call.target.path, claim.submission.fields)
             bought = ledger.job_bought(key, job, hold, model, new=is_new)
         elif job is None and is_new and hold and reply.is_result:  # which is never seen again

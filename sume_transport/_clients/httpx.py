@@ -331,19 +331,17 @@ class HttpxWire(Wire):
 
 def _with_changes(request: Any, changes: Changes) -> Any:
     """Returns a copy on the same stream. copy.copy() would drop the stream and the extensions."""
-    copy = type(request)(
+    # A `Headers` searches all its entries at each change, and we may make ten.
+    named = {name.encode(): value for name, value in changes.items()}
+    headers = [pair for pair in request.headers.raw if pair[0].lower() not in named]
+    headers += [(name, value.encode()) for name, value in named.items() if value is not None]
+    return type(request)(
         request.method,
         request.url,
-        headers=request.headers,
+        headers=headers,
         stream=request.stream,
         extensions=request.extensions,
     )
-    for name, value in changes.items():
-        if value is None:
-            copy.headers.pop(name, None)
-        else:
-            copy.headers[name] = value
-    return copy
 
 
 def _package(transport: object) -> str:

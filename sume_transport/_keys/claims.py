@@ -29,7 +29,7 @@ from .takes import Count, Drawn, Take, Wish
 from .writer import Query, Refusal, Transaction
 
 MOST_SPELLED = 6  # parts of an operation's name, up to which every way to nest it is looked for
-RENEW_AFTER = 3600.0  # seconds, after which using an alias writes it again
+RENEW_AFTER = 3600.0  # seconds, after which using an alias or a finished key writes it again
 PAGE = 16  # takes that are read at once, until a whole page has none
 
 
@@ -59,6 +59,8 @@ class Claim(ABC):
         self.previous: KeyRecord | None = None  # what the claim replaced
         self.previous_state: State | None = None
         self.passed_over: KeyRecord | None = None  # an identical request's key that it may not have
+        # True if the key is left as it is, for its job is only to be read. False rules that out.
+        self.only_reads: bool | None = None
         self.count: Count | None = None
         self.drawn: Drawn | None = None  # its number in `count`
 
@@ -102,8 +104,12 @@ class Claim(ABC):
             return False
         if found.revision:
             self.previous, self.previous_state = found, lifecycle.state_of(found, tx.owners)
-        facts = {**_claimed_facts(found, self.claimant.draft), **self._facts()}
-        facts["stands_for"] = self._replaced_key_id() or ""
+        facts = {**self._facts(), "stands_for": self._replaced_key_id() or ""}
+        self.only_reads = self.only_reads is not False and _is_settled(found, facts, tx.now)
+        if self.only_reads:
+            self.key = found
+            return True
+        facts = {**_claimed_facts(found, self.claimant.draft), **facts}
         self.key = tx.put(lifecycle.moved(found, row.to, self.caller, tx.owners.me, tx.now, facts))
         self._bind_replaced_key(tx, self.key)
         return True
@@ -127,7 +133,7 @@ class Claim(ABC):
         return next_key(self.key, generation)
 
     def _report_key(self, tx: Transaction, event: Event, facts: dict[str, Any]) -> KeyRecord | None:
-        key = self.key and tx.get(self.key.id, KeyRecord)
+        key = None if self.only_reads else self.key and tx.get(self.key.id, KeyRecord)
         row = key and lifecycle.row_for(key, self._cause(event), tx.owners)
         if not (key and row):
             return None
@@ -189,6 +195,16 @@ def next_key(key: KeyRecord, generation: int) -> dict[str, Any]:
     facts = {"key": identity.numbered_key(stem, generation), "generation": generation}
     source = key.source if key.name else "random"
     return {**facts, "source": source, "job_id": None, "request_id": None}
+
+
+def _is_settled(key: KeyRecord, facts: dict[str, Any], now: float) -> bool:
+    """Whether a name's job has ended, and its record would gain nothing by being written again.
+
+    That is so for most of a rerun, which then writes nothing and locks nobody out.
+    """
+    has_ended = key.name is not None and key.state == "closed" and key.job_id is not None
+    is_current = all(getattr(key, name) == value for name, value in facts.items())
+    return has_ended and is_current and key.updated > now - RENEW_AFTER
 
 
 def _claimed_facts(key: KeyRecord, draft: KeyRecord) -> dict[str, Any]:
@@ -314,7 +330,6 @@ class NamedClaim(Claim):
     def for_another_account(self) -> None:
         """The name's job is another account's, so look at the name's next record from now on."""
         self._account += 1
-        self.key = self.previous = self.previous_state = None
 
     def _for_account(self, record_id: str) -> str:
         return f"{record_id}.{self._account}" if self._account else record_id

@@ -115,6 +115,8 @@ class Ledger:
         await self._commit(Write(resend, _key_of(claim)))
 
     def report(self, claim: Claim, event: Event, facts: dict[str, Any] | None = None) -> None:
+        if claim.only_reads and claim.drawn is None:
+            return
         report = partial(claim.report, event=event, facts=dict(facts or {}))
         self.tell(_unless_dry(claim, report), _key_of(claim))
 
@@ -207,7 +209,7 @@ def _unless_dry(claim: Claim, apply: Apply[T]) -> Apply[T]:
 
 def _key_of(claim: Claim) -> Query:
     """Nobody else is likely to have changed a key while it is claimed."""
-    if claim.key is None or claim.claimant.dry:
+    if claim.key is None or claim.only_reads or claim.claimant.dry:
         return _NOTHING
     return Query(expected=[(claim.key.id, claim.key)])
 
