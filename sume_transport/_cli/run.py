@@ -13,8 +13,10 @@ from pathlib import Path
 from .._bootstrap.child import show_log
 from .._bootstrap.launch import environment_for, why_unprotected
 from .._keys.replay import replay
+from .._keys.spending import Cap
 from .._log import logger
 from .._redaction.text import printable
+from .._settings import amount
 from .console import Failure
 from .supervise import exit_as, supervise
 
@@ -22,10 +24,17 @@ _NONE_PROTECTED = (
     "no Python process under this command started our hook. Only Python programs can be protected,"
     " and they must inherit the environment and run without -S."
 )
+_CAP_WITHOUT_REPLAY = (
+    "--max-usd and --max-jobs need --replay NAME, so that the next run can go on from where the cap"
+    " stopped this one."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--resume] [--replay NAME] -- COMMAND [ARGS ...]"
+    parser.usage = (
+        "%(prog)s [-h] [--resume] [--replay NAME [--max-usd N] [--max-jobs N]]"
+        " -- COMMAND [ARGS ...]"
+    )
     parser.epilog = (
         "The exit code is the command's own, or 127 if it is not found, 126 if it cannot be run,"
         " and 2 for wrong usage. Example: sume-transport run --replay catalogue -- python make.py"
@@ -44,11 +53,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         " earlier runs of this name made. Not for a program that skips its own finished takes",
     )
     parser.add_argument(
+        "--max-usd",
+        metavar="N",
+        help="with --replay: the most that this run may spend. A submit that would pass it gets a"
+        " 402, and is not sent. Jobs that come back from earlier runs do not count",
+    )
+    parser.add_argument(
+        "--max-jobs", metavar="N", help="with --replay: the most jobs that this run may buy"
+    )
+    parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program, and its arguments"
     )
 
 
-def run(words: list[str], replay_name: str | None, resume: bool) -> None:
+def run(
+    words: list[str],
+    replay_name: str | None,
+    resume: bool,
+    max_usd: str | None,
+    max_jobs: str | None,
+) -> None:
     """Run a command with its calls to Sume protected, and no change to its code.
 
     It covers httpx, requests and urllib, in every Python process that the command starts.
@@ -56,6 +80,9 @@ def run(words: list[str], replay_name: str | None, resume: bool) -> None:
     command = words[1:] if words[:1] == ["--"] else words
     if not command:
         raise Failure("Name a command, as in: sume-transport run -- python script.py", 2)
+    cap = _read_cap(max_usd, max_jobs)
+    if cap != Cap() and replay_name is None:
+        raise Failure(_CAP_WITHOUT_REPLAY, 2)
     show_log()
     with ExitStack() as stack:
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sume-run-")))
@@ -63,16 +90,24 @@ def run(words: list[str], replay_name: str | None, resume: bool) -> None:
         if problem:
             raise Failure(f"Not run, for it would be unprotected: {problem}", 2)
         if replay_name is not None:
-            _enter_replay(stack, replay_name)
+            _enter_replay(stack, replay_name, cap)
         code = _start(command, environment_for(reports, resume=resume))
         logger.setLevel(logging.INFO)  # for the replay's closing line
         _warn_of_unprotected(reports, killed=code < 0)
     exit_as(code)
 
 
-def _enter_replay(stack: ExitStack, name: str) -> None:
+def _read_cap(usd: str | None, jobs: str | None) -> Cap:
+    if jobs is not None and not jobs.strip().isdecimal():
+        raise Failure(f"--max-jobs must be a whole number from zero up, not {jobs!r}", 2)
+    return Cap(
+        None if usd is None else amount("--max-usd", usd), None if jobs is None else int(jobs)
+    )
+
+
+def _enter_replay(stack: ExitStack, name: str, cap: Cap) -> None:
     try:
-        stack.enter_context(replay(name))
+        stack.enter_context(replay(name, max_usd=cap.usd, max_jobs=cap.jobs))
     except RuntimeError as nested:
         raise Failure(str(nested), 2) from None
 

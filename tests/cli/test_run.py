@@ -1,4 +1,4 @@
-"""`sume-transport run`, round real processes that have never heard of this library."""
+"""`sume-transport run`, around real processes that have never heard of this library."""
 
 import math
 import os
@@ -43,7 +43,7 @@ class Command:
                     os.killpg(process.pid, signal.SIGKILL)
 
     def __call__(self, *words, stdin="", exit_code=0, **options):
-        """Gives its stdout and its stderr."""
+        """Returns its stdout and its stderr."""
         with self.started(*words, **options) as process:
             out, err = process.communicate(stdin, PATIENCE)
         assert process.returncode == exit_code, err
@@ -61,7 +61,7 @@ def run(scripts, tmp_path):
 
 
 def make_python(folder):
-    """A virtual environment with nothing in it. Gives its Python and its site-packages."""
+    """A virtual environment with nothing in it. Returns its Python and its site-packages."""
     venv.create(folder, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
     return folder / "bin" / "python", packages
@@ -70,6 +70,7 @@ def make_python(folder):
 # What it saves
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["requests", "urllib"])
 def test_a_pipeline_pays_for_16_of_16_through_three_kills(sandbox, run, tmp_path, library):
     photos, videos = tmp_path / "photos", tmp_path / "videos"
@@ -111,6 +112,24 @@ def test_a_shell_loop_is_three_takes_and_free_on_a_rerun(sandbox, run):
 
     assert len(set(first.splitlines())) == 3
     assert second == first
+    assert sandbox.charges == 3
+
+
+@pytest.mark.parametrize(
+    "cap", [("--max-usd", "$1.98"), pytest.param(("--max-jobs", "2"), marks=pytest.mark.slow)]
+)
+def test_a_cap_stops_a_shell_loop_and_the_next_run_goes_on(sandbox, run, cap):
+    loop = (*cap, *REPLAY, "sh", "-c", 'for take in 1 2 3; do "$@"; done', "sh", *ONE_VIDEO)
+
+    first, said = run(*loop, exit_code=1)
+
+    assert "HTTP Error 402" in said
+    assert "run the program again to go on from here" in said
+    assert len(sandbox.submits) == sandbox.charges == 2
+
+    second, _ = run(*loop)
+
+    assert second.startswith(first)
     assert sandbox.charges == 3
 
 
@@ -313,12 +332,17 @@ def test_only_the_interpreters_own_flags_count(command, flag):
         (["--replay", "catalogue"], 2, "Name a command"),
         (["--replay", " ", "--", "true"], 2, "name must not be empty"),
         ([*REPLAY, "no-such-command"], 127, "command not found"),
+        (["--max-jobs", "5", "--", *ONE_VIDEO], 2, "need --replay NAME"),
+        (["--max-usd", "-5", *REPLAY, *ONE_VIDEO], 2, "--max-usd must be an amount in USD"),
+        (["--max-usd", "", *REPLAY, *ONE_VIDEO], 2, "such as 25 or 0.50, not ''"),
+        (["--max-jobs", "2.5", *REPLAY, *ONE_VIDEO], 2, "--max-jobs must be a whole number"),
     ],
 )
-def test_wrong_usage_is_one_line(run, words, exit_code, complaint):
+def test_wrong_usage_is_one_line(sandbox, run, words, exit_code, complaint):
     _, said = run(*words, exit_code=exit_code)
     [line] = said.splitlines()
     assert complaint in line
+    assert sandbox.requests == []
 
 
 def test_a_script_whose_interpreter_is_missing_is_not_called_missing_itself(run, tmp_path):
@@ -336,4 +360,4 @@ def test_replays_do_not_nest(run):
 
 def test_help(run):
     out, _ = run("--help")
-    assert "sume-transport run [-h] [--resume] [--replay NAME] -- COMMAND [ARGS ...]" in out
+    assert "run [-h] [--resume] [--replay NAME [--max-usd N] [--max-jobs N]]" in out
