@@ -9,6 +9,7 @@ from itertools import count
 
 import sume_transport
 from sume_transport.journals._open import open_journal
+from tests.postgres_server import PostgresServer, postgres_programs
 from tests.redis_server import RedisServer
 
 from . import canned
@@ -23,21 +24,31 @@ MOST_SLOWDOWN = 1.5
 DEAD_OWNER = "0" * 15
 
 ROUND_TRIP = 0.002  # seconds
+DISTANCE = f"{ROUND_TRIP * 1000:.0f} ms"
 THREADS = 32
 LEAST_SPEEDUP = 5
+
+_prompts = count()
 
 
 def measure(folder):
     yield from claims_in("SQLite", folder.joinpath)
-    if not shutil.which("redis-server"):
-        yield Row("Redis", {"Result": "skipped: redis-server is not on PATH"})
+    if not shutil.which("redis-server") or not postgres_programs():
+        yield Row("Redis and Postgres", {"Result": "skipped: one of them is not installed"})
         return
-    with RedisServer(folder) as server:
+    with RedisServer(folder) as redis, PostgresServer() as postgres:
         databases = count(1)
-        store = f"Redis {server.client.info()['redis_version']}"
-        yield from claims_in(store, lambda _: f"redis://127.0.0.1:{server.port}/{next(databases)}")
-        with delayed(server.port, ROUND_TRIP) as port:
-            yield speedup_row(in_fresh_process(threads, f"redis://127.0.0.1:{port}"))
+        store = f"Redis {redis.client.info()['redis_version']}"
+        yield from claims_in(store, lambda _: f"redis://127.0.0.1:{redis.port}/{next(databases)}")
+        store = f"Postgres {postgres.sql('SHOW server_version')[0][0].split()[0]}"
+        yield from claims_in(store, lambda name: f"{postgres.url}?schema={name}")
+        with delayed(redis.port, ROUND_TRIP) as port, delayed(postgres.port, ROUND_TRIP) as other:
+            far_redis = f"redis://127.0.0.1:{port}"
+            far_postgres = postgres.url.replace(f":{postgres.port}/", f":{other}/")
+            yield speedup_row("Redis", in_fresh_process(threads, far_redis))
+            yield speedup_row("Postgres", in_fresh_process(threads, far_postgres))
+            name = f"A submit on {THREADS} threads, {DISTANCE} away: Postgres against Redis"
+            yield ratio_row(name, in_fresh_process(stores, far_postgres, far_redis), 1)
 
 
 def claims_in(store, new_place):
@@ -82,23 +93,31 @@ def fill(place, records, holder):
 
 
 def threads(url):
-    client = sume_transport.enable(canned.client(), journal=url)
-    prompts = count()
-
-    def submit(_=None):
-        client.post(VIDEO, json={"prompt": f"fox {next(prompts)}"})
-
     with ThreadPoolExecutor(THREADS) as pool:
-        submits = range(10 * THREADS)
-        all_threads = timer(lambda: list(pool.map(submit, submits)))
-        return compare(timer(submit, 20), lambda: all_threads() / len(submits), rounds=5)
+        return compare(timer(submitter(url), 20), crowd_timer(pool, url), rounds=5)
 
 
-def speedup_row(comparison):
+def stores(first, second):
+    with ThreadPoolExecutor(THREADS) as pool:
+        return compare(crowd_timer(pool, first), crowd_timer(pool, second), rounds=15)
+
+
+def submitter(url):
+    client = sume_transport.enable(canned.client(), journal=url)
+    return lambda _=None: client.post(VIDEO, json={"prompt": f"fox {next(_prompts)}"})
+
+
+def crowd_timer(pool, url):
+    """Times one submit's share, when every thread of the pool is submitting."""
+    submit, submits = submitter(url), range(10 * THREADS)
+    all_threads = timer(lambda: list(pool.map(submit, submits)))
+    return lambda: all_threads() / len(submits)
+
+
+def speedup_row(store, comparison):
     speedup, alone, together = comparison
-    distance = f"{ROUND_TRIP * 1000:.0f} ms"
     return Row(
-        f"Redis {distance} away, submits a second on {THREADS} threads over 1 thread",
+        f"{store} {DISTANCE} away, submits a second on {THREADS} threads over 1 thread",
         {"Result": f"{speedup:.2f} times ({1 / together:,.0f} against {1 / alone:,.0f})"},
         f"at least {LEAST_SPEEDUP} times",
         speedup >= LEAST_SPEEDUP,

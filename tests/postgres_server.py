@@ -98,9 +98,9 @@ class _Service:
 
 
 class PostgresServer(_Service):
-    """With `fsync`, it also survives a power cut, as a server in production does."""
+    """It survives its own crash. Without fsync, it would not survive the machine's."""
 
-    def __init__(self, fsync: bool = False, replica_of: "PostgresServer | None" = None) -> None:
+    def __init__(self, replica_of: "PostgresServer | None" = None) -> None:
         programs = _require(postgres_programs(), "Postgres")
         super().__init__()
         (self._folder / "password").write_text(PASSWORD)
@@ -113,7 +113,7 @@ class PostgresServer(_Service):
         subprocess.run(make, cwd=self._folder, check=True, stdout=subprocess.DEVNULL, **_AS_USER)
         self._command = [
             *(str(programs / "postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port)),
-            *("-k", "", "-c", f"fsync={fsync}"),
+            *("-k", "", "-c", "fsync=off"),
         ]
 
     def cut_connections(self) -> None:
@@ -142,10 +142,8 @@ _SESSIONS_OF_JOURNALS = "FROM pg_stat_activity WHERE application_name = 'sume_tr
 
 class PgBouncer(_Service):
     def __init__(self, server: PostgresServer, mode: str, *settings: str) -> None:
-        program = _require(
-            shutil.which("pgbouncer", path=f"{os.defpath}:/usr/sbin") or shutil.which("pgbouncer"),
-            "PgBouncer",
-        )
+        found = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+        program = _require(found, "PgBouncer")
         super().__init__()
         lines = [
             "[databases]",

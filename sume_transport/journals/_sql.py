@@ -14,7 +14,8 @@ from ._store import NO_OWNER, PURGE_LIMIT, Orphans, Row, RowJournal, Rows, Swap,
 
 TABLE = "sume_journal"
 PAGE_ROWS = 500  # that a listing reads in one turn, for which a write may have to wait
-TIDY_EVERY = 32  # records written, since a statement more in each write would slow it
+# A statement more in every write would slow it, so we tidy after this many of either.
+TIDY_WRITES, TIDY_RECORDS = 16, 512
 LONGEST_INDEXED = 512  # characters; Postgres refuses an index entry of more than 2,704 bytes
 
 TEXT, INTEGER, REAL, BOOLEAN = "TEXT", "INTEGER", "DOUBLE PRECISION", "BOOLEAN"
@@ -37,7 +38,7 @@ _INDEXES = {
     "label": "(label, owner, created) WHERE label IS NOT NULL",
     "job": "(job_id) WHERE job_id IS NOT NULL",
     "name": "(name) WHERE name IS NOT NULL",
-    "unfinished": "(id) WHERE unfinished",
+    "unfinished": "(created) WHERE unfinished",
     "expiry": "(expires)",
 }
 
@@ -144,7 +145,7 @@ class SQLJournal(RowJournal):
     def __init__(self, place: str, statements: Statements) -> None:
         super().__init__(place)
         self._sql = statements
-        self._written_since_tidy = TIDY_EVERY  # so that a process that writes little tidies too
+        self._tidy_due = 1.0  # due at 1, and so at a process's first write, which may be its last
 
     @abstractmethod
     def _query(self, statement: str, **parameters: str | float) -> list[Any]:
@@ -157,12 +158,12 @@ class SQLJournal(RowJournal):
     def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
         if not swaps:
             return []
-        self._written_since_tidy += len(swaps)
-        if self._written_since_tidy >= TIDY_EVERY:
+        self._tidy_due += max(1 / TIDY_WRITES, len(swaps) / TIDY_RECORDS)
+        if self._tidy_due >= 1:
             # First, so that its failure cannot hide a write that was made. The time is by the
             # writer's clock, which is the one that set each `expires`.
             self._tidy(now=max(new.updated for _, new in swaps))
-            self._written_since_tidy = 0
+            self._tidy_due = 0.0
         written = self._write(swaps)
         return [new.id in written for _, new in swaps]
 

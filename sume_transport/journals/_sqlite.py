@@ -26,7 +26,7 @@ APPLICATION_ID = int.from_bytes(b"SUME")
 BUSY_SECONDS = 5.0  # to wait for another process's write
 MIGRATION_SECONDS = 300.0  # to wait for another process's upgrade of the file
 CHECKPOINT_SECONDS = 0.5  # to wait for a turn at a checkpoint, which can be left to the next writer
-LOG_BYTES = 4 * 1024 * 1024  # of write-ahead log between checkpoints, as SQLite itself would allow
+LOG_BYTES = 8 * 1024 * 1024  # of write-ahead log between checkpoints
 
 _SQL = Statements(
     Dialect(
@@ -191,7 +191,7 @@ class SQLiteJournal(_InSQLite):
                 if _is_busy(error):
                     return
                 raise
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            db.executescript("PRAGMA wal_checkpoint(PASSIVE)")
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:

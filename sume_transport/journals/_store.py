@@ -19,7 +19,7 @@ from ._migrate import Upgrading
 from ._records import CorruptRecord, Record
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
-PURGE_LIMIT = 1000  # expired records dropped with each batch, which adds 256 or so at most
+PURGE_LIMIT = 1000  # expired records dropped at a time, which is more than are added meanwhile
 END_OF_TIME = 1e12  # seconds; stands for infinity, which JSON lacks
 
 Swap = tuple[Record | None, Record]  # the record that was read, if there was one, and the new one

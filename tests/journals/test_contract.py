@@ -243,7 +243,7 @@ def test_purging_keeps_up_with_full_batches(journal):
         now = time.time()
         add_all(journal, [record(state="closed", updated=now, expires=now) for _ in range(256)])
         time.sleep(0.002)  # Redis's clock counts milliseconds
-    assert len(journal.records()) <= 256
+    assert len(journal.records()) <= 2 * 256
 
 
 def test_a_record_that_is_born_expired_is_accepted(journal):

@@ -17,7 +17,7 @@ from sume_transport import JournalError
 from sume_transport.journals import CorruptRecord, _migrate, _sqlite
 from sume_transport.journals._locks import LocalOwners
 from sume_transport.journals._open import close_all, open_journal
-from sume_transport.journals._sql import TIDY_EVERY
+from sume_transport.journals._sql import TIDY_WRITES
 
 from .actions import (
     LABEL,
@@ -290,7 +290,8 @@ def test_a_batch_is_one_transaction_and_only_a_claim_is_synced(journal):
     statements = []
     db.set_trace_callback(statements.append)
     add_all(journal, [record() for _ in range(256)])
-    assert [statement.split()[0] for statement in statements] == ["DELETE", "INSERT"]
+    purges = [statement for statement in statements if statement.startswith("DELETE")]
+    assert len(statements) - len(purges) == 1
     assert not db.in_transaction
 
 
@@ -388,7 +389,7 @@ def test_the_file_does_not_grow_without_bound(place, journal):
         return max(sizes)
 
     assert most_bytes_during(range(1000)) * 1.2 > most_bytes_during(range(1000, 3000))
-    assert 100 <= len(journal.records()) <= 100 + TIDY_EVERY
+    assert 100 <= len(journal.records()) <= 100 + TIDY_WRITES
 
 
 def write_and_exit(journal):

@@ -1,4 +1,4 @@
-"""Many real processes on one journal, SQLite or Redis, judged by the sandbox's ledger."""
+"""Many real processes on one journal, of any kind, judged by the sandbox's ledger."""
 
 import asyncio
 import logging
@@ -29,9 +29,11 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def place(request, journal_path):
-    return request.getfixturevalue("empty_redis").url if request.param == "redis" else journal_path
+    if request.param == "sqlite":
+        return journal_path
+    return request.getfixturevalue(f"empty_{request.param}").url
 
 
 @pytest.fixture

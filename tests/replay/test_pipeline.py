@@ -44,10 +44,10 @@ class Pipeline:
         return sorted(file.read_bytes() for file in files)
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def pipeline(request, sandbox, url, journal_path, tmp_path):
-    redis = request.param == "redis" and request.getfixturevalue("empty_redis")
-    environment = Scripts(url, redis.url if redis else journal_path).environment
+    server = request.param != "sqlite" and request.getfixturevalue(f"empty_{request.param}")
+    environment = Scripts(url, server.url if server else journal_path).environment
     sandbox.job_seconds = 0.03
     return Pipeline(sandbox, environment | {"TMPDIR": str(tmp_path)}, tmp_path / "products")
 

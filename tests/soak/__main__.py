@@ -1,4 +1,4 @@
-"""python -m tests.soak KILLS, for each of SQLite and Redis."""
+"""python -m tests.soak KILLS, for each of SQLite, Redis and Postgres."""
 
 import argparse
 import shutil
@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from ..postgres_server import PostgresServer, postgres_programs
 from ..redis_server import RedisServer
 from ..support import positive
 from .kills import soak
@@ -17,10 +18,15 @@ def main():
     parser.add_argument("kills", type=positive, nargs="?", default=500, help="for each journal")
     parser.add_argument("--seed", type=int, default=0)
     arguments, failed = parser.parse_args(), False
-    if not shutil.which("redis-server"):
-        return "The soak needs redis-server on PATH."
-    with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as server:
-        for name, journal in ("SQLite", Path(folder, "journal.sqlite3")), ("Redis", server.url):
+    if not shutil.which("redis-server") or not postgres_programs():
+        return "The soak needs Redis and Postgres to be installed."
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(Path(folder)) as redis,
+        PostgresServer() as postgres,
+    ):
+        file = Path(folder, "journal.sqlite3")
+        for name, journal in {"SQLite": file, "Redis": redis.url, "Postgres": postgres.url}.items():
             began = time.monotonic()
             landed, excused, jobs, faults = soak(arguments.kills, journal, arguments.seed)
             totals = f"{landed.total()} kills, {jobs} jobs, {len(faults)} faults"

@@ -26,5 +26,11 @@ def test_kills_on_redis_buy_no_job_twice(empty_redis):
     assert (report.landed.total(), report.faults) == (KILLS, [])
 
 
+def test_kills_on_postgres_buy_no_job_twice(empty_postgres):
+    report = soak(KILLS, empty_postgres.url)
+
+    assert (report.landed.total(), report.faults) == (KILLS, [])
+
+
 def test_a_journal_that_dies_with_its_process_is_caught():
     assert soak(KILLS, "memory", protections=["enable"]).faults
