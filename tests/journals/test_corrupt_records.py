@@ -12,6 +12,8 @@ from .actions import add, add_all, claim, find, get, orphans, record, revised, s
 
 pytestmark = pytest.mark.parametrize("place", ["sqlite", "redis", "postgres"], indirect=True)
 
+REDIS_RECORDS = "sume:{journal}:records"
+
 
 def changed(**fields):
     return lambda text: json.dumps(json.loads(text) | fields).encode()
@@ -40,24 +42,21 @@ DAMAGE = {
 
 @pytest.fixture
 def overwrite(request, place):
-    def overwrite(record_id, text):
-        if str(place).startswith("postgres"):
-            schema = request.getfixturevalue("empty_postgres")
-            text = text.decode(errors="replace").replace(
-                "\0", "\1"
-            )  # which is all that it can hold
-            schema.server.sql(
-                f"UPDATE {schema.table} SET record = %s WHERE id = %s", (text, record_id)
-            )
-            return
-        if isinstance(place, str):
-            client = request.getfixturevalue("empty_redis").client
-            client.hset(f"sume:record:{record_id}", "json", text)
-            return
+    def in_postgres(record_id, text):
+        schema = request.getfixturevalue("empty_postgres")
+        text = text.decode(errors="replace").replace("\0", "\1")  # Postgres can hold no worse
+        schema.server.sql(f"UPDATE {schema.table} SET record = %s WHERE id = %s", (text, record_id))
+
+    def in_redis(record_id, text):
+        client = request.getfixturevalue("empty_redis").client
+        header = client.hget(REDIS_RECORDS, record_id).partition("\n")[0]
+        client.hset(REDIS_RECORDS, record_id, f"{header}\n".encode() + text)
+
+    def in_sqlite(record_id, text):
         with closing(sqlite3.connect(place)) as db, db:
             db.execute("UPDATE sume_journal SET record = ? WHERE id = ?", (text, record_id))
 
-    return overwrite
+    return {"postgresql": in_postgres, "redis": in_redis}.get(str(place).split(":")[0], in_sqlite)
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
@@ -92,7 +91,7 @@ def test_damage_outside_the_json_costs_no_more(request, place, journal):
             f"UPDATE {schema.table} SET revision = NULL, owner = NULL WHERE id = 'bad'"
         )
     elif isinstance(place, str):
-        request.getfixturevalue("empty_redis").client.set("sume:record:bad", "no hash")
+        request.getfixturevalue("empty_redis").client.hset(REDIS_RECORDS, "bad", "no header")
     else:
         with closing(sqlite3.connect(place)) as db, db:
             db.execute("UPDATE sume_journal SET revision = x'ff', owner = x'00' WHERE id = 'bad'")

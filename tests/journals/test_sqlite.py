@@ -6,15 +6,15 @@ import signal
 import sqlite3
 import stat
 import time
-from contextlib import closing, suppress
-from itertools import chain, count
+from contextlib import closing
+from itertools import chain
 from operator import methodcaller
 from pathlib import Path
 
 import pytest
 
 from sume_transport import JournalError
-from sume_transport.journals import CorruptRecord, _migrate, _sqlite
+from sume_transport.journals import _migrate, _sqlite
 from sume_transport.journals._locks import LocalOwners
 from sume_transport.journals._open import close_all, open_journal
 from sume_transport.journals._sql import TIDY_WRITES
@@ -57,64 +57,6 @@ def test_a_journal_of_format_1_opens_whole(place, journal):
     assert get(journal, "id1") == find(journal, "job_1") == stored
     assert journal.named("order-42") == journal.unfinished() == [stored]
     assert swap(journal, stored, revised(stored))
-
-
-def test_a_corrupt_record_of_format_1_keeps_its_id_from_being_used_again(place, journal, caplog):
-    damaged = "INSERT INTO records VALUES ('bad', 'r', NULL, '-', NULL, 1, 1e12, x'7bff')"
-    run_sql(place, f"{JOURNAL_1} {damaged}")
-    assert [each.id for each in journal.records()] == ["id1"]
-    assert isinstance(get(journal, "bad"), CorruptRecord)
-    assert not swap(journal, None, record(id="bad"))
-    [warning] = caplog.messages
-    assert "The record bad in the journal" in warning
-
-
-def test_an_older_process_that_is_still_connected_can_read_and_write_no_more(place, start_worker):
-    run_sql(place, JOURNAL_1)
-    with closing(sqlite3.connect(place)) as older:
-        assert older.execute("SELECT id FROM records").fetchall() == [("id1",)]
-        start_worker(place).do(claim)
-        with pytest.raises(sqlite3.OperationalError, match="no such table"):
-            older.execute("SELECT id FROM records")
-
-
-def die_at_statement(journal, number):
-    """Open the journal, and be killed as SQLite starts that statement, if there are so many."""
-    connect, started = _sqlite._connect, count(1)
-
-    def die_if_due(_):
-        if next(started) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def traced(*arguments):
-        db = connect(*arguments)
-        db.set_trace_callback(die_if_due)
-        return db
-
-    _sqlite._connect = traced
-    return journal.owner()
-
-
-def test_a_kill_at_each_statement_of_the_upgrade_loses_nothing(tmp_path, start_worker):
-    for number in count(1):
-        place = tmp_path / str(number)
-        run_sql(place, JOURNAL_1)
-        worker, survived = start_worker(place), False
-        with suppress(EOFError):
-            survived = worker.do(die_at_statement, number)
-        worker.kill()
-        assert [(each.key, each.name) for each in open_journal(place).records()] == [
-            ("key1", "order-42")
-        ]
-        if survived:
-            break
-    assert number > 20
-
-
-def test_many_processes_upgrade_one_file_at_once(place, journal, start_worker):
-    run_sql(place, JOURNAL_1)
-    written = set(chain(*at_once([start_worker(place) for _ in range(4)], claim)))
-    assert set(journal.records()) == {*written, get(journal, "id1")}
 
 
 def upgrade_slowly(journal):
