@@ -242,7 +242,7 @@ class _Connection(psycopg.Connection[tuple[Any, ...]]):
         self.run(each, all=dump(settings))
 
     def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
-        """psycopg has no timeout for a reply. It waits here, and resumes `gen` every 0.1 s."""
+        """psycopg has no timeout for a reply. Since 3.3, it resumes `gen` every 0.1 s here."""
         return super().wait(_until(time.monotonic() + self.reply_seconds, gen), *args, **kwargs)
 
     def leave_to_parent(self) -> None:
