@@ -8,7 +8,7 @@ import sume_transport as sume
 from .client import Cancelled, Client, NotJSON
 from .loop import sleep
 from .oracle import require, status_in
-from .processes import Died, Process, Run, Store
+from .processes import Died, Process, Store, new_run
 from .schedule import MIXED, PASSING_FAILURES, PHOTOS, VIDEO, Order, Take
 from .wire import API, MEDIA, Request
 
@@ -257,7 +257,7 @@ class Pipeline(Program):
     async def _run_until_done(self, successes):
         loop = self._schedule.loop
         for runs in range(MOST_TRIES):
-            run, made, hasty = Run(loop.now()), [], runs < HASTY_TRIES
+            run, made, hasty = new_run("catalogue", loop.now()), [], runs < HASTY_TRIES
             self._schedule.tell("", f"run {runs + 1} starts")
             in_turn, tasks = self._pick(False, True), []
             for label, order in zip("ABC", self._products, strict=False):
@@ -267,15 +267,15 @@ class Pipeline(Program):
             for task in tasks:
                 await task.join()
             succeeded = len(made) == len(self._products)
-            self._end(run)
+            self._end_run()
             successes -= succeeded
             if not successes:
                 return
             await sleep(self._pick(*PAUSES) if hasty else 60)
         require(False, "never served", f"the pipeline ran {MOST_TRIES} times")
 
-    def _end(self, run):
-        run.ended, in_a_notebook = True, self._pick(False, False, True)
+    def _end_run(self):
+        in_a_notebook = self._pick(False, False, True)
         for host in self._hosts.values():
             host.run = None
             if not in_a_notebook:

@@ -5,10 +5,10 @@ from functools import cache
 
 from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider
-from sume_transport._calls.follow import Follower
 
 from sume_transport._calls.call import Target
 from sume_transport._calls.guard import Guard
+from sume_transport._calls.wait import Follower
 from sume_transport._keys.identity import Body
 from sume_transport._settings import Settings
 from sume_transport._sume import origins
@@ -88,7 +88,7 @@ class Client:
         """`run` the submit, or else `wait` for the job."""
         library = self.process.library
         trace = _GUARD.telemetry.start("wait", library.clock.monotonic)
-        writer = library.writer(_GUARD.journal)
+        writer = self.process.writer
         follower = Follower(Requester(self, submit), library, writer, trace, timeout)
         self._custody.begins_to_wait(self)
         self.process.activate(self)

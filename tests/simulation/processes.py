@@ -5,12 +5,12 @@ from functools import partial
 from random import Random
 from unittest.mock import patch
 
-from sume_transport._keys.entries import Claim
-
-from sume_transport import JournalError
-from sume_transport._calls import process, replay
-from sume_transport._keys.writer import Writer
-from sume_transport.journals._sqlite import MemoryJournal
+from sume_transport import JournalError, _process
+from sume_transport._keys import runs, scratch, writer
+from sume_transport._keys.claims import Claim
+from sume_transport._keys.lifecycle import Owners
+from sume_transport.journals._records import KeyRecord
+from sume_transport.journals._store import Found, oldest_of_each_owner
 
 from .loop import sleep
 from .oracle import require
@@ -26,41 +26,67 @@ class Died(BaseException):
     pass
 
 
-class Store(MemoryJournal):
-    def __init__(self, *, can_fail=True):
-        super().__init__()
-        self.can_fail = can_fail
+class Store:
+    """The records of one journal. The real stores have a contract test of their own."""
+
+    def __init__(self):
+        self.records = {}
         self.away_until = 0.0
         self.users = []
 
     def living(self, owners):
         return {user.name for user in self.users if not user.dead}.intersection(owners)
 
+    def look_up(self, ids, job_ids, orphans):
+        records = self.records
+        return Found(
+            {each: records[each] for each in ids if each in records},
+            {job: [it for it in records.values() if it.job_id == job] for job in job_ids},
+            {question: self._orphans(question) for question in orphans},
+        )
 
-class Run:
-    """A run of a replay, with its takes in memory and not in a scratch file."""
+    def swap(self, old, new):
+        stored = self.records.get(new.id)
+        won = (stored and stored.revision) == (old and old.revision)
+        if won:
+            self.records[new.id] = new
+        return won
 
-    name = "catalogue"
-    tally = replay.Run.tally
+    def _orphans(self, question):
+        labelled = filter(question.admits, self.records.values())
+        orphans = (record for record in labelled if not self.living([record.owner]))
+        return oldest_of_each_owner(orphans, question.limit)
 
-    def __init__(self, began):
-        self.began, self.ended, self.store = began, False, Store(can_fail=False)
 
-    @property
-    def writer(self):
-        library = process.current()
-        return library.writer_of(library.journal.host.connect(self.store))
+class Scratch(scratch.Scratch):
+    """A run's database, which its processes share in memory and not in a folder."""
+
+    def owners(self):
+        host = _current_host()
+        return Owners(host.name, host.store.living(user.name for user in host.store.users))
+
+
+def new_run(name, began):
+    return runs.Run(runs.Terms(name, began), None, Scratch())
+
+
+def _current_host():
+    return _process.current().journal.host
 
 
 @contextmanager
 def simulated():
     """Inside this block, the library takes a simulated process and its run for its own."""
-    outer = process.current()
+
+    def run(**_):
+        return _current_host().run
+
+    outer = _process.current()
     try:
-        with patch.object(replay, "current_run", lambda: process.current().journal.host.run):
+        with patch.multiple(runs, current=run, for_submit=run):
             yield
     finally:
-        process.replace_current(outer)
+        _process.replace_current(outer)
 
 
 class Process:
@@ -72,25 +98,19 @@ class Process:
         self.run = None
         self.active = None  # the client whose flow is taking a step
         self.callers = {}  # the client behind each name that a claim has given the journal
-        self.writers = []
-        self._connections = {}
         random = Random(schedule.random.random())
-        self.library = process.Process(schedule.loop, random, self.connect(store))
-        self.library.writer_type = partial(ScheduledWriter, self)
-
-    def connect(self, store):
-        if store not in self._connections:
-            self._connections[store] = Connection(self, store)
-            store.users.append(self)
-        return self._connections[store]
+        self.library = _process.Process(schedule.loop, random, Connection(self, store))
+        self.library.instance_of(writer.Writers).make = partial(ScheduledWriter, self)
+        self.writer = writer.writer_for(self.library.journal, self.library)
+        store.users.append(self)
 
     def activate(self, client):
         self.active = client
-        process.replace_current(self.library)
+        _process.replace_current(self.library)
 
     @property
     def behind(self):
-        return any(writer.behind for writer in self.writers)
+        return self.writer.behind
 
     def die(self, how="is killed"):
         if not self.dead:
@@ -104,22 +124,22 @@ class Process:
         if not self.dead:
             self.exiting = True
             self.activate(None)
-            self.library.catch_up()
+            self.writer.catch_up()
         self.die("exits")
 
 
-class ScheduledWriter(Writer):
+class ScheduledWriter(writer.Writer):
     """Commits a little later, on the simulated loop, so batches form and death can come first."""
 
     def __init__(self, host, *arguments):
         super().__init__(*arguments)
         self._host = host
         self._due = self._committing = False
-        host.writers.append(self)
 
     def enqueue(self, entry):
-        if isinstance(entry, Claim):
-            self._host.callers[entry.caller] = self._host.active
+        claim = getattr(entry.apply, "__self__", None)
+        if isinstance(claim, Claim):
+            self._host.callers[claim.caller] = self._host.active
         return super().enqueue(entry)
 
     def _start(self):
@@ -136,8 +156,10 @@ class ScheduledWriter(Writer):
         if host.dead or self._committing:
             return
         self._committing = True
+        interrupted = _process.replace_current(host.library)
         with suppress(Died):
             self.commit_gathered()
+        _process.replace_current(interrupted)
         self._committing = False
         require(self.problem in (None, AWAY), "crash", self.problem)
 
@@ -156,7 +178,7 @@ class ScheduledWriter(Writer):
     async def _commit_soon(self):
         host, schedule = self._host, self._host.schedule
         await sleep(schedule.random.uniform(0, LONGEST_COMMIT))
-        if self._store.store.can_fail and schedule.strikes("stall"):
+        if schedule.strikes("stall"):
             host.troubled = True
             schedule.tell(host.name, "  journal: stalls")
             await sleep(schedule.pick(3, 40))
@@ -183,33 +205,31 @@ class Connection:
         return self._reach().look_up(sorted(ids), sorted(job_ids), orphans)
 
     def records(self):
-        return self._reach().records()
+        return list(self._reach().records.values())
 
     def swap_all(self, swaps):
         host = self.host
         if self._schedule.pick(False, False, True):
             rival = self._schedule.pick(*self.store.users)
-            for writer in rival.writers if rival is not host else ():
-                writer.overtake()
+            if rival is not host:
+                rival.writer.overtake()
         self._risk_death()
-        results = self._reach().swap_all(swaps)
+        store = self._reach()
+        results = [store.swap(old, new) for old, new in swaps]
         host.writes += 1
         for (_, record), won in zip(swaps, results, strict=True):
-            if won and record.route:  # else it is a note
+            if won and isinstance(record, KeyRecord):
                 self._written(record)
         self._risk_death()
         self._reach()  # a write may fail after it has landed
         return results
 
     def _written(self, record):
-        host, is_key = self.host, self.store is self.host.store
-        self._schedule.tell(
-            host.name, f"  {'journal' if is_key else 'take'}: {record.key[-6:]} {record.state}"
-        )
-        if is_key and record.state in CLAIMED and record.owner == host.name:
-            caller = next(name for name in host.callers if record.revision.startswith(name))
-            host.custody.claimed(host.callers[caller], record.key)
-        elif is_key and record.state == LEFT:
+        host = self.host
+        self._schedule.tell(host.name, f"  journal: {record.key[-6:]} {record.state}")
+        if record.state in CLAIMED and record.owner == host.name:
+            host.custody.claimed(host.callers[record.caller], record.key)
+        elif record.state == LEFT:
             host.custody.gives_up(host, record.key)
 
     def _risk_death(self):
@@ -218,7 +238,7 @@ class Connection:
 
     def _reach(self):
         schedule, store, now = self._schedule, self.store, self._schedule.loop.time
-        if store.can_fail and now >= store.away_until and schedule.strikes("outage"):
+        if now >= store.away_until and schedule.strikes("outage"):
             store.away_until = now + schedule.pick(0.01, 3, 40)
             schedule.tell(self.host.name, f"  journal: away until {store.away_until:.2f}")
         if now < store.away_until:

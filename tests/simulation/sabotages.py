@@ -1,12 +1,8 @@
 """Ways to break one rule of the library. Each takes pytest's `monkeypatch`."""
 
-import dataclasses
-
-from sume_transport._calls.patience import Patience
-from sume_transport._keys.batch import Batch
-
-from sume_transport._calls import call, claims, recover, submit, uploads
-from sume_transport._keys import identity, lifecycle
+from sume_transport._calls import call, identify, inputs, recover
+from sume_transport._deadline import Deadline
+from sume_transport._keys import claims, identity, lifecycle, takes
 from sume_transport._keys.lifecycle import Event
 from sume_transport._retries import rules
 from sume_transport._sume.replies import JobView, Reply
@@ -17,8 +13,10 @@ from .processes import Store
 
 
 def _change_claims(patch, **fields):
-    claim = claims.Claim
-    patch.setattr(claims, "Claim", lambda *a, **k: dataclasses.replace(claim(*a, **k), **fields))
+    def changed(*arguments, **options):
+        return claims.Claimant(*arguments, **options)._replace(**fields)
+
+    patch.setattr(identify, "Claimant", changed)
 
 
 def _change_row(patch, event, old, new):
@@ -39,15 +37,16 @@ def open_a_job_whose_wait_was_cut_short(patch):
 
 
 def open_a_job_whose_caller_has_died(patch):
-    patch.setitem(lifecycle._AFTER_DEATH, "accepted", "interrupted")
+    patch.setitem(lifecycle.AFTER_DEATH, "accepted", "interrupted")
 
 
 def open_a_resumed_job_after_a_death(patch):
-    patch.setitem(lifecycle._AFTER_DEATH, "resuming", "unanswered")
+    patch.setitem(lifecycle.AFTER_DEATH, "resuming", "unanswered")
 
 
 def open_a_resumed_job_after_a_cancellation(patch):
-    patch.setattr(submit, "_is_resumed", lambda _: False)
+    cause = claims.Claim._cause
+    patch.setattr(claims.Claim, "_cause", lambda *a: cause(*a)._replace(took_back=False))
 
 
 def leave_the_job_of_a_cancelled_run(patch):
@@ -55,7 +54,7 @@ def leave_the_job_of_a_cancelled_run(patch):
 
 
 def leave_the_job_of_a_run_that_died(patch):
-    patch.setitem(lifecycle._AFTER_DEATH, "waiting", "abandoned")
+    patch.setitem(lifecycle.AFTER_DEATH, "waiting", "abandoned")
 
 
 def close_a_job_before_its_first_poll(patch):
@@ -76,22 +75,15 @@ def give_a_callers_key_to_a_keyless_submit(patch):
 
 
 def take_any_key_for_a_random_uuid(patch):
-    for module in identity, lifecycle:
-        patch.setattr(module, "is_random_uuid", lambda _: True)
+    patch.setattr(identity, "is_random_uuid", lambda _: True)
 
 
 def guess_that_a_retry_in_a_replay_is_another_take(patch):
-    line = Batch._line
-
-    def without_left_takes(batch, claim):
-        hides = claim.numbered and not claim.resumes
-        return [it for it in line(batch, claim) if not (hides and it.state == "abandoned")]
-
-    patch.setattr(Batch, "_line", without_left_takes)
+    patch.delitem(takes._RANKS, "abandoned")
 
 
 def never_take_over(patch):
-    patch.setattr(Batch, "_candidates", lambda *_: ())
+    patch.setattr(claims.UnnamedClaim, "_orphan", lambda *_: None)
 
 
 def rob_a_living_owner(patch):
@@ -105,7 +97,7 @@ def let_a_refusal_close_a_key_of_unknown_outcome(patch):
     attempt = call.Call._attempt
 
     def forgetful(self, *args):
-        self.unsure = False
+        self.outcome_unknown = False
         return attempt(self, *args)
 
     patch.setattr(call.Call, "_attempt", forgetful)
@@ -116,7 +108,10 @@ def renew_a_key_whose_job_is_not_refunded(patch):
 
 
 def send_the_key_of_a_known_job(patch):
-    patch.setattr(recover, "_is_gone", lambda _: True)
+    async def send_it(*_):
+        return None
+
+    patch.setattr(recover.Recovery, "_recover", send_it)
 
 
 def never_search_the_list(patch):
@@ -128,28 +123,23 @@ def take_a_408_for_not_started(patch):
 
 
 def know_an_upload_by_its_link(patch):
-    recognise = uploads.recognise
-    patch.setattr(uploads, "recognise", lambda call, _: recognise(call, {}))
+    files = inputs.uploaded_files
+    patch.setattr(inputs, "uploaded_files", lambda call, _, run: files(call, {}, run))
 
 
 def know_an_upload_by_its_size(patch):
-    take_note = uploads.take_note
+    note_upload = inputs.note_upload
 
-    def by_size(call, reply, source):
+    def by_size(call, reply, file):
         reply.sent_sha256 = reply.sent_sha256 and "11 bytes"
-        return take_note(call, reply, source)
+        return note_upload(call, reply, file)
 
-    patch.setattr(uploads, "take_note", by_size)
+    patch.setattr(inputs, "note_upload", by_size)
 
 
 def give_alike_takes_one_number(patch):
-    numbered = Batch._numbered
-
-    def always_the_first(batch, claim):
-        draft = numbered(batch, claim)
-        return dataclasses.replace(draft, key="0")
-
-    patch.setattr(Batch, "_numbered", always_the_first)
+    take_id = identity.take_id
+    patch.setattr(identity, "take_id", lambda *parts: take_id(*parts[:-1], parts[-1] // 4))
 
 
 def ignore_the_hint(patch):
@@ -157,8 +147,8 @@ def ignore_the_hint(patch):
 
 
 def ignore_max_wait(patch):
-    start = Patience.__init__
-    patch.setattr(Patience, "__init__", lambda self, _, *rest: start(self, 1800, *rest))
+    start = Deadline.__init__
+    patch.setattr(Deadline, "__init__", lambda self, _, *rest: start(self, 1800, *rest))
 
 
 def retry_a_402(patch):

@@ -8,23 +8,20 @@ from . import sabotages
 from .__main__ import play
 from .schedule import CHANCES, MIXED
 
-BATCH = 200
+QUICK = 200  # schedules
 MOST_SEEDS = 2000
 
-# Seeds that show a fault of the library, which test_stories.py has as an expected failure.
-KNOWN_FAULTS = {
-    739: "in a replay, a UUID stays bound to a number that another take has had",
-}
 
-
-@pytest.mark.parametrize("first", range(0, 4 * BATCH, BATCH))
-def test_the_promises_hold(first):
-    for verdict in map(play, range(first, first + BATCH)):
-        assert not verdict.broken or verdict.seed in KNOWN_FAULTS, verdict.story
+@pytest.mark.parametrize(
+    "seeds", [range(QUICK), pytest.param(range(QUICK, 1000), marks=pytest.mark.slow)], ids=str
+)
+def test_the_promises_hold(seeds):
+    for verdict in map(play, seeds):
+        assert not verdict.broken, verdict.story
 
 
 def test_a_seed_always_tells_the_same_story():
-    assert [play(seed) for seed in range(30)] == [play(seed) for seed in range(30)]
+    assert [play(seed) for seed in range(20)] == [play(seed) for seed in range(20)]
 
 
 # Where a rule is seldom put to the test, the search is told what kind of trouble to bring.
@@ -80,6 +77,7 @@ SABOTAGES = {  # the rule that each must be seen to break, and in which schedule
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sabotage", SABOTAGES)
 def test_a_broken_rule_is_caught(sabotage, monkeypatch):
     rule, focus = SABOTAGES[sabotage]

@@ -5,8 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from sume_transport import IdempotencyConflict, enable, replay, run
-from sume_transport._calls import process
+from sume_transport import IdempotencyConflict, _process, enable, replay, run
 from sume_transport.testing import Readings, faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id
@@ -71,7 +70,6 @@ def test_a_key_that_got_a_401_is_not_lent_to_the_clients_next_request(sandbox, s
     assert [job.id for job in sandbox.ledger] == [fox.id, owl.id]
 
 
-@pytest.mark.xfail(strict=True, reason="A resent key is still taken for a resumed job.")
 def test_a_failed_jobs_key_that_is_sent_again_and_lost_is_looked_for_in_the_list(sandbox, caller):
     sandbox.readings = Readings(dedupes_all_routes=False)
     sandbox.fail_next("queue")
@@ -86,7 +84,6 @@ def test_a_failed_jobs_key_that_is_sent_again_and_lost_is_looked_for_in_the_list
     assert sandbox.charges == 1
 
 
-@pytest.mark.xfail(strict=True, reason="A caller's key is never spent, even one that it took over.")
 def test_a_new_uuid_does_not_inherit_the_402_of_the_key_that_it_resumes(sandbox, skipping):
     def submit():
         return client.post(VIDEO, json=FOX, headers={"idempotency-key": str(uuid4())})
@@ -102,7 +99,6 @@ def test_a_new_uuid_does_not_inherit_the_402_of_the_key_that_it_resumes(sandbox,
     assert [submit().status_code for _ in range(3)][-1] == 202
 
 
-@pytest.mark.xfail(strict=True, reason="A UUID stays bound to a number that another take has had.")
 def test_two_takes_with_their_own_uuids_are_two_jobs_in_a_replay(sandbox, skipping):
     def submit(key):
         return client.post(VIDEO, json=FOX, headers={"idempotency-key": key})
@@ -119,7 +115,7 @@ def test_two_takes_with_their_own_uuids_are_two_jobs_in_a_replay(sandbox, skippi
 
 
 def test_calls_that_fail_alike_do_not_come_back_together(sandbox, caller):
-    process.current().random = Random(0)
+    _process.current().random = Random(0)
     last_pauses = []
     for _ in range(6):
         sandbox.play(*[faults.error("internal_error")] * 5)
