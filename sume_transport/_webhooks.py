@@ -21,6 +21,7 @@ from ._settings import Options, Settings, seconds
 from ._sume.replies import job_in_webhook
 from ._sume.values import parse_json
 from ._telemetry import telemetry_for
+from ._telemetry.metrics import Refusal
 from .journals._open import open_journal
 
 Secrets = str | Iterable[str] | None
@@ -31,6 +32,12 @@ TIMESTAMP = "x-sume-webhook-timestamp"
 SCHEME = "sume-v1="
 QUOTES = "\"'\u2018\u2019\u201c\u201d"  # which `docker run --env-file`, for one, leaves in a value
 MAX_WAIT = 3.0  # seconds for the journal, since Sume wants its answer within ten
+
+
+class _Refused(Exception):
+    def __init__(self, outcome: Refusal, cause: str) -> None:
+        self.outcome = outcome
+        self.cause = cause
 
 
 def read_webhook(
@@ -94,15 +101,20 @@ async def _read(
         start_redacting("transport")
     secrets = _read_secrets(secret)
     content = _as_bytes(body)
-    _verify(content, headers, secrets, seconds("tolerance", tolerance), here.clock.now())
-    event = parse_json(content)
-    if not isinstance(event, dict):
-        raise _invalid("its signature is right, but its body is not a JSON object")
+    telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
+    try:
+        _verify(content, headers, secrets, seconds("tolerance", tolerance), here.clock.now())
+        event = parse_json(content)
+        if not isinstance(event, dict):
+            raise _Refused("bad_body", "its signature is right, but its body is not a JSON object")
+    except _Refused as refused:
+        telemetry.metrics.webhook_read(refused.outcome)
+        raise InvalidWebhook(f"The webhook was refused: {refused.cause}.", action="stop") from None
     job = job_in_webhook(event)
     if not job.ended:
+        telemetry.metrics.webhook_read("ignored")
         return Job(job.id, job.status, event)
     writer = writer_for(open_journal(settings.journal), here)
-    telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
     max_wait = min(settings.max_wait, MAX_WAIT)
     return await deliveries.receive(job, here, writer, telemetry, max_wait, io)
 
@@ -137,30 +149,28 @@ def _read_secrets(given: Secrets) -> list[str]:
 
 
 def _verify(body: bytes, headers: Any, secrets: list[str], tolerance: float, now: float) -> None:
-    """Raise InvalidWebhook unless one of the secrets signed this body lately."""
+    """Raise unless one of the secrets signed this body lately."""
     signed_with, timestamp = _signature_headers(headers)
     entries = signed_with.replace(",", " ").split()
     offered = [entry.removeprefix(SCHEME) for entry in entries if entry.startswith(SCHEME)]
     if not offered:
-        raise _invalid(f"its {SIGNATURE} header has no {SCHEME} entry")
+        raise _Refused("unsigned", f"its {SIGNATURE} header has no {SCHEME} entry")
     if not re.fullmatch(r"[0-9]{1,20}", timestamp):
-        raise _invalid(f"its {TIMESTAMP} header is not a time in seconds")
+        raise _Refused("bad_timestamp", f"its {TIMESTAMP} header is not a time in seconds")
     if not _is_signed(f"{timestamp}.".encode() + body, offered, secrets):
-        raise _invalid(
+        raise _Refused(
+            "bad_signature",
             "its signature does not match. Either the secret is not the one that Sume signs with,"
-            " or the body was changed on its way, as by parsing it and encoding it again"
+            " or the body was changed on its way, as by parsing it and encoding it again",
         )
     age = now - int(timestamp)
     if abs(age) > tolerance:
         when = f"{age:.0f} s old" if age > 0 else f"{-age:.0f} s in the future"
-        raise _invalid(
+        raise _Refused(
+            "bad_timestamp",
             f"its timestamp is {when}, and the tolerance is {tolerance:g} s. Either it is being"
-            " played back, or this machine's clock is wrong"
+            " played back, or this machine's clock is wrong",
         )
-
-
-def _invalid(cause: str) -> InvalidWebhook:
-    return InvalidWebhook(f"The webhook was refused: {cause}.", action="stop")
 
 
 def _is_signed(message: bytes, offered: list[str], secrets: list[str]) -> bool:
@@ -183,7 +193,7 @@ def _signature_headers(headers: Any) -> tuple[str, str]:
         raise TypeError(f"headers must be the request's headers, not {kind}.") from None
     for name, values in found.items():
         if not values:
-            raise _invalid(f"it has no {name} header")
+            raise _Refused("unsigned", f"it has no {name} header")
     return ",".join(found[SIGNATURE]), found[TIMESTAMP][0]
 
 

@@ -4,7 +4,10 @@ from .._errors import explain
 from .._errors.kinds import APIError, JobFailed, SumeError
 from .._log import logger
 from .._settings import RaiseOn
+from .._sume.advice import Action
 from .._sume.replies import JobView, Lost, Reply, Result
+from .._sume.values import as_text
+from .._telemetry.metrics import SubmitOutcome
 from ..journals._records import KeyRecord
 from .call import Call, CallInfo, Outcome
 
@@ -20,6 +23,7 @@ def conclude(
     key_text = key.key if key else None
     if trace.recording:
         trace.describe(job_id=job_id, idempotency_key=key_text, attempts=call.attempts)
+        trace.describe(operation=key and key.name)
         trace.link(key.trace if key and not route.paid else None)
     if isinstance(result, Lost):
         if note:
@@ -57,6 +61,29 @@ def conclude(
     return Outcome(result, info, job, failure, error, raises)
 
 
+def report_submit(call: Call, model: str | None, ending: Outcome | BaseException) -> None:
+    """`model` is the one that the request names."""
+    job = ending.job if isinstance(ending, Outcome) else None
+    call.trace.describe_generation(model, job)
+    if call.trace.metrics.are_collected:
+        model = (job and as_text(job.raw.get("model"))) or model  # as the job's record has it
+        call.trace.metrics.submit_ended(model, *_came_to(call, ending))
+
+
+def _came_to(call: Call, ending: Outcome | BaseException) -> tuple[SubmitOutcome, Action | None]:
+    """The next step is only that of Sume's own refusal, so a run's cap is no empty balance."""
+    no_job: SubmitOutcome = "unanswered" if call.outcome_unknown else "refused"
+    if isinstance(ending, BaseException):
+        return no_job if isinstance(ending, SumeError) else "unanswered", None
+    reply = ending.result
+    if isinstance(reply, Lost):
+        return "unanswered", None
+    if reply.job or (reply.ok and reply.legible):
+        # A replay of this call's own lost attempt is still this call's purchase.
+        return "replayed" if reply.replayed and not call.outcome_unknown else "bought", None
+    return no_job, ending.error.action if ending.error and not reply.not_sent else None
+
+
 def _failure(call: Call, job: JobView, reply: Reply) -> JobFailed | None:
     if not call.target.route.shows_failure:
         return None
@@ -67,7 +94,7 @@ def _failure(call: Call, job: JobView, reply: Reply) -> JobFailed | None:
     known = call.process.jobs.get(job.id or "")
     if known and not known.failure_counted:
         known.failure_counted = True
-        call.trace.count_failure(job)
+        call.trace.metrics.failure_seen(job)
         settings = call.settings
         if settings.unchanged_script and settings.raise_on == "never" and not call.watch:
             logger.error("%s", failure)  # for nothing else will tell of it

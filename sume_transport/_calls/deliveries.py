@@ -2,25 +2,40 @@
 
 A delivery can come before the submit's own reply, when the journal does not yet know the job's key.
 Both write to the job's record, so whichever is second finds the other there, and settles the key.
+
+So a job with no key is not always a sign of the wrong journal. A key is written before it is sent,
+which gives the rule: if no submit is waiting for its answer, the job is unknown. If one is, the
+delivery may only be early, and a later delivery looks at that job again.
 """
 
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 from .._deadline import Deadline
 from .._errors import explain
+from .._errors.kinds import JournalError
 from .._io import IO
 from .._job import Job, finished
 from .._keys import jobs, lifecycle
+from .._keys.jobs import JobNews
 from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause
-from .._keys.writer import Writer
+from .._keys.writer import Transaction, Writer
+from .._log import logger
 from .._process import KnownJob, Process
 from .._sume.replies import JobView
 from .._telemetry import Telemetry
+from .._telemetry.metrics import Metrics, WebhookOutcome
 from ..journals._records import JobRecord
 from .call import Call
 from .read import delivery_of, free_place
+
+SECOND_LOOK = 600.0  # seconds that an early delivery's submit gets; the default `max_wait`
+
+
+class _Early(dict[tuple[Writer, str], float]):
+    """For each journal and job of an early delivery, when to look at it again."""
 
 
 async def receive(
@@ -42,16 +57,18 @@ async def receive(
         report = ledger.report_job(job.id, cause)  # its submit has been written meanwhile
         await ledger.flush()
     known.key = report.result or known.key
+    await _Counter(ledger, process, telemetry.metrics).count(job.id, news)
     parent = known.key.trace if known.key else None
     with telemetry.start("webhook", process.clock.monotonic, parent=parent) as trace:
         if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
             trace.show_cost(usd, news.record.name)
         ids, redelivered = _ids(process, job), bool(news and news.redelivered)
+        ids["operation"] = ids.get("operation") or (news.record.name if news else None)
         trace.describe(**ids, job_status=job.status, redelivered=redelivered or None)
         if job.failed and not redelivered:
             trace.fail(explain.job_failed(job, ids))
             if not known.failure_counted:
-                trace.count_failure(job)
+                trace.metrics.failure_seen(job)
         known.failure_counted |= job.failed
     hold = news.record.hold if news and job.status == "completed" else None
     return replace(finished(job, replayed=False, hold=Decimal(hold) if hold else None), _ids=ids)
@@ -68,6 +85,56 @@ async def catch_up(call: Call, record: JobRecord) -> None:
     await call.ledger.flush()
     if job.failed:
         call.trace.fail(explain.job_failed(job, _ids(call.process, job)))
+
+
+class _Counter:
+    """Counts a delivery, and warns of the first job that turns out not to be the journal's."""
+
+    def __init__(self, ledger: Ledger, process: Process, metrics: Metrics) -> None:
+        self._ledger = ledger
+        self._process = process
+        self._metrics = metrics
+        self._early = process.instance_of(_Early)
+
+    async def count(self, job_id: str, news: JobNews | None) -> None:
+        writer, now = self._ledger.writer, self._process.clock.monotonic()
+        outcome = await self._outcome(job_id, news)
+        self._add(job_id, outcome)
+        if outcome == "early":
+            self._early[writer, job_id] = now + SECOND_LOOK
+        for (its_writer, earlier), due in self._early.copy().items():
+            if its_writer is writer and due <= now and self._early.pop((writer, earlier), 0):
+                self._look_again(earlier)
+        await self._ledger.flush()
+
+    async def _outcome(self, job_id: str, news: JobNews | None) -> WebhookOutcome:
+        if news and news.redelivered:
+            return "redelivered"
+        if news is None or news.record.key:  # with no news, the journal is unavailable
+            return "accepted"
+        try:
+            return await self._ledger.ask(partial(self._judge, job_id))
+        except JournalError:
+            return "early"
+
+    def _judge(self, job_id: str, tx: Transaction) -> WebhookOutcome:
+        """The job's submit may end meanwhile, so the job is read after the keys."""
+        states = {key.state for key in self._ledger.writer.store.unfinished()}
+        if jobs.is_ours(tx, job_id):
+            return "accepted"
+        return "early" if states & {"sending", "unanswered"} else "unknown_job"
+
+    def _look_again(self, job_id: str) -> None:
+        def then(is_ours: bool) -> None:
+            if not is_ours:
+                self._add(job_id, "unknown_job")
+
+        self._ledger.tell(lambda tx: jobs.is_ours(tx, job_id), then=then)
+
+    def _add(self, job_id: str, outcome: WebhookOutcome) -> None:
+        self._metrics.webhook_read(outcome)
+        if outcome == "unknown_job" and self._process.first_time("unknown job"):
+            logger.warning("%s", explain.unknown_job(job_id))
 
 
 def _ids(process: Process, job: JobView) -> dict[str, str | None]:

@@ -44,7 +44,9 @@ class Guard:
         settings = self.settings.for_request(overrides)
         if self._fleeting_disk and route.paid and here.journal is None:
             here.warn_once(explain.fleeting_journal(self._fleeting_disk))
-        with self.telemetry.start(route.name, here.clock.monotonic, for_caller=not watch) as trace:
+        is_part = watch is not None or route.transfer
+        now = here.clock.monotonic
+        with self.telemetry.start(route.name, now, for_caller=not watch, is_part=is_part) as trace:
             call = Call(connection, settings, self.origins, self.journal, here, trace, watch)
             outcome = await (submit(call) if route.paid else read(call))
         if watch:

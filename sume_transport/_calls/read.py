@@ -19,6 +19,8 @@ async def read(call: Call) -> Outcome:
 
 async def _read_job(call: Call, job_id: str) -> Outcome:
     known = call.process.jobs.ensure(job_id, KnownJob)
+    if known.key and call.trace.recording:  # now, in case the poll is cut short
+        call.trace.describe(operation=known.key.name)
     result = await call.send()
     job = job_in(result)
     if job and job.ended:
@@ -79,9 +81,10 @@ async def _report_listed(call: Call, jobs: list[JobView]) -> None:
 
 
 def note_end(call: Call, job: JobView) -> None:
-    """Give the job's record its status and cost, unless this process has done so already."""
+    """Give the job's record its status, cost and times, unless this process has done so already."""
     free_place(call.process, job)
-    known, facts = call.process.jobs.get(str(job.id)), (job.status, job.usd, job.refunded)
+    known = call.process.jobs.get(str(job.id))
+    facts = (job.status, job.usd, job.refunded, job.raw.get("completed_at"))
     if known is None or known.recorded != facts:
         call.ledger.job_seen(job)
     if known:

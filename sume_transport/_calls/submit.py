@@ -30,7 +30,7 @@ from .._sume.routes import model_of
 from ..journals._records import KeyRecord
 from . import budget, deliveries, identify
 from .call import Call, Outcome, job_in
-from .conclude import conclude
+from .conclude import conclude, report_submit
 from .read import delivery_of
 from .recover import Reclaim, Recovery, Spent, search_list
 
@@ -42,11 +42,29 @@ async def submit(call: Call) -> Outcome:
     operation = names.current_operation(call.settings.operation)
     run = runs.for_submit(has_operation=operation is not None)
     naming = identify.naming_of(call, operation, run)
-    async with _in_order_of_calls(call, naming.is_numbered):
-        submission = await identify.read_submission(call, naming)
-        claim = await identify.claim_for(call, submission, naming, run)
-    call.resendable = submission.whole
-    return await _Submit(call, claim, run).make()
+    if call.trace.recording:  # now, since a submit may fail before it has a key
+        call.trace.describe(operation=_name_in(naming))
+    model, is_dry = None, run and run.terms.dry
+    try:
+        async with _in_order_of_calls(call, naming.is_numbered):
+            submission = await identify.read_submission(call, naming)
+            model = model_of(call.target.path, submission.fields)
+            claim = await identify.claim_for(call, submission, naming, run)
+        call.resendable = submission.whole
+        outcome = await _Submit(call, claim, run, model).make()
+    except BaseException as error:
+        if not is_dry:
+            report_submit(call, model, error)
+        raise
+    if not is_dry:
+        report_submit(call, model, outcome)
+    return outcome
+
+
+def _name_in(naming: identify.Naming) -> str | None:
+    if naming.operation:
+        return "/".join(naming.operation.parts)
+    return naming.step.name if naming.step else None
 
 
 class _Turns(dict[int, Wakeup]):
@@ -78,11 +96,12 @@ async def _in_order_of_calls(call: Call, is_numbered: bool) -> AsyncIterator[Non
 
 
 class _Submit:
-    def __init__(self, call: Call, claim: Claim, run: Run | None) -> None:
+    def __init__(self, call: Call, claim: Claim, run: Run | None, model: str | None) -> None:
         self._call = call
         self._ledger = call.ledger
         self._claim = claim
         self._run = run  # which counts this submit's cost, even if it does not name it
+        self._model = model
         self._learned: dict[str, Any] = {}  # of the key's job
 
     async def make(self) -> Outcome:
@@ -262,10 +281,9 @@ class _Submit:
         bought = None
         is_on_record = claim.only_reads and job is not None and job.status == "completed"
         if job and job.id and not (is_on_record or claim.claimant.dry):
-            model = model_of(call.target.path, claim.submission.fields)
-            bought = ledger.job_bought(key, job, hold, model, new=is_new)
+            bought = ledger.job_bought(key, job, hold, self._model, new=is_new)
         elif job is None and is_new and hold and reply.is_result:  # which is never seen again
-            call.trace.count_cost(hold, key.name)
+            call.trace.count_cost(hold, self._model, key.name)
         if job is None and key.source in ("take", "step"):
             call.process.warn_once(explain.RESULT_WITH_NO_JOB)
         await ledger.flush()

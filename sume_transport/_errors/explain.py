@@ -88,6 +88,15 @@ def bad_end(job: JobView, ids: Mapping[str, Any]) -> kinds.SumeError:
     return _job_canceled(ids) if job.status == "canceled" else _unknown_end(job, ids)
 
 
+def unknown_job(job_id: str) -> str:
+    return (
+        f"A signed webhook came for job {job_id}, which no submit on this journal has been given,"
+        " so its cost is missing from sume.cost and its key stays open. Give read_webhook the"
+        " journal of the client that submits. If it has that one, the job was bought elsewhere, or"
+        " its submit's reply was lost. This is logged once; sume.webhooks counts the rest."
+    )
+
+
 def job_failed(job: JobView, ids: Mapping[str, Any]) -> kinds.JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))

@@ -11,8 +11,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from .._errors import explain
-from .._sume.replies import JobView
-from .._sume.values import as_text
+from .._sume.replies import ENDINGS, JobView
+from .._sume.values import as_text, as_time
 from ..journals._records import JobRecord, KeyRecord
 from .identity import job_record_id
 from .names import DAY
@@ -24,6 +24,7 @@ LONGEST_MODEL = 100  # characters
 
 # Free text is left out of the journal, since it may quote the prompt.
 _KEPT_OF_AN_ERROR = ("category", "stage", "code", "retryable", "next_action")
+_TIMES = ("created_at", "started_at", "completed_at")
 
 
 class JobNews(NamedTuple):
@@ -32,6 +33,7 @@ class JobNews(NamedTuple):
     record: JobRecord
     newly_ended: bool = False  # nobody on this journal had seen it end so
     newly_paid: bool = False  # likewise, its cost is now to be counted
+    newly_timed: bool = False  # and its duration
     redelivered: bool = False
 
 
@@ -50,9 +52,9 @@ def bought(
     record = stored or _blank(tx, job.id)
     if record.key is None:
         created = min(record.created, job.created or record.created)
-        record = record.replace(
-            created=created, counted=not new, endings=() if new else (job.status,)
-        )
+        endings = () if new else (job.status,)
+        timed = job.ended and not new
+        record = record.replace(created=created, counted=not new, endings=endings, timed=timed)
     model = record.model or as_text(job.raw.get("model")) or model
     record = record.replace(
         key=key.key,
@@ -66,13 +68,14 @@ def bought(
         if earlier := tx.get(job_record_id(job_id), JobRecord):
             _save(tx, earlier, _lasting(earlier.replace(name=key.name), expires))
     is_stale = bool(record.deliveries) and not job.ended  # a webhook has overtaken this reply
-    return _settle(tx, stored, _lasting(record if is_stale else _as_seen(record, job), expires))
+    record = record if is_stale else _as_seen(record, job)
+    return _settle(tx, stored, _lasting(record, expires), job)
 
 
 def seen(tx: Transaction, job: JobView) -> JobNews | None:
     """A read has shown how the job ended. Returns None for a job that is not this journal's."""
     stored = tx.get(job_record_id(str(job.id)), JobRecord)
-    return _settle(tx, stored, _as_seen(stored, job)) if stored else None
+    return _settle(tx, stored, _as_seen(stored, job), job) if stored else None
 
 
 def delivered(tx: Transaction, job: JobView) -> JobNews:
@@ -85,7 +88,13 @@ def delivered(tx: Transaction, job: JobView) -> JobNews:
     failure = explain.job_failed(job, {})
     error = {name: getattr(failure, name) for name in _KEPT_OF_AN_ERROR} if job.error else None
     record = record.replace(deliveries=(*record.deliveries, job.status), error=error)
-    return _settle(tx, stored, record)
+    return _settle(tx, stored, record, job)
+
+
+def is_ours(tx: Transaction, job_id: str) -> bool:
+    """Whether a submit on this journal has been given the job."""
+    record = tx.get(job_record_id(job_id), JobRecord)
+    return bool((record and record.key) or tx.keys_of(job_id))
 
 
 def as_delivered(record: JobRecord) -> JobView | None:
@@ -102,6 +111,14 @@ def usd_of(record: JobRecord) -> Decimal | None:
     if record.status in ("failed", "canceled"):
         return Decimal("0.00")
     return None if record.hold is None else Decimal(record.hold)
+
+
+def phases_of(job: JobView) -> dict[str, float]:
+    """The seconds for which a job was queued and running. Empty unless this reply shows both."""
+    created, started, ended = (as_time(job.raw.get(name)) for name in _TIMES)
+    if not (job.ended and created and started and ended):
+        return {}
+    return {"queued": max(started - created, 0), "running": max(ended - started, 0)}
 
 
 def _blank(tx: Transaction, job_id: str) -> JobRecord:
@@ -121,15 +138,18 @@ def _as_seen(record: JobRecord, job: JobView) -> JobRecord:
     return record.replace(status=job.status, cost=cost, hold=hold)
 
 
-def _settle(tx: Transaction, stored: JobRecord | None, record: JobRecord) -> JobNews:
-    is_ours, status = record.key is not None, record.status
-    has_ended = status in ("completed", "failed", "canceled")
-    newly_ended = is_ours and has_ended and status not in record.endings
-    newly_paid = is_ours and status == "completed" and not record.counted
-    endings = (*record.endings, status) if newly_ended else record.endings
-    record = record.replace(endings=endings, counted=record.counted or newly_paid)
+def _settle(tx: Transaction, stored: JobRecord | None, record: JobRecord, job: JobView) -> JobNews:
+    has_key, status = record.key is not None, record.status
+    newly_ended = has_key and status in ENDINGS and status not in record.endings
+    newly_paid = has_key and status == "completed" and not record.counted
+    newly_timed = has_key and not record.timed and bool(phases_of(job))
+    record = record.replace(
+        endings=(*record.endings, status) if newly_ended else record.endings,
+        counted=record.counted or newly_paid,
+        timed=record.timed or newly_timed,
+    )
     _save(tx, stored, record)
-    return JobNews(record, newly_ended, newly_paid)
+    return JobNews(record, newly_ended, newly_paid, newly_timed)
 
 
 def _lasting(record: JobRecord, expires: float) -> JobRecord:

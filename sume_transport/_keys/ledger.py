@@ -17,6 +17,7 @@ from .._io import Wakeup
 from .._process import Process
 from .._sume.replies import JobView
 from .._telemetry import Trace
+from .._telemetry.metrics import JournalCause
 from ..journals._records import KeyRecord, Record, UploadRecord
 from . import jobs, lifecycle, names, runs, takes
 from .claims import Claim
@@ -40,13 +41,14 @@ _TOO_SLOW = (
 
 
 class Ledger:
-    __slots__ = ("_deadline", "_process", "_trace", "_unflushed", "writer")
+    __slots__ = ("_deadline", "_has_failed", "_process", "_trace", "_unflushed", "writer")
 
     def __init__(self, writer: Writer, process: Process, deadline: Deadline, trace: Trace) -> None:
         self.writer = writer
         self._process = process
         self._deadline = deadline
         self._trace = trace
+        self._has_failed = False
         self._unflushed: list[Entry[Any]] = []
 
     # Asking and telling
@@ -76,7 +78,7 @@ class Ledger:
         self, apply: Apply[T], query: Query = _NOTHING, then: Callable[[T], object] | None = None
     ) -> Entry[T]:
         """`then` is called once the news is committed, even if this call is over by then."""
-        entry = self.writer.enqueue(Write(apply, query, then))
+        entry = self._enqueue(Write(apply, query, then))
         self._unflushed.append(entry)
         return entry
 
@@ -88,7 +90,9 @@ class Ledger:
                 await self._wait_for(entry)
 
     async def _commit(self, entry: Entry[T]) -> T:
-        await self._wait_for(self.writer.enqueue(entry))
+        await self._wait_for(self._enqueue(entry))
+        if isinstance(entry.error, JournalError):
+            self._count_trouble("damaged")  # unless `on_failure` has already given the cause
         if entry.error or not entry.done.is_set:
             raise entry.error or JournalError(_TOO_SLOW)
         return cast(T, entry.result)
@@ -97,6 +101,18 @@ class Ledger:
         if not entry.done.is_set:
             seconds = max(self._deadline.left, LAST_CHANCE)
             await self._deadline.wait_for_others(seconds, "journal", entry.done)
+        if not entry.done.is_set:
+            self._count_trouble("timeout")
+
+    def _enqueue(self, entry: Entry[T]) -> Entry[T]:
+        entry.on_failure = partial(self._count_trouble, "unavailable")
+        return self.writer.enqueue(entry)
+
+    def _count_trouble(self, cause: JournalCause) -> None:
+        """Once for a call, however many of its entries meet it."""
+        if not self._has_failed:
+            self._has_failed = True
+            self._trace.metrics.journal_failed(cause)
 
     async def look_up(self, record_id: str, kind: type[R]) -> R | None:
         return await self.ask(lambda tx: tx.get(record_id, kind), Query([record_id]))
@@ -166,11 +182,21 @@ class Ledger:
         run = runs.current() if job.ended else None
         if run:
             self.tell(lambda _: run.spending.update(job))
-        return self.tell(apply, query or Query([job_record_id(str(job.id))]), self._count)
+        query = query or Query([job_record_id(str(job.id))])
+        return self.tell(apply, query, partial(self._count, job))
 
-    def _count(self, news: JobNews | None) -> None:
-        if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
-            self._trace.count_cost(usd, news.record.name)
+    def _count(self, job: JobView, news: JobNews | None) -> None:
+        if news is None:
+            return
+        record, metrics = news.record, self._trace.metrics
+        if news.newly_paid and (usd := jobs.usd_of(record)):
+            self._trace.count_cost(usd, record.model, record.name)
+        if not metrics.are_collected:
+            return
+        if news.newly_ended:  # by this reply, or by a webhook that has overtaken it
+            metrics.job_ended(record.model, job if job.ended else jobs.as_delivered(record) or job)
+        if news.newly_timed:
+            metrics.job_took(record.model, jobs.phases_of(job))
 
     # Uploads
 

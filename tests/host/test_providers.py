@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics._internal.instrument import Counter, Histogram
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import sume_transport
-from sume_transport import _telemetry
+from sume_transport._telemetry import shield
 from sume_transport.testing import faults
 
 
@@ -29,7 +29,7 @@ def reader():
 @pytest.fixture
 def day_of_work(sandbox, connect, spans, reader, monkeypatch):
     """A retry, a job that completes, its webhook, and a job that fails."""
-    monkeypatch.setattr(_telemetry, "_failed_methods", set())
+    monkeypatch.setattr(shield, "_failed_methods", set())
     meters = metrics.MeterProvider([reader], shutdown_on_exit=False)
     providers = {"tracer_provider": spans.provider, "meter_provider": meters}
 

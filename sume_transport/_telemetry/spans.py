@@ -1,4 +1,9 @@
-"""Spans and metrics, through the OpenTelemetry API alone."""
+"""A call's span, and the spans of its attempts.
+
+`run`, `wait`, `upload` and `download` have a span too, and the calls that they make are its parts.
+A whole and its parts share one `sume.operation`, whichever of them learns it, so that a search for
+a name finds the span that failed.
+"""
 
 import time
 import traceback
@@ -6,31 +11,30 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 from opentelemetry import context, trace
 
-from ._log import logger
-from ._recent import Recent
-from ._redaction.text import printable, redact_text
-from ._sume.advice import BY_CATEGORY
-from ._sume.replies import JobView, Reply
-from ._version import VERSION
+from .._recent import Recent
+from .._redaction.text import printable, redact_text
+from .._sume.replies import JobView, Reply
+from .._sume.values import as_text
+from .._version import VERSION
+from .metrics import SCOPE, Metrics, is_a_models_name
+from .shield import Shield, warn_once
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
-_SCOPE = "sume_transport"
+_WHOLE = context.create_key("sume_transport.whole")  # the trace that calls are now parts of
 _SILENCE = context._SUPPRESS_HTTP_INSTRUMENTATION_KEY  # which every HTTP instrumentor obeys
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
-_DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _NO_SPAN: Any = trace.INVALID_SPAN  # which needs no shield
 
 # By the providers' ids, since some cannot be hashed. Each value keeps its providers alive.
 _shared: Recent[tuple[int, ...], tuple["Telemetry", object]] = Recent(8)
-_failed_methods: set[str] = set()
 
 
 def telemetry_for(
@@ -46,69 +50,16 @@ def telemetry_for(
     return _shared.ensure(identity, lambda: (Telemetry(tracers, meters), providers))[0]
 
 
-class _Shield:
-    """Stands in for an object of the application's SDK, so that its faults never fail a call.
-
-    When a method raises, the API's no-op object of the same kind answers in its place.
-    """
-
-    def __init__(self, real: Any, no_op: Any) -> None:
-        self.real = real
-        self._no_op = no_op
-
-    def __getattr__(self, name: str) -> Any:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return getattr(self.real, name)(*args, **kwargs)
-            except Exception as error:
-                _warn_once(name, error)
-                return getattr(self._no_op, name)(*args, **kwargs)
-
-        setattr(self, name, method)  # so that the next use is an ordinary attribute
-        return method
-
-
-def _warn_once(method: str, error: Exception) -> None:
-    if method not in _failed_methods:
-        _failed_methods.add(method)
-        logger.warning(
-            "OpenTelemetry's %s() raised %s. Calls to Sume go on, but some spans or metrics will"
-            " be missing.",
-            method,
-            printable(repr(error)),
-        )
-
-
 class Telemetry:
     """The instruments of one pair of providers. None stands for the global one."""
 
     def __init__(
         self, tracers: trace.TracerProvider | None, meters: "MeterProvider | None"
     ) -> None:
-        from opentelemetry import metrics  # slow to import
-
+        self.metrics = Metrics(meters)
         self._tracers = tracers
-        tracing = _Shield(trace if tracers is None else tracers, trace.NoOpTracerProvider())
-        self._tracer = tracing.get_tracer(_SCOPE, VERSION)
-        metering = _Shield(metrics if meters is None else meters, metrics.NoOpMeterProvider())
-        meter = _Shield(metering.get_meter(_SCOPE, VERSION), metrics.NoOpMeter(_SCOPE))
-
-        def counter(name: str, unit: str, description: str) -> _Shield:
-            real = meter.create_counter(name, unit, description)
-            return _Shield(real, metrics.NoOpCounter(name))
-
-        duration = ("http.client.request.duration", "s", "Duration of HTTP client requests.")
-        try:
-            buckets = {"explicit_bucket_boundaries_advisory": _DURATION_BUCKETS}
-            histogram = meter.real.create_histogram(*duration, **buckets)
-        except Exception:  # a meter that was written for an older API takes no buckets
-            histogram = meter.create_histogram(*duration)
-        self.duration = _Shield(histogram, metrics.NoOpHistogram(*duration))
-        self.retries = counter("sume.retries", "{retry}", "Requests sent again.")
-        self.waited = counter("sume.wait.time", "s", "Time spent waiting to send.")
-        self.takeovers = counter("sume.takeovers", "{key}", "Open keys taken over.")
-        self.failures = counter("sume.job.failures", "{job}", "Jobs seen to fail.")
-        self.cost = counter("sume.cost", "USD", "Cost of the jobs seen to complete.")
+        tracing = Shield(trace if tracers is None else tracers, trace.NoOpTracerProvider())
+        self._tracer = tracing.get_tracer(SCOPE, VERSION)
 
     def start(
         self,
@@ -116,21 +67,24 @@ class Telemetry:
         now: Callable[[], float],
         *,
         for_caller: bool = True,
+        is_part: bool = False,
         parent: str | None = None,
     ) -> "Trace":
         """`for_caller` is False under wait and run, which report what reaches the caller.
 
+        `is_part` says that the trace which is now `as_parent`, if any, has made this call.
         `parent` is another call's `reference`, whose trace this one is to join.
         """
         if not self._is_tracing():
             return self.untraced(now)
         joined = trace.set_span_in_context(trace.NonRecordingSpan(_ids(parent))) if parent else None
         span = _start_span(self._tracer, f"sume.{name}", joined)
-        return Trace(self, self._tracer, span, now, for_caller)
+        whole = cast(Trace | None, context.get_value(_WHOLE)) if is_part else None
+        return Trace(self.metrics, self._tracer, span, now, for_caller, whole)
 
     def untraced(self, now: Callable[[], float]) -> "Trace":
         """A trace with no span, whose metrics still count."""
-        return Trace(self, None, _NO_SPAN, now, for_caller=False)
+        return Trace(self.metrics, None, _NO_SPAN, now, False, None)
 
     def alone(self, *, private: bool) -> AbstractContextManager[None]:
         """Silence tracers that stand above us, if our spans say it all or the URL is a secret."""
@@ -146,23 +100,38 @@ class Telemetry:
 class Trace:
     """The INTERNAL span of one call, and all that is reported under it."""
 
-    __slots__ = ("_for_caller", "_has_cost", "_now", "_span", "_telemetry", "_tracer", "recording")
+    __slots__ = (
+        "_for_caller",
+        "_has_cost",
+        "_now",
+        "_operation",
+        "_span",
+        "_tracer",
+        "_whole",
+        "metrics",
+        "recording",
+    )
 
     def __init__(
         self,
-        telemetry: Telemetry,
+        metrics: Metrics,
         tracer: trace.Tracer | None,
-        span: _Shield,
+        span: Shield,
         now: Callable[[], float],
         for_caller: bool,
+        whole: "Trace | None",
     ) -> None:
+        self.metrics = metrics
+        self.recording = tracer is not None and span.is_recording()
         self._has_cost = False
         self._now = now
         self._for_caller = for_caller
-        self._telemetry = telemetry
+        self._operation: str | None = None
         self._tracer = tracer
         self._span = span
-        self.recording = tracer is not None and span.is_recording()
+        self._whole = whole
+        if whole:
+            self.describe(operation=whole._operation)
 
     def __enter__(self) -> "Trace":
         return self
@@ -186,7 +155,7 @@ class Trace:
     def as_parent(self) -> Iterator[None]:
         parent = context.get_current()
         if self._tracer:
-            parent = trace.set_span_in_context(self._span.real)
+            parent = context.set_value(_WHOLE, self, trace.set_span_in_context(self._span.real))
         token = context.attach(parent)
         try:
             yield
@@ -198,8 +167,29 @@ class Trace:
         return _others_silenced()
 
     def describe(self, **facts: Any) -> None:
-        if self.recording:
-            self._span.set_attributes(_attributes(facts))
+        if not self.recording:
+            return
+        self._span.set_attributes(_attributes(facts))
+        self._operation = facts.get("operation") or self._operation
+        if self._whole and self._whole._operation != self._operation:
+            self._whole.describe(operation=self._operation)
+
+    def describe_generation(self, model: str | None, job: JobView | None) -> None:
+        """Set the GenAI attributes, on the span of the `run` if there is one.
+
+        Backends take each span that has them for a use of the model, so a poll must not.
+        """
+        whole = self._whole or self
+        if not whole.recording:
+            return
+        models = {"request.model": model, "response.model": job and as_text(job.raw.get("model"))}
+        facts = {
+            "operation.name": "generate_content",
+            "provider.name": "sume",
+            "response.id": job and job.id,
+            **{name: text for name, text in models.items() if text and is_a_models_name(text)},
+        }
+        whole._span.set_attributes(_attributes(facts, "gen_ai."))
 
     @contextmanager
     def waiting(self, reason: str) -> Iterator[None]:
@@ -210,26 +200,22 @@ class Trace:
             seconds = self._now() - began
             facts = _attributes({"reason": reason, "seconds": round(seconds, 3)}, "sume.wait.")
             self._span.add_event("sume.wait", facts, timestamp)
-            self._telemetry.waited.add(seconds, {"sume.wait.reason": reason})
+            self.metrics.waited.add(seconds, {"sume.wait.reason": reason})
 
     def retried(self, reason: str) -> None:
-        self._telemetry.retries.add(1, {"sume.retry.reason": reason})
+        self.metrics.retries.add(1, {"sume.retry.reason": reason})
 
     def took_over(self, key: str, state: str, reference: str | None) -> None:
         self.link(reference)
         self._span.add_event("sume.takeover", _attributes({"idempotency_key": key, "state": state}))
-        self._telemetry.takeovers.add(1, {"sume.state": state})
+        self.metrics.takeovers.add(1, {"sume.state": state})
 
     def spent(self, key: str) -> None:
         self._span.add_event("sume.key_spent", _attributes({"idempotency_key": key}))
 
-    def count_failure(self, job: JobView) -> None:
-        category = str(job.error.get("category"))
-        facts = {"category": category if category in BY_CATEGORY else "other", "action": job.action}
-        self._telemetry.failures.add(1, _attributes(facts, "sume.error."))
-
-    def count_cost(self, usd: Decimal, operation: str | None) -> None:
-        self._telemetry.cost.add(float(usd))
+    def count_cost(self, usd: Decimal, model: str | None, operation: str | None) -> None:
+        if self.metrics.are_collected:
+            self.metrics.job_cost(model, usd)
         self.show_cost(usd, operation)
 
     def show_cost(self, usd: Decimal, operation: str | None) -> None:
@@ -272,7 +258,7 @@ class Trace:
     ) -> "Attempt":
         """Start a request's CLIENT span. A `private` URL is hidden from other tracers too."""
         labels = _labels(method, origin).copy()
-        attempt = Attempt(self._telemetry, labels)
+        attempt = Attempt(self.metrics, labels)
         if self._tracer:
             url = f"{origin}/[redacted]" if private else printable(origin + path)
             facts = {**labels, "url.full": url}
@@ -292,16 +278,16 @@ class Trace:
 class Attempt:
     """One request on the wire. `headers` carries the trace to the server."""
 
-    __slots__ = ("_labels", "_span", "_telemetry", "_token", "headers")
+    __slots__ = ("_labels", "_metrics", "_span", "_token", "headers")
 
-    def __init__(self, telemetry: Telemetry, labels: dict[str, Any]) -> None:
-        self._telemetry = telemetry
+    def __init__(self, metrics: Metrics, labels: dict[str, Any]) -> None:
+        self._metrics = metrics
         self._labels = labels
-        self._span: _Shield | None = None
+        self._span: Shield | None = None
         self._token: Any = None
         self.headers: dict[str, str] | None = None
 
-    def enter(self, span: _Shield | None) -> None:
+    def enter(self, span: Shield | None) -> None:
         """An instrumentor under us would add a second span, with the whole URL."""
         current = trace.set_span_in_context(span.real) if span else None
         self._token = context.attach(context.set_value(_SILENCE, True, current))
@@ -321,7 +307,7 @@ class Attempt:
                 labels["error.type"] = str(result.status)
         elif isinstance(result, Exception):  # a cancellation or Ctrl-C is no fault of the request
             labels["error.type"] = type(result).__name__
-        self._telemetry.duration.record(seconds, labels)
+        self._metrics.request_duration.record(seconds, labels)
         if span is None:
             return
         if span.is_recording():
@@ -343,16 +329,16 @@ def _others_silenced() -> Iterator[None]:
         context.detach(token)
 
 
-def _start_span(tracer: trace.Tracer, *args: Any, **kwargs: Any) -> _Shield:
+def _start_span(tracer: trace.Tracer, *args: Any, **kwargs: Any) -> Shield:
     try:
         span = tracer.start_span(*args, **kwargs)
     except Exception as error:
-        _warn_once("start_span", error)
+        warn_once("start_span", error)
         span = trace.INVALID_SPAN
-    return _Shield(span, trace.INVALID_SPAN)
+    return Shield(span, trace.INVALID_SPAN)
 
 
-def _traceparent(span: _Shield) -> dict[str, str] | None:
+def _traceparent(span: Shield) -> dict[str, str] | None:
     """Not the application's propagators, which would also send its baggage."""
     ids = span.get_span_context()
     if not ids.is_valid:

@@ -1,23 +1,17 @@
-"""Spans and metrics."""
+"""The spans of a call, and what a search finds them by."""
 
+import math
 from collections import Counter
 
 import httpx
 import pytest
 from opentelemetry.instrumentation.httpx import HTTPXClientInstrumentor
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.trace import SpanKind, StatusCode
 
 import sume_transport
-from sume_transport.testing import faults
+from sume_transport.testing import faults, isolated
 
 from ..support import AUTH, FOX, MUSIC, VIDEO, http, job_id
-
-
-@pytest.fixture
-def caller(connect, spans):
-    return connect(tracer_provider=spans.provider)
 
 
 @pytest.fixture
@@ -136,33 +130,75 @@ def test_a_result_asked_for_too_early_is_no_error(sandbox, caller, spans):
     assert named(spans, "sume.result")[0].status.status_code is StatusCode.UNSET
 
 
-def test_metrics(sandbox, connect):
-    reader = InMemoryMetricReader()
-    caller = connect(meter_provider=MeterProvider([reader], shutdown_on_exit=False))
-    sandbox.fail_next("made up by the server")
-    sandbox.play(faults.error("rate_limited", retry_after=7), faults.drop_reply())
-    with pytest.raises(http.TransportError):
-        caller.submit(max_attempts=2)
-    job = job_id(caller.submit(raise_on="never"))
-    caller.get(f"/v1/jobs/{job}", extensions={"sume": {"raise_on": "never"}})
+def operations(spans):
+    """The name that each INTERNAL span has, by the span's own."""
+    internal = [span for span in spans.get_finished_spans() if span.kind is SpanKind.INTERNAL]
+    return {(span.name, span.attributes.get("sume.operation")) for span in internal}
 
-    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
-    points = {metric.name: metric.data.data_points for metric in scope.metrics}
-    counts = {
-        name: [(dict(point.attributes), int(point.value)) for point in points[name]]
-        for name in points.keys() - {"http.client.request.duration"}
+
+def test_every_span_of_a_named_job_has_its_name(sandbox, caller, deliver, spans, tmp_path, portal):
+    sandbox.job_seconds = 10
+    job = caller.run(operation="acme/order-1")
+    deliver(job.id)
+    if portal:
+        portal.call(sume_transport.download_async, caller.client, job, tmp_path / "fox.mp4")
+    else:
+        sume_transport.download(caller.client, job, tmp_path / "fox.mp4")
+
+    calls = ("run", "submit", "status", "webhook", "download_file", "download")
+    assert operations(spans) == {(f"sume.{call}", "acme/order-1") for call in calls}
+
+
+@pytest.mark.parametrize("portal", [None])
+@pytest.mark.parametrize("seen_by", ["wait", "status"])
+def test_a_search_for_an_order_finds_its_failure_in_another_process(
+    sandbox, caller, spans, journal_path, seen_by
+):
+    sandbox.job_seconds = math.inf
+    sandbox.fail_next("validation")
+    job = job_id(caller.submit(operation="order-1"))
+    sandbox.finish()
+    with isolated(journal_path), pytest.raises(sume_transport.JobFailed):
+        caller.wait(job) if seen_by == "wait" else caller.get(f"/v1/jobs/{job}/status")
+
+    assert {operation for _, operation in operations(spans)} == {"order-1"}
+    assert named(spans, f"sume.{seen_by}")[0].status.status_code is StatusCode.ERROR
+
+
+@pytest.mark.parametrize("portal", [None])
+def test_a_submit_that_never_gets_a_key_has_its_name(connect_in_real_time, spans, journal_path):
+    journal_path.write_text("my notes")
+    with pytest.raises(sume_transport.JournalError), sume_transport.operation("acme"):
+        connect_in_real_time(tracer_provider=spans.provider).run(operation="order-1")
+    assert operations(spans) == {("sume.run", "acme/order-1"), ("sume.submit", "acme/order-1")}
+
+
+@pytest.mark.parametrize("portal", [None])
+def test_a_submit_from_on_status_is_no_part_of_the_run(caller, spans):
+    job = caller.run(operation="order-1", on_status=lambda _: caller.submit(json={"prompt": "hen"}))
+    assert ("sume.submit", None) in operations(spans)
+    assert named(spans, "sume.run")[0].attributes["gen_ai.response.id"] == job.id
+
+
+@pytest.mark.parametrize("portal", [None])
+@pytest.mark.parametrize("call", ["run", "submit"])
+def test_one_span_of_a_job_has_the_gen_ai_attributes_and_none_the_prompt(
+    sandbox, caller, spans, call
+):
+    sandbox.job_seconds = 10
+    getattr(caller, call)(json={"model": "kling-4", "prompt": "a private fox"})
+    caller.wait(sandbox.ledger[0].id)
+
+    (span,) = [span for span in spans.get_finished_spans() if "gen_ai" in span.to_json()]
+    assert span.name == f"sume.{call}"
+    assert {name: text for name, text in span.attributes.items() if "gen_ai" in name} == {
+        "gen_ai.operation.name": "generate_content",
+        "gen_ai.provider.name": "sume",
+        "gen_ai.request.model": "kling-4",
+        "gen_ai.response.model": "kling-4",
+        "gen_ai.response.id": sandbox.ledger[0].id,
     }
-    assert counts == {
-        "sume.retries": [({"sume.retry.reason": "rate_limited"}, 1)],
-        "sume.wait.time": [({"sume.wait.reason": "rate_limited"}, pytest.approx(7, abs=1))],
-        "sume.takeovers": [({"sume.state": "unanswered"}, 1)],
-        "sume.job.failures": [
-            ({"sume.error.category": "other", "sume.error.action": "support"}, 1)
-        ],
-    }
-    assert sum(point.count for point in points["http.client.request.duration"]) == len(
-        sandbox.requests
-    )
+    assert not any("private" in span.to_json() for span in spans.get_finished_spans())
 
 
 @pytest.mark.parametrize("order", ["ours first", "theirs first", "theirs removed", "one client"])
