@@ -28,7 +28,7 @@ JournalCause = Literal["unavailable", "timeout", "damaged"]
 Refusal = Literal["unsigned", "bad_signature", "bad_timestamp", "bad_body"]
 WebhookOutcome = Literal["accepted", "redelivered", "ignored", "early", "unknown_job"] | Refusal
 
-_MODEL = re.compile(r"\w[\w./:@+-]{0,99}", re.ASCII)
+_MODEL = re.compile(r"\w[\w./:@+-]{0,79}", re.ASCII)
 _REQUEST_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _JOB_BUCKETS = (1, 2.5, 5, 10, 20, 30, 60, 120, 180, 300, 600, 1200, 1800, 3600)
 

@@ -78,6 +78,7 @@ def test_a_jobs_end_counts_once_however_it_is_seen(
     sandbox.fail_next("queue")
     job = job_id(caller.submit(json=KLING))
     skip(301)
+    assert sandbox.ledger[0].status == "failed"
     ways = {
         "webhook": lambda: deliver(job),
         "status": lambda: caller.get(f"/v1/jobs/{job}/status"),
@@ -98,10 +99,13 @@ def test_a_jobs_end_counts_once_however_it_is_seen(
 
 
 def test_a_job_from_another_journal_is_left_to_that_one(sandbox, caller, series):
+    sandbox.job_seconds = math.inf
+    job = job_id(caller.submit(json=KLING))
+    sandbox.finish()
     with isolated():
-        job = job_id(caller.submit(json=KLING))
+        caller.wait(job)
+    assert series["sume.jobs"] == series["sume.cost"] == {}
     caller.wait(job)
-    assert series["sume.cost"] == {"kling-4": 0.99}  # where it was bought, and only there
     assert series["sume.jobs"] == {"kling-4 completed none": 1}
 
 
