@@ -25,7 +25,7 @@ from .._keys.writer import Transaction, Writer
 from .._log import logger
 from .._process import KnownJob, Process
 from .._sume.replies import JobView
-from .._telemetry import Telemetry
+from .._telemetry import Telemetry, Trace
 from .._telemetry.metrics import Metrics, WebhookOutcome
 from ..journals._records import JobRecord
 from .call import Call
@@ -60,8 +60,9 @@ async def receive(
     await _Counter(ledger, process, telemetry.metrics).count(job.id, news)
     parent = known.key.trace if known.key else None
     with telemetry.start("webhook", process.clock.monotonic, parent=parent) as trace:
-        if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
-            trace.show_cost(usd, news.record.name)
+        _show_cost(trace, news)
+        if news is None and trace.recording:  # the journal is behind, and writes news in order
+            ledger.tell(lambda _: None, then=lambda _: _show_cost(trace, delivered.result))
         ids, redelivered = _ids(process, job), bool(news and news.redelivered)
         ids["operation"] = ids.get("operation") or (news.record.name if news else None)
         trace.describe(**ids, job_status=job.status, redelivered=redelivered or None)
@@ -135,6 +136,11 @@ class _Counter:
         self._metrics.webhook_read(outcome)
         if outcome == "unknown_job" and self._process.first_time("unknown job"):
             logger.warning("%s", explain.unknown_job(job_id))
+
+
+def _show_cost(trace: Trace, news: JobNews | None) -> None:
+    if news and news.newly_paid and (usd := jobs.usd_of(news.record)):
+        trace.show_cost(usd, news.record.name)
 
 
 def _ids(process: Process, job: JobView) -> dict[str, str | None]:

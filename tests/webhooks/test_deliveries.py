@@ -135,10 +135,7 @@ def test_the_resubmit_of_a_failure_is_one_charge(sandbox, caller, deliver, meter
     assert (sandbox.charges, meter.usd, states()) == (1, PRICE, [])
 
 
-REWRITTEN = pytest.mark.xfail(strict=True, reason="a failed key is written again, and so renewed")
-
-
-@pytest.mark.parametrize("failure", [None, pytest.param("queue", marks=REWRITTEN), "validation"])
+@pytest.mark.parametrize("failure", [None, "queue", "validation"])
 def test_a_second_delivery_changes_nothing(
     sandbox, caller, deliver, meter, spans, journal_path, failure
 ):
