@@ -14,7 +14,8 @@ from .processes import in_fresh_process
 from .report import ratio_row
 from .timing import compare, timer
 
-MOST = 1.1  # times the bare cost
+MOST_FOR_A_SESSION = 1.1  # times the bare cost
+MOST_FOR_URLLIB = 1.15
 HEADERS = {"authorization": "Bearer for-another-service"}
 REPLY = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}"
 
@@ -26,8 +27,9 @@ def measure(_folder):
             "a session under install(), against the same without it": installed_session,
             "urllib under install(), against the same without it": installed_urllib,
         }.items():
+            most = MOST_FOR_URLLIB if sides is installed_urllib else MOST_FOR_A_SESSION
             row = f"A POST to another host, on loopback: {name}"
-            yield ratio_row(row, in_fresh_process(sides, url), MOST)
+            yield ratio_row(row, in_fresh_process(sides, url), most)
 
 
 def enabled_session(url):

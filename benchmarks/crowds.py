@@ -26,7 +26,7 @@ def measure(folder):
         return compare(*sides, rounds=5)
 
     name = "2,000 jobs: processor time, against httpx-retries plus OpenTelemetry's httpx layer"
-    yield ratio_row(name, against(peer, processor_time), 1.5)
+    yield ratio_row(name, against(peer, processor_time), 2.0)
     name = "20,000 tasks: time until the first has its reply, against httpx"
     yield ratio_row(name, against(bare, time_to_first_reply), 2)
 

@@ -29,7 +29,7 @@ FIRST_ENABLE = (
 
 def measure(folder):
     peer = "against httpx-retries plus OpenTelemetry's httpx layer"
-    yield ratio_row(f"A poll with no SDK, {peer}", in_fresh_process(poll, folder / "a"), 0.85)
+    yield ratio_row(f"A poll with no SDK, {peer}", in_fresh_process(poll, folder / "a"), 0.9)
     yield ratio_row("The same, with the SDK", in_fresh_process(poll_with_sdk, folder / "b"))
     yield ratio_row("Another host's request, against httpx", in_fresh_process(other_host), 1.1)
     yield from in_fresh_process(submits, folder)

@@ -20,6 +20,7 @@ from .._keys.ledger import Ledger
 from .._keys.writer import writer_for
 from .._process import Process
 from .._retries.pacing import Hold, Turn
+from .._retries.polling import ReadBudget
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .._settings import Settings
 from .._sume import synthetic_replies
@@ -135,6 +136,7 @@ class Watch:
     claim: Claim | None = None  # of its last submit that was accepted
     body: Body | None = None  # of its submit
     outcome: Outcome | None = None
+    reads: ReadBudget | None = None  # of the credential that its last call had
     quiet_until: float = 0.0  # by the hint on a refused read, which may be a submit's own
 
 
@@ -167,6 +169,8 @@ class Call:
         self._journal = journal
         self._ledger: Ledger | None = None
         self.pacer.budget.earn(RetryBudget.FOR_A_CALL)
+        if watch:
+            watch.reads = self.pacer.reads
 
     @property
     def ledger(self) -> Ledger:

@@ -8,6 +8,7 @@ reported as one of two things, by whether the caller then has the job's id:
 """
 
 from collections.abc import Awaitable
+from contextlib import closing
 from typing import Any, Protocol, TypeVar
 
 from .._deadline import Deadline
@@ -19,6 +20,7 @@ from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
 from .._process import KnownJob, Process
+from .._retries.polling import USUAL_POLL, Schedule
 from .._retries.rules import judge
 from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
 from .._sume.replies import JobView, Lost, Reply
@@ -28,11 +30,8 @@ from .read import delivery_of
 
 E = TypeVar("E", bound=BaseException)
 
-USUAL_POLL = 2.0  # seconds, as are the rest; for when Sume gives no hint
-SHORTEST_POLL = 0.05
-LONGEST_POLL = 30.0
-SECOND_LOOKS = (2.0, 4.0, 8.0, 16.0)  # at a job that has timed out, before we believe it
-FIRST_RESUBMIT = 2.0  # doubles each time
+SECOND_LOOKS = (2.0, 4.0, 8.0, 16.0)  # seconds; at a job that has timed out, before we believe it
+FIRST_RESUBMIT = 2.0  # seconds; doubles each time
 FIRST_SLOW_RESUBMIT = 30.0
 
 MOST_NOT_FOUND = 3  # 404s that one wait outlasts, for a job that Sume is known to have made
@@ -207,7 +206,8 @@ class Follower:
     async def _follow(self, job_id: str, shown: Reply | None) -> JobView:
         self._trace.describe(job_id=job_id)
         while True:
-            job, reply = await self._poll_to_end(job_id, shown)
+            with closing(Schedule(self._clock)) as schedule:
+                job, reply = await self._poll_to_end(job_id, shown, schedule)
             job, reply = await self._look_again(job_id, job, reply)
             if job.ended:
                 break
@@ -222,8 +222,10 @@ class Follower:
             raise explain.bad_end(job, self._ids(job_id, reply))
         return job
 
-    async def _poll_to_end(self, job_id: str, shown: Reply | None) -> tuple[JobView, Reply]:
-        began, path = self._clock.monotonic(), f"/v1/jobs/{job_id}"
+    async def _poll_to_end(
+        self, job_id: str, shown: Reply | None, schedule: Schedule
+    ) -> tuple[JobView, Reply]:
+        path = f"/v1/jobs/{job_id}"
         status = f"{path}/status"
         outcome = Outcome(shown, job=shown.job) if shown else await self._read(status)
         while True:
@@ -237,9 +239,8 @@ class Follower:
             if job:
                 await self._notify(job)
             floor = self._floor(outcome)
-            hint = reply.poll_after if isinstance(reply, Reply) else None
-            backoff = min((self._clock.monotonic() - began) / 10, LONGEST_POLL)
-            pause = max(floor, backoff, USUAL_POLL if hint is None else hint, SHORTEST_POLL)
+            hint = reply.poll_after if job and isinstance(reply, Reply) else None
+            pause = max(floor, schedule.next_gap(hint, self.watch.reads))
             left = self._deadline.left
             if left:
                 await self._deadline.sleep(min(pause, left))
@@ -288,7 +289,11 @@ class Follower:
         return outcome
 
     async def _get(self, path: str, at_most: float = float("inf")) -> Outcome:
-        return await self._requester.get(path, self.watch, min(self._deadline.left, at_most))
+        outcome = await self._requester.get(path, self.watch, min(self._deadline.left, at_most))
+        reads = self.watch.reads
+        if reads and isinstance(outcome.result, Reply):  # a submit's reply gives the write limit
+            reads.limit = outcome.result.limits.rate_limit or reads.limit
+        return outcome
 
     def _may_yet_be_found(self, outcome: Outcome) -> bool:
         """A new job can take a moment to reach every server. A mistyped id gets no such grace."""

@@ -28,12 +28,12 @@ from typing import NamedTuple
 from .._io import Clock, Wakeup
 from .._recent import Recent
 from .._sume.replies import Limits, Reply
+from .polling import RATE_WINDOW, ReadBudget
 from .rules import Retry, RetryBudget
 
 BEFORE_FIRST_REPLY = 8  # submits in flight, until a reply tells us the limits
 OWN_JOBS = 4096  # jobs to remember; more than any queue holds
 
-LONGEST_WINDOW = 60.0  # seconds; Sume's window, so a later reset is not believed
 LONGEST_GUESS = 5.0  # seconds for which a queue that only looks full is left alone
 
 # Seconds. No wait on another call is endless, because its thread or event loop may be stuck.
@@ -110,7 +110,8 @@ class RateWindow:
         self._room = min(room, remaining) if self.resets_at < math.inf else remaining
         self._size = limits.rate_limit or 1.0
         self._counts_down |= remaining > 0
-        if limits.rate_reset is not None and limits.rate_reset <= LONGEST_WINDOW:
+        # A reset that is further off than a whole window is not believed.
+        if limits.rate_reset is not None and limits.rate_reset <= RATE_WINDOW:
             self.resets_at = min(self.resets_at, now + limits.rate_reset)
 
     def refused(self, limits: Limits, until: float) -> None:
@@ -182,6 +183,7 @@ class Pacer:
 
     def __init__(self, clock: Clock) -> None:
         self.budget = RetryBudget()
+        self.reads = ReadBudget()
         self.accepted = 0  # submits so far, by which a waiter can tell that the line is moving
         self._clock = clock
         # Reentrant, because the garbage collector may end a call while this thread holds it.

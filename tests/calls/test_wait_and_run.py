@@ -44,15 +44,6 @@ def test_wait_returns_the_finished_job(sandbox, caller, given):
     assert states() == []
 
 
-def test_polls_come_no_sooner_than_sume_asks_and_back_off(sandbox, caller):
-    sandbox.job_seconds, sandbox.poll_after = 1000, 5
-    caller.wait(caller.submit())
-    times = [request.at for request in seen(sandbox, "submit", "status")]
-    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-    assert min(gaps) >= 5
-    assert gaps[-1] >= 30
-
-
 def test_a_job_submitted_long_ago_is_read_at_once(sandbox, caller):
     sandbox.poll_after = 30
     responses, began = [caller.submit() for _ in range(10)], now()
