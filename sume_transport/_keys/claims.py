@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from .._errors import explain
 from .._errors.kinds import JournalError
 from .._redaction.text import printable
-from ..journals._records import AliasRecord, KeyRecord, State
+from ..journals._records import AliasRecord, KeyRecord, Record, State
 from . import identity, lifecycle
 from .identity import Fingerprint, Submission
 from .lifecycle import Cause, Event
@@ -464,6 +464,10 @@ class NumberedClaim(NamedClaim):
                 tx.put(key.replace(updated=tx.now, expires=tx.now + REPLAY_LIFETIME))
         return keys
 
+    def _first_page(self, run: Run) -> list[str]:
+        """Takes with no files are used in order, so the first shows whether there are any."""
+        return self._page(run, 0, PAGE if self.submission.files.hashes else 1)
+
     def _page(self, run: Run, first: int, size: int = PAGE) -> list[str]:
         requests = {self.submission.fingerprint.request, self.submission.literal_request}
         numbers = range(first, first + size)
@@ -476,7 +480,7 @@ class TakeClaim(NumberedClaim):
         self.count, self._run = run.count, run
 
     def query(self) -> Query:
-        return Query(self._page(self._run, 0, PAGE if self.submission.files.hashes else 1))
+        return Query(self._first_page(self._run))
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
         run = self._run
@@ -537,6 +541,9 @@ class StepClaim(NumberedClaim):
     def _adopt(self, tx: Transaction, run: Run, own_id: str) -> KeyRecord | None:
         """The take that this request would have got with no step, if that take exists."""
         if self._adopted is None:
+            tx.read(Query(self._first_page(run)))
+            if not any(tx.get(each, Record) for each in self._first_page(run)):
+                return None  # as for most new steps, which need then draw nothing
             drawn = self._draw_take(tx, run, own_id)
             if not isinstance(drawn, Drawn):
                 return None
