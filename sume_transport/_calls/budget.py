@@ -56,9 +56,8 @@ def record_job(
     call.ledger.tell(lambda _: run.spending.add(key.key, purchase))
 
 
-def release(call: Call, run: Run, key: str) -> None:
+def release(call: Call, run: Run, key: str, *, may_exist: bool) -> None:
     """For a key that has bought nothing that we know of."""
-    may_exist = call.outcome_unknown
     call.ledger.tell(lambda _: run.spending.release(key, may_exist=may_exist))
 
 

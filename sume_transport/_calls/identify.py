@@ -41,8 +41,13 @@ class Naming(NamedTuple):
     run: Run | None
 
     @property
-    def is_numbered(self) -> bool:
-        return self.operation is None and any(self)
+    def counted_in(self) -> str | None:
+        """Names the count that its submit draws a number from, if there is one."""
+        if self.operation or (self.step and self.step.block is None):
+            return None
+        if self.step and self.step.block:
+            return self.step.block.id
+        return "" if self.run else None
 
 
 # The claim of the last submit in this context, and its senders, if it got a 401 or 403.
@@ -171,6 +176,7 @@ def _draft(call: Call, submission: Submission, caller: str) -> KeyRecord:
 
 def expect_new_credential(call: Call, claim: Claim) -> None:
     """If the same sender repeats the request next, it keeps its key whatever its credential."""
+    claim.claimant = claim.claimant._replace(continues=None)  # or each 401 would keep all before it
     _unauthorized.set((claim, list(call.target.senders())))
 
 

@@ -10,6 +10,7 @@ of the key. If the caller is interrupted after that, a second says that it never
 """
 
 import threading
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from decimal import Decimal
@@ -46,7 +47,7 @@ async def submit(call: Call) -> Outcome:
         call.trace.describe(operation=_name_in(naming))
     model, is_dry = None, run and run.terms.dry
     try:
-        async with _in_order_of_calls(call, naming.is_numbered):
+        async with _in_order_of_calls(call, naming.counted_in):
             submission = await identify.read_submission(call, naming)
             model = model_of(call.target.path, submission.fields)
             claim = await identify.claim_for(call, submission, naming, run)
@@ -67,32 +68,35 @@ def _name_in(naming: identify.Naming) -> str | None:
     return naming.step.name if naming.step else None
 
 
-class _Turns(dict[int, Wakeup]):
-    """For each thread's event loop, the turn of the last submit to arrive."""
+class _Lines(dict[tuple[int, str], deque[Wakeup]]):
+    """The tasks that have yet to ask for a number, by their event loop's thread and their count."""
 
 
 @asynccontextmanager
-async def _in_order_of_calls(call: Call, is_numbered: bool) -> AsyncIterator[None]:
-    """Let an event loop's tasks draw their numbers in the order of their calls.
+async def _in_order_of_calls(call: Call, count: str | None) -> AsyncIterator[None]:
+    """Let an event loop's tasks draw from one count in the order of their calls.
 
     One may take longer than the next to hash its body, or to ask an input for its ETag.
     """
-    if call.io is not ASYNC:
+    if call.io is ASYNC and count is None:
+        await stagger()
+    if call.io is not ASYNC or count is None:
         yield
         return
-    turns, turn, thread = call.process.instance_of(_Turns), Wakeup(), threading.get_ident()
-    earlier = turns.get(thread) if is_numbered else None
-    if is_numbered:
-        turns[thread] = turn
+    lines, place, turn = call.process.instance_of(_Lines), (threading.get_ident(), count), Wakeup()
+    line = lines.setdefault(place, deque())
+    line.append(turn)
     try:
         await stagger()
         yield
-        if earlier and not earlier.is_set:
-            await call.io.sleep(LONGEST_TURN, earlier)
+        if line[0] is not turn:
+            await call.io.sleep(min(LONGEST_TURN, call.deadline.left), turn)
     finally:
-        turn.set()  # the next task cannot run until this one has asked, and so waits
-        if turns.get(thread) is turn:
-            del turns[thread]
+        line.remove(turn)
+        if line:
+            line[0].set()  # that task cannot run until this one has asked, and so waits
+        else:
+            del lines[place]
 
 
 class _Submit:
@@ -124,6 +128,7 @@ class _Submit:
             if claim.claimant.dry and isinstance(error, BudgetExceeded):
                 event = Event.ENDED  # its number is used, as it would have been
             self._report_no_job(event)
+            claim.submission.fields.clear()  # the report is kept for as long as the journal is down
             # A cancellation or Ctrl-C waits for nothing.
             if isinstance(error, Exception) and not isinstance(error, JournalError):
                 await self._ledger.flush()
@@ -172,7 +177,7 @@ class _Submit:
         call.trace.spent(claim.key.key)
         call.outcome_unknown, self._learned = False, {}
         if self._run:
-            budget.release(call, self._run, claim.key.key)
+            budget.release(call, self._run, claim.key.key, may_exist=False)
         await self._ledger.resend(claim, claim.next_key(generation or claim.key.generation + 1))
         claim.previous = claim.previous_state = None
         if call.attempts and not (call.resendable and (call.deadline.left or generation)):
@@ -193,13 +198,17 @@ class _Submit:
             return await self._replace_key()
         stem = refused.key.rpartition("-")[0]
         if isinstance(claim, OperationClaim):
-            job = await search_list(call, lambda key: _generation(key, stem) is not None, since=0)
+            # The jobs of earlier keys have failed, or been dropped by `redo`.
+            job = await search_list(
+                call, lambda key: (_generation(key, stem) or 0) > refused.generation, since=0
+            )
             if job is False:
                 return None
             if isinstance(job, JobView) and job.id:
                 await self._replace_key(_generation(job.raw["idempotency_key"], stem))
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
-        recovery = await self._replace_key(10**6 + call.process.random.getrandbits(40))
+        spare = refused.generation + 10**6 + call.process.random.getrandbits(40)
+        recovery = await self._replace_key(spare)
         if recovery:  # if the spare buys nothing either, the record goes back to this
             claim.previous = refused.replace(state="refused", owner=None)
             claim.previous_state = "refused"
@@ -251,7 +260,8 @@ class _Submit:
     def _report_no_job(self, event: Event) -> None:
         self._ledger.report(self._claim, event, self._learned)
         if self._run and self._claim.key:
-            budget.release(self._call, self._run, self._claim.key.key)
+            may_exist = self._call.outcome_unknown or bool(self._call.attempts and self._learned)
+            budget.release(self._call, self._run, self._claim.key.key, may_exist=may_exist)
 
     def _note_on(self, reply: Reply | None) -> str:
         """What the error is to say of the key, if the answer leaves any doubt."""

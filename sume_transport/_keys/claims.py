@@ -331,6 +331,17 @@ class NamedClaim(Claim):
         """The name's job is another account's, so look at the name's next record from now on."""
         self._account += 1
 
+    def _go_to_own_account(self, tx: Transaction, record_id: str) -> None:
+        """Start from a later record of the name, if this very credential has made one."""
+        credential = self.submission.fingerprint.credential
+        for number in () if self._account else itertools.count(1):
+            key = self._stored(tx, f"{record_id}.{number}")
+            if key is None:
+                return
+            if Fingerprint.parse(key.fingerprint).credential == credential:
+                self._account = number
+                return
+
     def _for_account(self, record_id: str) -> str:
         return f"{record_id}.{self._account}" if self._account else record_id
 
@@ -361,9 +372,10 @@ class OperationClaim(NamedClaim):
         self._whole_path_id = identity.operation_id(origin, path, (self.name,))
 
     def query(self) -> Query:
-        return Query([self._for_account(each) for each in self._ids])
+        return Query([*map(self._for_account, self._ids), f"{self._whole_path_id}.1"])
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
+        self._go_to_own_account(tx, self._whole_path_id)
         for record_id in self._ids:
             if key := self._stored(tx, self._for_account(record_id)):
                 return key
@@ -428,6 +440,12 @@ class NumberedClaim(NamedClaim):
         facts: dict[str, Any] = {"name": printable(self.name), "files": files.names}
         return facts | {"inputs": request} if request != self.submission.literal_request else facts
 
+    def _lead_to(self, tx: Transaction, key: KeyRecord, *record_ids: str) -> None:
+        """Let these ids find the key, so that its latest job is found with or without an ETag."""
+        for alias_id in {self._for_account(each) for each in record_ids} - {key.id}:
+            if not tx.get(alias_id, KeyRecord):
+                self._alias(tx, alias_id, key.id, REPLAY_LIFETIME)
+
     def _take_id(self, run: Run, request: str, number: int) -> str:
         origin, path = self.claimant.draft.origin, self.claimant.path
         return identity.take_id(origin, path, run.name, request, number)
@@ -444,7 +462,11 @@ class NumberedClaim(NamedClaim):
         if self.submission.files.hashes and not run.count.knows(request):
             run.count.learn(request, self._earlier_takes(tx, run))
         while isinstance(drawn := self._draw(run.count, has_files=True), Drawn):
-            key = self._stored_take(tx, run, drawn.take.number)
+            try:
+                key = self._stored_take(tx, run, drawn.take.number)
+            except BaseException:
+                run.count.put_back(drawn)  # the claim does not have it yet, so cannot free it
+                raise
             if key is None or key.adopted_by in (None, adopter):
                 break
             run.count.retire(drawn)
@@ -469,7 +491,9 @@ class NumberedClaim(NamedClaim):
         return self._page(run, 0, PAGE if self.submission.files.hashes else 1)
 
     def _page(self, run: Run, first: int, size: int = PAGE) -> list[str]:
-        requests = {self.submission.fingerprint.request, self.submission.literal_request}
+        requests = dict.fromkeys(
+            [self.submission.fingerprint.request, self.submission.literal_request]
+        )
         numbers = range(first, first + size)
         return [self._take_id(run, request, number) for request in requests for number in numbers]
 
@@ -480,7 +504,8 @@ class TakeClaim(NumberedClaim):
         self.count, self._run = run.count, run
 
     def query(self) -> Query:
-        return Query(self._first_page(self._run))
+        page = self._first_page(self._run)
+        return Query([*page, f"{page[0]}.1"])
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
         run = self._run
@@ -490,10 +515,12 @@ class TakeClaim(NumberedClaim):
         number = self.drawn.take.number
         self.name = f"{run.name}/take {number + 1}"
         record_id = self._take_id(run, self.submission.fingerprint.request, number)
+        self._go_to_own_account(tx, record_id)
         key = self._stored_take(tx, run, number)
-        if key and key.id != self._for_account(record_id):  # it was made before the ETag was known
-            self._alias(tx, self._for_account(record_id), key.id, REPLAY_LIFETIME)
-        return key or self._new(record_id, record_id, REPLAY_LIFETIME, source="take", take=number)
+        key = key or self._new(record_id, record_id, REPLAY_LIFETIME, source="take", take=number)
+        literal_id = self._take_id(run, self.submission.literal_request, number)
+        self._lead_to(tx, key, record_id, literal_id)
+        return key
 
     def _facts(self) -> dict[str, Any]:
         assert self.drawn
@@ -515,7 +542,7 @@ class StepClaim(NumberedClaim):
 
     def query(self) -> Query:
         takes = self._page(self._run, 0, 1) if self._run else []
-        return Query([*self._ids(0), *takes])
+        return Query([*self._ids(0), f"{self._ids(0)[0]}.1", *takes])
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
         if self.count:
@@ -525,6 +552,7 @@ class StepClaim(NumberedClaim):
             if self.drawn is None:
                 return None
         record_id, literal_id = self._ids(self.drawn.take.number if self.drawn else 0)
+        self._go_to_own_account(tx, record_id)
         own_id = self._for_account(record_id)
         key = self._with_inputs(tx, record_id, literal_id)
         if key and key.name != printable(self.name):
@@ -532,10 +560,7 @@ class StepClaim(NumberedClaim):
         if key is None and self._run:
             key = self._adopt(tx, self._run, own_id)
         key = key or self._new(record_id, record_id, REPLAY_LIFETIME, source="step")
-        # Outside a run no ETag is asked for, and the step must find its latest job there too.
-        for alias_id in {own_id, self._for_account(literal_id)} - {key.id}:
-            if not tx.get(alias_id, KeyRecord):
-                self._alias(tx, alias_id, key.id, REPLAY_LIFETIME)
+        self._lead_to(tx, key, record_id, literal_id)
         return key
 
     def _adopt(self, tx: Transaction, run: Run, own_id: str) -> KeyRecord | None:
@@ -556,6 +581,7 @@ class StepClaim(NumberedClaim):
         key = tx.get(self._adopted, KeyRecord)
         if key is None or key.adopted_by not in (None, own_id):
             return None
+        self.only_reads = False  # its job's record must be given the step's name too
         return tx.put(key.replace(adopted_by=own_id, source="step", name=printable(self.name)))
 
     def _ids(self, number: int) -> tuple[str, str]:

@@ -20,6 +20,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import weakref
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -80,6 +81,7 @@ class _Ended:
     """The last run that this process has ended, until the next begins."""
 
     name: str | None = None
+    was_limited: bool = False
     threads: WeakSet[threading.Thread] = field(default_factory=WeakSet)  # that were alive then
 
 
@@ -87,9 +89,12 @@ class _Notice(NamedTuple):
     run: Run | None  # None once it has ended
     name: str
     children: list[int]  # the workers that were alive at its end
+    was_limited: bool
 
 
 _own: Run | None = None
+_beginning: dict[str, Terms] = {}
+_forked_from: list[int] = []  # the pids of this process's ancestors by fork, nearest first
 _parents: dict[bytes, _Notice] = {}  # the notice that was read last, by its text
 # Set inside the block, so a task that began there has it for good.
 _began_in: ContextVar[Run | None] = ContextVar("sume_transport.run", default=None)
@@ -110,15 +115,29 @@ def for_submit(*, has_operation: bool) -> Run | None:
     notice = _parents_notice()
     if notice and notice.run:
         return notice.run
-    if not has_operation:
+    # An operation is safe from a second charge without its run, but not from a cap or a dry run.
+    ended = notice or _process.current().instance_of(_Ended)
+    if not has_operation or ended.was_limited:
         _refuse_if_left_behind(notice)
     return None
 
 
 def begin(terms: Terms) -> Run:
-    global _own
     if outer := current():
         raise explain.nested_replay(terms.name, outer.name)
+    first = _beginning.setdefault("terms", terms)  # which only one of two threads can do
+    if first is not terms:
+        raise explain.nested_replay(terms.name, first.name)
+    try:
+        return _begin(terms)
+    finally:
+        _beginning.clear()
+
+
+def _begin(terms: Terms) -> Run:
+    global _own
+    if _own:
+        raise explain.nested_replay(terms.name, _own.name)
     run = Run(terms, Path(tempfile.mkdtemp(prefix="sume-replay-")))
     run.scratch.create()
     cap = [None if terms.cap.usd is None else str(terms.cap.usd), terms.cap.jobs]
@@ -143,12 +162,12 @@ def end(run: Run) -> None:
     ended = _process.current().instance_of(_Ended)
     free = (threading.current_thread(), threading.main_thread())
     ended.threads = WeakSet(thread for thread in threading.enumerate() if thread not in free)
-    ended.name, _own = run.name, None
+    ended.name, ended.was_limited, _own = run.name, run.is_limited, None
     _began_in.set(None)
     os.environ.pop(VARIABLE, None)
     children = [child.pid for child in multiprocessing.active_children()]
     with suppress(OSError):  # children then find no notice, and raise
-        _post({"name": run.name, "children": children})
+        _post({"name": run.name, "children": children, "was_limited": run.is_limited})
 
 
 def discard(run: Run) -> None:
@@ -162,7 +181,7 @@ def _refuse_if_left_behind(notice: _Notice | None) -> None:
     ended = _process.current().instance_of(_Ended)
     if ended.name and threading.current_thread() in ended.threads:
         raise explain.run_has_ended(ended.name, "thread", "shut its pool down")
-    if notice and os.getpid() in notice.children:
+    if notice and not {os.getpid(), *_ancestors()}.isdisjoint(notice.children):
         raise explain.run_has_ended(notice.name, "worker", "wait for its work")
     if notice and VARIABLE in os.environ and not _is_worker_of_a_run():
         raise explain.run_has_ended(notice.name, "process", "wait for it")
@@ -198,26 +217,27 @@ def _take_down(path: Path, pid: int) -> None:
         path.unlink(missing_ok=True)
 
 
-def _pools_notice_path() -> Path | None:
+def _ancestors() -> list[int]:
+    """The processes whose run a worker of multiprocessing is in, nearest first."""
     module = sys.modules.get("multiprocessing.process")
     parent = module and module.parent_process()
-    return _notice_path(parent.pid) if parent else None
+    return list(dict.fromkeys([parent.pid, *_forked_from])) if parent else []
 
 
 def _is_worker_of_a_run() -> bool:
     """A fork server hands on the environment that it began with, so a worker's proves nothing."""
-    path = _pools_notice_path()
-    return path is not None and path.exists()
+    return any(_notice_path(pid).exists() for pid in _ancestors())
 
 
 def _parents_notice() -> _Notice | None:
-    for path in (_pools_notice_path(), os.environ.get(VARIABLE)):
+    for path in (*map(_notice_path, _ancestors()), os.environ.get(VARIABLE)):
         if path is None:
             continue
         with suppress(FileNotFoundError):
             text = Path(path).read_bytes()
             return _parents.get(text) or _read(text)
-    return None
+    # A parent takes its notice down at exit, before it waits for its children.
+    return next((notice for notice in list(_parents.values()) if notice.run is None), None)
 
 
 def _read(text: bytes) -> _Notice:
@@ -227,8 +247,10 @@ def _read(text: bytes) -> _Notice:
         usd, jobs = facts.pop("cap")
         cap = Cap(None if usd is None else Decimal(usd), jobs)
         run = Run(Terms(**facts, cap=cap), Path(folder))
+        weakref.finalize(run, run.scratch.close).atexit = False  # a worker outlives many runs
     # Two threads must not each open the run's files, since closing one would drop the other's lock.
-    notice = _parents.setdefault(text, _Notice(run, facts["name"], facts.get("children", [])))
+    notice = _Notice(run, facts["name"], facts.get("children", []), facts.get("was_limited", False))
+    notice = _parents.setdefault(text, notice)
     for earlier in [each for each in list(_parents) if each != text]:
         _parents.pop(earlier, None)
     return notice
@@ -239,6 +261,8 @@ def _after_fork() -> None:
     global _own
     _own = None
     _began_in.set(None)
+    _beginning.clear()
+    _forked_from.insert(0, os.getppid())
 
 
 if hasattr(os, "register_at_fork"):
