@@ -5,13 +5,13 @@ A whole and its parts share one `sume.operation`, whichever of them learns it, s
 a name finds the span that failed.
 """
 
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from opentelemetry import context, trace
@@ -27,12 +27,13 @@ from .shield import Shield, warn_once
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
-_WHOLE = context.create_key("sume_transport.whole")  # the trace that calls are now parts of
 _SILENCE = context._SUPPRESS_HTTP_INSTRUMENTATION_KEY  # which every HTTP instrumentor obeys
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE")
 _NO_SPAN: Any = trace.INVALID_SPAN  # which needs no shield
 
+# The trace that calls are now parts of. Not in OpenTelemetry's context, since ddtrace's drops keys.
+_whole: ContextVar["Trace | None"] = ContextVar("sume_transport.whole", default=None)
 # By the providers' ids, since some cannot be hashed. Each value keeps its providers alive.
 _shared: Recent[tuple[int, ...], tuple["Telemetry", object]] = Recent(8)
 
@@ -79,7 +80,7 @@ class Telemetry:
             return self.untraced(now)
         joined = trace.set_span_in_context(trace.NonRecordingSpan(_ids(parent))) if parent else None
         span = _start_span(self._tracer, f"sume.{name}", joined)
-        whole = cast(Trace | None, context.get_value(_WHOLE)) if is_part else None
+        whole = _whole.get() if is_part else None
         return Trace(self.metrics, self._tracer, span, now, for_caller, whole)
 
     def untraced(self, now: Callable[[], float]) -> "Trace":
@@ -155,11 +156,13 @@ class Trace:
     def as_parent(self) -> Iterator[None]:
         parent = context.get_current()
         if self._tracer:
-            parent = context.set_value(_WHOLE, self, trace.set_span_in_context(self._span.real))
-        token = context.attach(parent)
+            parent = trace.set_span_in_context(self._span.real)
+        token, outer = context.attach(parent), _whole.get()
+        _whole.set(self)
         try:
             yield
         finally:
+            _whole.set(outer)  # not reset(), which raises if a task is closed from another context
             context.detach(token)
 
     def hiding_urls(self) -> AbstractContextManager[None]:
@@ -193,13 +196,13 @@ class Trace:
 
     @contextmanager
     def waiting(self, reason: str) -> Iterator[None]:
-        timestamp, began = time.time_ns(), self._now()
+        began = self._now()
         try:
             yield
         finally:
             seconds = self._now() - began
             facts = _attributes({"reason": reason, "seconds": round(seconds, 3)}, "sume.wait.")
-            self._span.add_event("sume.wait", facts, timestamp)
+            self._span.add_event("sume.wait", facts)  # ddtrace would misread a timestamp of ours
             self.metrics.waited.add(seconds, {"sume.wait.reason": reason})
 
     def retried(self, reason: str) -> None:
