@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto
 # ddtrace's plugin would start a tracer in pytest itself, which reports to its default address.
 NO_PLUGINS := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test lint matrix bench simulate soak
+.PHONY: demo test lint matrix backends bench simulate soak
 
 demo: $(VENV)/.demo
 	@$(BIN)/sume-transport demo
@@ -30,6 +30,16 @@ matrix: $(VENV)/.dev $(addprefix $(VENV)/,httpx-0.29 sentry-2 sentry-2.40 rich l
 	PYTHONPATH=$(abspath $(VENV))/logfire $(PYTEST) tests/host/test_providers.py -k logfire
 	PYTHONPATH=$(abspath $(VENV))/logfire $(NO_PLUGINS) tests/redaction/test_tracers.py -k logfire
 	PYTHONPATH=$(abspath $(VENV))/ddtrace $(NO_PLUGINS) tests/redaction/test_tracers.py -k ddtrace
+
+# Each backend's real SDK, and a real Prometheus, with every endpoint on loopback.
+backends: export SUME_TEST_BACKENDS = 1
+backends: $(VENV)/.dev $(addprefix $(VENV)/,logfire ddtrace langfuse sentry-2 prometheus)
+	PYTHONPATH=$(abspath $(VENV))/logfire $(NO_PLUGINS) tests/telemetry/test_backends.py -k logfire
+	PYTHONPATH=$(abspath $(VENV))/ddtrace $(NO_PLUGINS) tests/telemetry/test_backends.py -k datadog
+	PYTHONPATH=$(abspath $(VENV))/langfuse $(NO_PLUGINS) tests/telemetry/test_backends.py -k langfuse
+	PYTHONPATH=$(abspath $(VENV))/sentry-2 $(NO_PLUGINS) tests/telemetry/test_backends.py -k sentry
+	$(NO_PLUGINS) tests/telemetry/test_backends.py -k sentry
+	PYTHONPATH=$(abspath $(VENV))/prometheus $(NO_PLUGINS) tests/telemetry/test_alerts.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[bench]'
@@ -58,8 +68,20 @@ $(VENV)/httpx-0.29: | $(BIN)/python
 $(VENV)/sentry-2 $(VENV)/sentry-2.40: $(VENV)/sentry-%: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ 'sentry-sdk==$*.*'
 
-$(VENV)/rich $(VENV)/ddtrace: $(VENV)/%: | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ $*
+$(VENV)/rich: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ rich
+
+# It brings its own copy of OpenTelemetry's API, which has to match the SDK of the `dev` extra.
+$(VENV)/ddtrace: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ \
+		ddtrace 'opentelemetry-api==1.45.*'
+
+$(VENV)/langfuse: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ langfuse backoff
+
+$(VENV)/prometheus: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ \
+		opentelemetry-exporter-prometheus==0.66b2 prometheus-client
 
 $(VENV)/logfire: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ logfire-sdk executing

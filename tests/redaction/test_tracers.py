@@ -57,7 +57,7 @@ class Backend(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         is_zipped = self.headers.get("Content-Encoding") == "gzip"
-        self.server.bodies.append(gzip.decompress(body) if is_zipped else body)
+        self.server.posts.append((self.path, gzip.decompress(body) if is_zipped else body))
         self.do_GET()
 
     do_PUT = do_POST
@@ -80,7 +80,7 @@ def exported(scripts, tmp_path):
     Both msgpack and protobuf keep strings as they are, so the raw bytes can be searched.
     """
     server = ThreadingHTTPServer(("127.0.0.1", 0), Backend)
-    server.bodies = []
+    server.posts = []
     address = f"http://127.0.0.1:{server.server_port}"
     statsd = socket.socket(type=socket.SOCK_DGRAM)
     statsd.bind(("127.0.0.1", 0))
@@ -107,7 +107,10 @@ def exported(scripts, tmp_path):
         script.write_text("\n".join(map(textwrap.dedent, parts)))
         done = scripts.python(script)
         assert "to attach to" not in done.stderr
-        return b"".join(server.bodies).decode("latin-1"), done.stdout + done.stderr
+        sent = b"".join(body for _, body in server.posts)
+        return sent.decode("latin-1"), done.stdout + done.stderr
+
+    exported.posts = server.posts
 
     with server, statsd:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -46,6 +46,20 @@ def test_retries_waits_takeovers_and_failures(sandbox, caller, series):
     assert sum(point.count for point in requests) == len(sandbox.requests)
 
 
+def test_an_sdk_that_is_set_up_after_enable_gets_what_follows(sandbox, scripts):
+    done = scripts.run("""
+        from opentelemetry import metrics
+        from tests.telemetry.conftest import Series
+
+        client.post(VIDEO, json=FOX)
+        series = Series()
+        metrics.set_meter_provider(series.provider)
+        client.post(VIDEO, json={**FOX, "model": "kling-4"})
+        print(series["sume.submits"])
+    """)
+    assert (done.stdout, sandbox.charges) == ("{'kling-4 bought none': 1}\n", 2)
+
+
 # Jobs
 
 
