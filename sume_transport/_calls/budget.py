@@ -1,22 +1,27 @@
 """What stands between a submit and its purchase inside `replay`: the cap, and the dry run."""
 
+from collections import deque
+from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 
 from .._errors import explain
 from .._errors.kinds import BudgetExceeded
-from .._keys import identity
-from .._keys.claims import Claim, NamedClaim
-from .._keys.identity import Fingerprint, Submission
+from .._io import Wakeup
+from .._keys import identity, plan
+from .._keys.claims import Claim
 from .._keys.runs import Run
-from .._keys.spending import Cap, Purchase, Reason
-from .._keys.writer import Query
+from .._keys.spending import Cap, Estimate, Planned, rounded_up
+from .._keys.writer import Query, Transaction
 from .._redaction.text import printable
 from .._sume import synthetic_replies
 from .._sume.replies import JobView, Reply
 from .._sume.routes import model_of
 from .._sume.values import as_object
-from ..journals._records import JobRecord, KeyRecord
-from .call import Call
+from .call import Call, job_in
+
+FIRST_IN_LINE_LOOK = 0.1  # seconds until it asks again unwoken, since other processes wake nobody
+OTHERS_LOOK = 10.0  # likewise, in case the first in line is stuck
 
 _NOT_PRICED = ("model", "mode", "webhook_url", "communication")
 
@@ -26,15 +31,13 @@ async def clear(call: Call, run: Run, claim: Claim) -> Reply | None:
     assert claim.key
     key, cap = claim.key.key, run.terms.cap
     if run.terms.dry:
-        return await _plan(call, run, claim, claim.key)
-    if cap == Cap() and not run.terms.shows_progress:
+        return await _plan(call, run, claim)
+    if cap == Cap():
+        call.ledger.tell(lambda _: run.spending.reserve(key, None))
         return None
-    price = None if cap.usd is None else await _estimate(call, claim.submission)
+    price = None if cap.usd is None else await _estimate(call, run, claim)
     try:
-        if not await call.ledger.ask_until(
-            lambda _: run.spending.reserve(key, price), Query(), "unpriced_job"
-        ):
-            raise explain.price_unknown(cap.usd)
+        await _reserve(call, run, key, price)
     except BudgetExceeded as error:
         if call.watch or not call.settings.unchanged_script:
             raise
@@ -48,71 +51,130 @@ def record_job(
 ) -> None:
     """Count an accepted submit as bought by this run, or as given back from an earlier one."""
     assert claim.key
-    key = claim.key
-    sent_in_this_run = (claim.previous or call.outcome_unknown) and key.created >= run.terms.began
-    bought = (not reply.replayed or bool(sent_in_this_run)) and not (job and job.refunded)
-    status = job.status if job and job.ended else "running" if job else "completed"
-    purchase = Purchase(job.id if job and job.id else f"result of {key.key}", status, bought, usd)
-    call.ledger.tell(lambda _: run.spending.add(key.key, purchase))
+    if run.terms.dry and not reply.replayed:
+        return  # a placeholder, which is in the plan
+    key, is_new = claim.key.key, not reply.replayed or call.outcome_unknown
+    counted = job if job and job.id else JobView(f"result {call.process.new_id()}", "completed")
+    call.ledger.tell(lambda _: run.spending.add(key, counted, usd, is_new=is_new))
+    call.process.instance_of(_Line).wake_first()
 
 
-def release(call: Call, run: Run, key: str, *, may_exist: bool) -> None:
-    """For a key that has bought nothing that we know of."""
+def release(call: Call, run: Run, key: str, *, has_job: bool = False) -> None:
+    """For a submit whose caller gets no job. `has_job`: it was stopped just as it got one."""
+    may_exist = call.outcome_unknown or has_job
     call.ledger.tell(lambda _: run.spending.release(key, may_exist=may_exist))
+    call.process.instance_of(_Line).wake_first()
 
 
-async def _estimate(call: Call, submission: Submission) -> Decimal | None:
-    """Sume's price for the request, which costs nothing to ask for. Not every route has one."""
-    fields = submission.fields
+def void(call: Call, run: Run, key: str) -> None:
+    """For a key that is being replaced, because it has cost nothing."""
+    call.ledger.tell(lambda _: run.spending.void(key))
+
+
+# The cap
+
+
+class _Waiter:
+    def __init__(self) -> None:
+        self.wakeup = Wakeup()
+
+
+class _Line(deque[_Waiter]):
+    """This process's submits that are asking for a share of the cap, in order of arrival."""
+
+    def wake_first(self) -> None:
+        with suppress(IndexError):
+            self[0].wakeup.set()
+
+
+async def _reserve(call: Call, run: Run, key: str, price: Decimal | None) -> None:
+    """Raises `BudgetExceeded` if the cap has no room, even with every refund counted."""
+    while True:
+        try:
+            return await _wait_for_room(call, run, key, price)
+        except BudgetExceeded:
+            unsure = await call.ledger.ask(lambda _: run.spending.unsure_refunds())
+            if not unsure:
+                raise
+        for job_id in unsure:
+            await _check_refund(call, run, job_id)
+
+
+async def _wait_for_room(call: Call, run: Run, key: str, price: Decimal | None) -> None:
+    """It waits only for submits that are ahead of it, to be accepted or refused."""
+    deadline, line, waiter = call.deadline, call.process.instance_of(_Line), _Waiter()
+
+    def reserve(_: Transaction) -> bool:
+        return run.spending.reserve(key, price, may_wait=bool(deadline.left))
+
+    try:
+        line.append(waiter)
+        if await call.ledger.ask(reserve):
+            return
+        with call.trace.waiting("budget"):
+            while True:
+                look = FIRST_IN_LINE_LOOK if line[0] is waiter else OTHERS_LOOK
+                accepted = call.pacer.accepted
+                await deadline.wait_for_others(min(look, deadline.left), "budget", waiter.wakeup)
+                if call.watch and call.watch.keeps_its_place and call.pacer.accepted > accepted:
+                    deadline.restart()
+                waiter.wakeup = Wakeup()
+                if await call.ledger.ask(reserve):
+                    return
+    finally:
+        line.remove(waiter)
+        line.wake_first()
+
+
+async def _check_refund(call: Call, run: Run, job_id: str) -> None:
+    job = job_in(await call.read_job(job_id))
+    await call.ledger.ask(lambda _: run.spending.settle_refund(job_id, job))
+
+
+async def _estimate(call: Call, run: Run, claim: Claim) -> Decimal | None:
+    """Sume's price for the request, if it has one. The first answer stands for the whole run."""
+    fields, request = claim.submission.fields, claim.submission.fingerprint.request
     model = model_of(call.target.path, fields)
     if model is None:
         return None
-    # Sume reads the whole of a request only if it is nested.
-    flat = {name: value for name, value in fields.items() if name not in _NOT_PRICED}
-    return await call.estimate({"model": model, "input": as_object(fields.get("input")) or flat})
+    found: Estimate | None = None
+
+    def look_up(_: Transaction) -> bool:
+        nonlocal found
+        found = found or run.spending.find_estimate(request)  # the writer may run this twice
+        return found is not None
+
+    def keep(answer: Estimate, _: Transaction) -> None:
+        if found and not found.is_known:  # it was our turn to ask
+            run.spending.keep_estimate(request, answer)
+
+    answer = Estimate()
+    try:
+        await call.ledger.ask_until(look_up, Query(), "budget")
+        if found and found.is_known:
+            return found.usd
+        # Sume reads the whole of a request only if it is nested.
+        flat = {name: value for name, value in fields.items() if name not in _NOT_PRICED}
+        usd = await call.estimate({"model": model, "input": as_object(fields.get("input")) or flat})
+        answer = Estimate(rounded_up(usd), is_known=True)
+        return answer.usd
+    finally:
+        call.ledger.tell(partial(keep, answer))
 
 
 # A dry run
 
 
-async def _plan(call: Call, run: Run, claim: Claim, key: KeyRecord) -> Reply:
-    job_id = synthetic_replies.placeholder_id(identity.digest(key.key))
-    price = await _estimate(call, claim.submission)
-    reason = await call.io.in_thread(lambda: _reason(call, run, claim, key))
-    name = " ".join([key.name or key.route, *key.files]) if key.take is not None else key.name
-    purchase = Purchase(job_id, "planned", True, price, printable(name or key.route), reason)
-    await call.ledger.ask(lambda _: run.spending.add(key.key, purchase))
-    if call.watch is None:
+async def _plan(call: Call, run: Run, claim: Claim) -> Reply:
+    key, path, store = claim.key, call.target.path, call.ledger.writer.store
+    assert key
+    price = await _estimate(call, run, claim)
+    request = claim.submission.fingerprint.request
+    reason = await call.io.in_thread(lambda: plan.reason_to_buy(store, run, key, request))
+    model = model_of(path, claim.submission.fields) or path
+    planned = Planned(plan.name_of(key), printable(model, 60), reason, price)
+    job_id, in_run = synthetic_replies.placeholder_id(identity.digest(key.key)), bool(call.watch)
+    await call.ledger.ask(lambda _: run.spending.plan(job_id, planned, has_placeholder=in_run))
+    if not in_run:
         raise explain.dry_submit()
-    return synthetic_replies.placeholder(job_id, call.target.path, price)
-
-
-def _reason(call: Call, run: Run, claim: Claim, key: KeyRecord) -> Reason:
-    if not isinstance(claim, NamedClaim):
-        return "new"
-    store = call.ledger.writer.store
-    if key.source != "take":
-        records = list(store.named(str(key.name)))
-    else:  # the whole run's, so they are read once
-        records = run.earlier_records = run.earlier_records or list(
-            store.named(printable(run.name))
-        )
-    last_job = key.job_id or (key.earlier_jobs[-1] if key.earlier_jobs else None)
-    dropped = {each.job for each in records if isinstance(each, JobRecord) and each.dropped}
-    if last_job:
-        return "redone" if last_job in dropped else "failed"
-    requests = {
-        Fingerprint.parse(other.fingerprint).request
-        for other in records
-        if isinstance(other, KeyRecord) and other.job_id and _is_same_piece(other, key)
-    }
-    return "changed" if requests and claim.submission.fingerprint.request not in requests else "new"
-
-
-def _is_same_piece(other: KeyRecord, key: KeyRecord) -> bool:
-    """A step is known by its name. A take can be known only by its files."""
-    if other.route != key.route:
-        return False
-    if key.source == "take":
-        return bool(key.files) and other.files == key.files
-    return other.name == key.name
+    return synthetic_replies.placeholder(job_id, path, price)

@@ -5,6 +5,7 @@ also remembers whether any attempt may have been carried out unheard, for that d
 of its key.
 """
 
+import copy
 import json
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class Send:
     route: Route
     key: str | None = None
     internal_read: str | None = None  # the path and query to GET, in place of the request
-    internal_json: bytes | None = None  # makes that a POST, for a question that needs a body
+    internal_json: bytes | None = None  # makes that a POST, which carries no credential
     headers: dict[str, str] | None = None
     time_limit: float | None = None
 
@@ -200,8 +201,12 @@ class Call:
         return await self._ask(Send(route, internal_read=path), attempts)
 
     async def estimate(self, question: dict[str, Any]) -> Decimal | None:
+        """Asked with no credential, so that it uses none of the key's rate limit."""
+        anonymous = copy.copy(self)
+        anonymous.pacer = self.process.pacer(self.target.origin, "")
+        anonymous.pacer.budget.earn(RetryBudget.FOR_A_CALL)
         send = Send(Route("read", True), None, ESTIMATE, json.dumps(question).encode())
-        result = await self._ask(send, ESTIMATE_ATTEMPTS)
+        result = await anonymous._ask(send, ESTIMATE_ATTEMPTS)
         return result.estimate if isinstance(result, Reply) else None
 
     async def with_reason(self, job: JobView | None) -> JobView | None:

@@ -127,7 +127,7 @@ class _Submit:
             event = Event.NO_ANSWER if call.attempts or self._learned else Event.REFUSED
             if claim.claimant.dry and isinstance(error, BudgetExceeded):
                 event = Event.ENDED  # its number is used, as it would have been
-            self._report_no_job(event)
+            self._report_no_job(event, has_job=bool(self._learned))
             claim.submission.fields.clear()  # the report is kept for as long as the journal is down
             # A cancellation or Ctrl-C waits for nothing.
             if isinstance(error, Exception) and not isinstance(error, JournalError):
@@ -177,7 +177,7 @@ class _Submit:
         call.trace.spent(claim.key.key)
         call.outcome_unknown, self._learned = False, {}
         if self._run:
-            budget.release(call, self._run, claim.key.key, may_exist=False)
+            budget.void(call, self._run, claim.key.key)
         await self._ledger.resend(claim, claim.next_key(generation or claim.key.generation + 1))
         claim.previous = claim.previous_state = None
         if call.attempts and not (call.resendable and (call.deadline.left or generation)):
@@ -257,11 +257,10 @@ class _Submit:
             return Event.DEFERRED
         return Event.OUT_OF_FUNDS if reply.out_of_funds else Event.REFUSED
 
-    def _report_no_job(self, event: Event) -> None:
+    def _report_no_job(self, event: Event, *, has_job: bool = False) -> None:
         self._ledger.report(self._claim, event, self._learned)
         if self._run and self._claim.key:
-            may_exist = self._call.outcome_unknown or bool(self._call.attempts and self._learned)
-            budget.release(self._call, self._run, self._claim.key.key, may_exist=may_exist)
+            budget.release(self._call, self._run, self._claim.key.key, has_job=has_job)
 
     def _note_on(self, reply: Reply | None) -> str:
         """What the error is to say of the key, if the answer leaves any doubt."""

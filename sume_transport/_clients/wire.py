@@ -25,7 +25,7 @@ from .._io import ASYNC, BLOCKING, IO, Overdue, abandon_after, cancel_after, run
 from .._keys.identity import Body
 from .._sume import origins
 from .._sume.replies import Lost, Received, Reply, Result
-from .._sume.routes import DIRECT_UPLOAD, KEY_HEADER, is_read
+from .._sume.routes import CREDENTIAL_HEADERS, DIRECT_UPLOAD, KEY_HEADER, is_read
 from .._sume.values import parse_json
 from . import bodies
 from .admission import Changes
@@ -203,6 +203,7 @@ class Wire(ABC):
             if send.internal_json:
                 length = str(len(send.internal_json))
                 changes |= {"content-type": "application/json", "content-length": length}
+                changes |= dict.fromkeys(CREDENTIAL_HEADERS)
             return self._copy(send, url, changes)
         if self._rewind:
             self._rewind()

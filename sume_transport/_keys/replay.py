@@ -1,7 +1,6 @@
 """`replay`: the block around a whole program, and what it says when it ends."""
 
 import atexit
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
@@ -12,10 +11,10 @@ from .._errors import explain
 from .._log import logger
 from .._redaction.text import printable
 from .._settings import amount, count, flag, name_text
-from . import runs, writer
-from .progress import ProgressLine, wants_progress
+from . import plan, runs, writer
+from .progress import ProgressLine, find_place
 from .runs import Run, Terms
-from .spending import Cap, Purchase, Totals
+from .spending import Cap, Totals
 from .writer import Refusal
 
 
@@ -24,7 +23,8 @@ class Replay:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._totals = Totals()
+        self._totals = run.spending.totals()
+        self._line: ProgressLine | None = None
 
     def __repr__(self) -> str:
         totals = self._current_totals()
@@ -47,27 +47,32 @@ class Replay:
         return self._current_totals().usd
 
     def _current_totals(self) -> Totals:
-        if runs.is_ours(self._run):
-            self._count()
+        run = runs.current()  # in a forked child, another object stands for the same run
+        if run and run.folder == self._run.folder:
+            self._count(run)
         return self._totals
 
-    def _count(self) -> None:
+    def _count(self, run: Run) -> None:
         with suppress(Refusal):  # its files are gone, and each submit has said so
-            self._totals = self._run.spending.totals()
+            self._totals = run.spending.totals()
 
-    def _end(self, progress: ProgressLine | None, *, finished: bool) -> None:
+    def _show_progress(self) -> None:
+        if place := find_place():
+            self._line = ProgressLine(self._run.name, self._run.spending, place)
+
+    def _end(self, *, finished: bool) -> None:
         run = self._run
         if not runs.is_ours(run):
             return
         runs.end(run)
         try:
             writer.catch_up(_process.current())
-            if progress:
-                progress.close()
-            self._count()
+        finally:  # a second Ctrl-C must not leave the terminal changed, or the jobs unmentioned
+            self._count(run)
+            if self._line:
+                self._line.close(self._totals)
             with suppress(Refusal):
                 _say_last_words(run, self._totals, finished=finished)
-        finally:
             runs.discard(run)
 
 
@@ -94,7 +99,7 @@ def replay(
         max_jobs: The most jobs that this run may buy.
         dry_run: Buy nothing, and print what would be bought. `run` returns a placeholder for such a
             job, and `download` writes nothing. The program's own side effects still happen.
-        progress: Whether to show a live line. By default it shows on a terminal or in a notebook.
+        progress: False hides the live line that a terminal or a notebook otherwise shows.
 
     Returns:
         An object with `bought`, `replayed` and `usd`.
@@ -106,17 +111,18 @@ def replay(
         None if max_usd is None else amount("max_usd", max_usd),
         None if max_jobs is None else count("max_jobs", max_jobs, least=0),
     )
-    shows_progress = wants_progress(None if progress is None else flag("progress", progress))
+    shows_progress = progress is None or flag("progress", progress)
     text, now = name_text("A replay's name", name), _process.current().clock.now()
-    run = runs.begin(Terms(text, now, cap, flag("dry_run", dry_run), shows_progress))
+    run = runs.begin(Terms(text, now, cap, flag("dry_run", dry_run)))
     handle, finished = Replay(run), False
-    line = ProgressLine(run) if shows_progress else None
 
     def end() -> None:
-        handle._end(line, finished=finished)
+        handle._end(finished=finished)
 
     atexit.register(end)  # a block that is never left must end while Python still can
     try:
+        if shows_progress and not dry_run:
+            handle._show_progress()
         yield handle
         finished = True
     except SystemExit as exiting:
@@ -130,8 +136,7 @@ def replay(
 def _say_last_words(run: Run, totals: Totals, *, finished: bool) -> None:
     name = printable(run.name)
     if run.terms.dry:
-        plan = _plan(name, run.spending.purchases(), totals, run.terms.cap, finished=finished)
-        print(plan, file=sys.stdout, flush=True)
+        print(plan.describe(run, totals, finished=finished), flush=True)
         return
     logger.info(
         "Replay %r: %s replayed (%s USD, paid earlier), %s bought (%s USD).",
@@ -141,26 +146,3 @@ def _say_last_words(run: Run, totals: Totals, *, finished: bool) -> None:
     unanswered = totals.statuses["unanswered"] + totals.statuses["waiting"]
     if running or unanswered:
         logger.warning("%s", explain.unfinished_run(name, running, unanswered))
-
-
-def _plan(name: str, purchases: list[Purchase], totals: Totals, cap: Cap, *, finished: bool) -> str:
-    planned = sorted((each for each in purchases if each.bought), key=lambda it: it.name or "")
-    lines = [
-        f"Dry run of {name!r}: nothing was bought.",
-        f"Keeps {explain.jobs(totals.replayed)} ({totals.replayed_usd} USD, paid earlier).",
-        f"Would buy {explain.jobs(totals.bought)}, for about {totals.usd} USD"
-        + (":" if planned else "."),
-    ]
-    width = max((len(each.name or "") for each in planned), default=0)
-    for each in planned:
-        price = "no estimate" if each.usd is None else f"{each.usd} USD"
-        lines.append(f"  {each.reason:8} {each.name or '':{width}}  {price}")
-    if unpriced := sum(each.usd is None for each in planned):
-        lines.append(f"That leaves out {explain.jobs(unpriced)} that Sume gave no estimate for.")
-    if cap.usd is not None and totals.usd > cap.usd:
-        lines.append(f"That is more than max_usd={cap.usd}, so a real run would stop early.")
-    if cap.jobs is not None and totals.bought > cap.jobs:
-        lines.append(f"That is more than max_jobs={cap.jobs}, so a real run would stop early.")
-    if not finished:
-        lines.append("The program stopped early, so a real run may buy more.")
-    return "\n".join(lines)

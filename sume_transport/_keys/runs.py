@@ -31,7 +31,6 @@ from weakref import WeakSet
 
 from .. import _process
 from .._errors import explain
-from ..journals._records import Record
 from .scratch import Scratch
 from .spending import Cap, Spending
 from .takes import Count
@@ -46,7 +45,6 @@ class Terms(NamedTuple):
     began: float
     cap: Cap = Cap()
     dry: bool = False
-    shows_progress: bool = False
 
 
 class Run:
@@ -57,19 +55,23 @@ class Run:
         self.scratch = scratch or Scratch(folder)
         self.count = Count(self.scratch)
         self.spending = Spending(self.scratch, terms.cap)
-        self.earlier_records: list[Record] = []  # under its name, once a dry run has read them
 
     @property
     def is_limited(self) -> bool:
         return self.terms.dry or self.terms.cap != Cap()
 
-    def plan_to_replace(self, file: Path) -> None:
-        """A dry run would have downloaded a new result to this file."""
-        self._mark_of(file).touch()
+    def skip_download(self, link: str, file: Path) -> None:
+        """A dry run would have saved this link to this file."""
+        self._mark_of(file).write_bytes(link.encode())
 
-    def would_replace(self, file: Path) -> bool:
-        """Whether the file's bytes would be new, so that a job which is made from it is too."""
-        return self.terms.dry and self._mark_of(file).exists()
+    def skipped_download(self, file: Path) -> str | None:
+        """The link whose bytes the file would hold by now, if this were not a dry run."""
+        mark = self._mark_of(file) if self.terms.dry else None
+        return mark.read_bytes().decode() if mark and mark.exists() else None
+
+    def stand_in_for(self, file: Path) -> Path:
+        """Where a dry run may keep those bytes."""
+        return self._mark_of(file).with_suffix(f".copy{file.suffix}")
 
     def _mark_of(self, file: Path) -> Path:
         name = hashlib.sha256(os.fsencode(file.expanduser().resolve())).hexdigest()

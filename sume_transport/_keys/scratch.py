@@ -21,7 +21,16 @@ from .writer import Refusal
 
 BUSY_SECONDS = 60.0
 
-_SCHEMA = """
+_TALLY = """
+    INSERT INTO tallies VALUES (
+        {row}.status, {row}.bought, {row}.charge, {row}.cents IS NOT NULL,
+        {sign}1, {sign}ifnull({row}.cents, 0)
+    ) ON CONFLICT (status, bought, charge, priced)
+    DO UPDATE SET jobs = jobs + excluded.jobs, cents = cents + excluded.cents;
+"""
+_ADD, _SUBTRACT = _TALLY.format(row="new", sign="+"), _TALLY.format(row="old", sign="-")
+
+_SCHEMA = f"""
 -- The numbers that identical requests have drawn. See `takes`.
 CREATE TABLE takes (
     entry, request, number, state, owner, caller, job_id, rank, callers_key, thread,
@@ -34,7 +43,24 @@ CREATE INDEX takes_by_key ON takes (callers_key) WHERE callers_key IS NOT NULL;
 CREATE TABLE owners (name PRIMARY KEY) WITHOUT ROWID;
 
 -- What the run has bought or been given back. See `spending`.
-CREATE TABLE purchases (id PRIMARY KEY, status, bought, cents, owner, name, reason) WITHOUT ROWID;
+-- `unheard`: this run has sent the key and had no answer. The last three columns are a dry run's.
+CREATE TABLE purchases (
+    id PRIMARY KEY, status, bought DEFAULT 1, charge DEFAULT 'stands', cents,
+    owner, unheard DEFAULT 0, name, model, reason
+) WITHOUT ROWID;
+CREATE INDEX waiting_purchases ON purchases (owner) WHERE status = 'waiting';
+CREATE INDEX unsure_purchases ON purchases (id) WHERE charge = 'unsure';
+
+-- Sums of the purchases, kept up to date so that a submit need not add up the whole run.
+CREATE TABLE tallies (
+    status, bought, charge, priced, jobs, cents, PRIMARY KEY (status, bought, charge, priced)
+) WITHOUT ROWID;
+CREATE TRIGGER inserted AFTER INSERT ON purchases BEGIN {_ADD} END;
+CREATE TRIGGER updated AFTER UPDATE ON purchases BEGIN {_SUBTRACT} {_ADD} END;
+CREATE TRIGGER deleted AFTER DELETE ON purchases BEGIN {_SUBTRACT} END;
+
+-- `asker` is the process that is asking Sume, until it has the answer.
+CREATE TABLE estimates (request PRIMARY KEY, cents, asker) WITHOUT ROWID;
 
 -- The ETags of inputs, and what has been said once already.
 CREATE TABLE facts (subject PRIMARY KEY, value, noted) WITHOUT ROWID;

@@ -1,17 +1,26 @@
 """What one run has bought, and the cap that it must stay under.
 
-Each purchase is a row that all the run's processes see. Under a cap, the row is made before the
-submit is sent, at the estimated price, and Sume's own figures correct it afterwards. A submit whose
-reply is lost keeps its row, since it may have been charged. The row is known by the submit's key
-until it has a job, so that the retry reserves nothing more.
+Each purchase is a row that all the run's processes see. The row is made before the submit is sent,
+at the estimated price, and Sume's own figures correct it afterwards:
+
+    waiting      a call is sending it, or is in line to       known by its key
+    unanswered   it was sent, and may have made a job         known by its key
+    running      it has a job, and so on with the job's end   known by the job's id
+
+An unanswered row counts against the cap, and its retry reserves nothing more. A waiting row counts
+too, but it may yet be refused, so a submit that only such rows keep out waits for them.
+
+The tables are defined in `scratch`.
 """
 
 import sqlite3
 from collections import Counter
+from collections.abc import Collection
 from decimal import ROUND_CEILING, Decimal
 from typing import Literal, NamedTuple
 
 from .._errors import explain
+from .._errors.kinds import BudgetExceeded
 from .._sume.replies import JobView
 from .scratch import Scratch
 from .writer import Refusal
@@ -19,6 +28,8 @@ from .writer import Refusal
 MOST_CENTS = 10**12  # in one price; a server may send anything, and the sums must fit in SQLite
 
 Reason = Literal["new", "changed", "redone", "failed"]  # why a dry run would buy a job
+# "unsure": the job failed, and the reply did not show the refund that nearly always follows.
+Charge = Literal["stands", "refunded", "unsure"]
 
 
 class Cap(NamedTuple):
@@ -26,25 +37,38 @@ class Cap(NamedTuple):
     jobs: int | None = None
 
 
-class Purchase(NamedTuple):
-    """A row of the table `purchases`."""
+class Planned(NamedTuple):
+    """A job that a dry run would buy."""
 
-    id: str
-    # "waiting" to be accepted, "unanswered", "planned" in a dry run, "running", or how it ended.
-    status: str
-    bought: bool  # by this run, and not refunded
+    name: str
+    model: str
+    reason: Reason
     usd: Decimal | None
-    name: str | None = None
-    reason: Reason | None = None
+
+
+class Estimate(NamedTuple):
+    usd: Decimal | None = None  # None if Sume gives none
+    is_known: bool = False
 
 
 class Totals(NamedTuple):
-    bought: int = 0
-    usd: Decimal = Decimal("0.00")
-    replayed: int = 0
-    replayed_usd: Decimal = Decimal("0.00")
-    statuses: Counter[str] = Counter()  # of all purchases  # noqa: RUF012
-    done: int = 0  # of those that were bought
+    bought: int
+    usd: Decimal
+    replayed: int
+    replayed_usd: Decimal
+    done: int  # of those that were bought
+    statuses: Counter[str]  # of all purchases
+
+
+class _Tally(NamedTuple):
+    """A row of the table `tallies`."""
+
+    status: str
+    bought: bool  # by this run, and not by an earlier one
+    charge: Charge
+    priced: bool
+    jobs: int
+    cents: int
 
 
 class Spending:
@@ -52,107 +76,203 @@ class Spending:
         self.cap = cap
         self._scratch = scratch
 
-    def reserve(self, key: str, estimate: Decimal | None) -> bool:
-        """Returns False if the submit must wait for the price of another. Refuses past the cap."""
+    # A submit
+
+    def reserve(self, key: str, estimate: Decimal | None, *, may_wait: bool = False) -> bool:
+        """Returns False if the submit must wait for others. Refuses one that passes the cap."""
         with self._scratch.transaction() as db:
-            earlier = db.execute("SELECT 1 FROM purchases WHERE id = ?", [key]).fetchone()
-            if not (earlier or self._has_room(db, estimate)):
+            me = self._scratch.owners().me
+            retry = "UPDATE purchases SET status = 'waiting', owner = ?, unheard = 1 WHERE id = ?"
+            if db.execute(retry, (me, key)).rowcount:
+                return True
+            if self.cap != Cap() and not self._has_room(db, estimate, may_wait):
                 return False
             db.execute(
-                "INSERT INTO purchases (id, status, bought, cents, owner)"
-                " VALUES (?1, 'waiting', 1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET owner = ?3",
-                (key, _cents(estimate), self._scratch.owners().me),
+                "INSERT INTO purchases (id, status, cents, owner) VALUES (?, 'waiting', ?, ?)",
+                (key, _cents(estimate), me),
             )
             return True
 
     def release(self, key: str, *, may_exist: bool) -> None:
         """For a submit that has ended with no job."""
         with self._scratch.transaction() as db:
-            if may_exist:
-                db.execute(
-                    "INSERT INTO purchases (id, status, bought) VALUES (?, 'unanswered', 1)"
-                    " ON CONFLICT (id) DO UPDATE SET status = 'unanswered'",
-                    [key],
-                )
-            else:  # unless an earlier try, whose reply was lost, made the row
-                db.execute("DELETE FROM purchases WHERE id = ? AND status = 'waiting'", [key])
+            if not may_exist:
+                db.execute("DELETE FROM purchases WHERE id = ? AND NOT unheard", [key])
+            db.execute(
+                "UPDATE purchases SET status = 'unanswered', unheard = 1 WHERE id = ?", [key]
+            )
 
-    def add(self, key: str, purchase: Purchase) -> None:
-        """For a submit that has its job. The first to tell of a job says whether it was bought."""
+    def void(self, key: str) -> None:
+        """For a key that Sume has shown to cost nothing, whatever was sent with it."""
         with self._scratch.transaction() as db:
-            reserved = db.execute("SELECT cents FROM purchases WHERE id = ?", [key]).fetchone()
             db.execute("DELETE FROM purchases WHERE id = ?", [key])
-            cents = reserved[0] if reserved and purchase.usd is None else _cents(purchase.usd)
-            row = (*purchase[:3], cents, None, *purchase[4:])
-            db.execute("INSERT OR IGNORE INTO purchases VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def add(self, key: str, job: JobView, hold: Decimal | None, *, is_new: bool) -> None:
+        """For a submit that has its job. One that is not new may answer an earlier try of ours."""
+        with self._scratch.transaction() as db:
+            # A row that is still waiting, and not ours, is that of a process that died sending it.
+            reserved, unheard = db.execute(
+                "SELECT cents, unheard OR owner != ? FROM purchases WHERE id = ?",
+                (self._scratch.owners().me, key),
+            ).fetchone() or (None, False)
+            db.execute("DELETE FROM purchases WHERE id = ?", [key])
+            db.execute(
+                "INSERT INTO purchases (id, status, bought, cents) VALUES (?, 'running', ?, ?)"
+                " ON CONFLICT (id) DO UPDATE SET bought = bought OR excluded.bought",
+                (job.id, bool(is_new or unheard), reserved if hold is None else _cents(hold)),
+            )
+            if job.ended:
+                _note_end(db, job)
+
+    def _has_room(self, db: sqlite3.Connection, estimate: Decimal | None, may_wait: bool) -> bool:
+        if not self._why_no_room(_against_the_cap(db), estimate):
+            return True
+        self._note_deaths(db)
+        tallies = _against_the_cap(db)
+        if may_wait:
+            tallies = [each for each in tallies if each.status != "waiting"]
+        if error := self._why_no_room(tallies, estimate):
+            raise Refusal(error)
+        return False
+
+    def _why_no_room(
+        self, tallies: Collection[_Tally], estimate: Decimal | None
+    ) -> BudgetExceeded | None:
+        cap, (jobs, spent) = self.cap, _sum(tallies)
+        if cap.jobs is not None and jobs >= cap.jobs:
+            return explain.over_max_jobs(cap.jobs)
+        if cap.usd is None:
+            return None
+        if spent >= cap.usd if estimate is None else spent + estimate > cap.usd:
+            return explain.over_max_usd(cap.usd, spent, estimate)
+        # Only one purchase at a time may have no price, so only one job can pass the cap.
+        if estimate is None and not all(each.priced for each in tallies):
+            return explain.price_unknown(cap.usd)
+        return None
+
+    def _note_deaths(self, db: sqlite3.Connection) -> None:
+        """We cannot tell whether a process that was killed had sent its submits, so they count."""
+        owners = self._scratch.owners()
+        senders = db.execute("SELECT DISTINCT owner FROM purchases WHERE status = 'waiting'")
+        db.executemany(
+            "UPDATE purchases SET status = 'unanswered', unheard = 1"
+            " WHERE status = 'waiting' AND owner = ?",
+            [[owner] for [owner] in senders.fetchall() if owners.are_gone(owner)],
+        )
+
+    # A job
 
     def update(self, job: JobView) -> None:
         """For a job that has been seen to end. A refund gives its share of the cap back."""
         with self._scratch.transaction() as db:
+            _note_end(db, job)
+
+    def unsure_refunds(self) -> list[str]:
+        """The jobs that may give their share back, once they have been read."""
+        with self._scratch.transaction() as db:
+            rows = db.execute("SELECT id FROM purchases WHERE charge = 'unsure' AND bought")
+            return [job_id for [job_id] in rows]
+
+    def settle_refund(self, job_id: str, read: JobView | None) -> None:
+        """Unless the read shows a refund, the charge stands."""
+        with self._scratch.transaction() as db:
+            if read and read.ended:
+                _note_end(db, read)
+            standing = "UPDATE purchases SET charge = 'stands' WHERE id = ? AND charge = 'unsure'"
+            db.execute(standing, [job_id])
+
+    # Estimates
+
+    def find_estimate(self, request: str) -> Estimate | None:
+        """Returns None while another call is asking. If it is not known, the caller is to ask."""
+        with self._scratch.transaction() as db:
+            owners = self._scratch.owners()
+            finding = "SELECT cents, asker FROM estimates WHERE request = ?"
+            if row := db.execute(finding, [request]).fetchone():
+                cents, asker = row
+                if asker is None:
+                    return Estimate(_usd(cents), is_known=True)
+                if not owners.are_gone(asker):
+                    return None
+            db.execute("REPLACE INTO estimates VALUES (?, NULL, ?)", (request, owners.me))
+            return Estimate()
+
+    def keep_estimate(self, request: str, estimate: Estimate) -> None:
+        """If it is still not known, the next call may ask."""
+        with self._scratch.transaction() as db:
+            db.execute("DELETE FROM estimates WHERE request = ? AND asker NOTNULL", [request])
+            if estimate.is_known:
+                keeping = "INSERT OR IGNORE INTO estimates VALUES (?, ?, NULL)"
+                db.execute(keeping, (request, _cents(estimate.usd)))
+
+    # A dry run
+
+    def plan(self, job_id: str, job: Planned, *, has_placeholder: bool) -> None:
+        status = "planned" if has_placeholder else "raised"
+        with self._scratch.transaction() as db:
             db.execute(
-                "UPDATE purchases SET status = ?, cents = ifnull(?, cents), bought = bought AND ?"
-                " WHERE id = ?",
-                (job.status, _cents(job.usd), not job.refunded, job.id),
+                "INSERT OR IGNORE INTO purchases (id, status, name, model, reason, cents)"
+                " VALUES (?, ?, ?, ?, ?, ?)",
+                (job_id, status, job.name, job.model, job.reason, _cents(job.usd)),
             )
 
-    def purchases(self) -> list[Purchase]:
+    def planned(self) -> list[Planned]:
         with self._scratch.transaction() as db:
-            rows = db.execute("SELECT id, status, bought, cents, name, reason FROM purchases")
-            return [Purchase(row[0], row[1], bool(row[2]), _usd(row[3]), *row[4:]) for row in rows]
+            rows = db.execute(
+                "SELECT name, model, reason, cents FROM purchases WHERE reason NOTNULL"
+            )
+            return [Planned(name, model, why, _usd(cents)) for name, model, why, cents in rows]
+
+    # The whole run
 
     def totals(self) -> Totals:
         with self._scratch.transaction() as db:
-            groups = db.execute(
-                "SELECT status, bought, count(*), ifnull(sum(cents), 0) FROM purchases"
-                " GROUP BY status, bought"
-            ).fetchall()
+            tallies = _tallies(db)
         statuses: Counter[str] = Counter()
-        jobs: Counter[bool] = Counter()
-        cents: Counter[bool] = Counter()
-        for status, bought, count, price in groups:
-            statuses[status] += count
-            is_refund = not bought and status in ("failed", "canceled") and not price
-            if status not in ("waiting", "unanswered") and not is_refund:
-                jobs[bool(bought)] += count
-                cents[bool(bought)] += price
-        done = sum(count for status, bought, count, _ in groups if bought and status == "completed")
-        usd, replayed_usd = _amount(cents[True]), _amount(cents[False])
-        return Totals(jobs[True], usd, jobs[False], replayed_usd, statuses, done)
+        for each in tallies:
+            statuses[each.status] += each.jobs
+        with_job = (each for each in tallies if each.status not in ("waiting", "unanswered"))
+        paid = [each for each in with_job if each.charge == "stands"]
+        bought = [each for each in paid if each.bought]
+        replayed = [each for each in paid if not each.bought]
+        done = sum(each.jobs for each in bought if each.status == "completed")
+        return Totals(*_sum(bought), *_sum(replayed), done, statuses)
 
-    def _has_room(self, db: sqlite3.Connection, estimate: Decimal | None) -> bool:
-        if self.cap == Cap():
-            return True
-        counting = "SELECT count(*), ifnull(sum(cents), 0) FROM purchases WHERE bought"
-        [(jobs, cents)] = db.execute(counting)
-        if self.cap.jobs is not None and jobs >= self.cap.jobs:
-            raise Refusal(explain.over_max_jobs(self.cap.jobs))
-        if self.cap.usd is None:
-            return True
-        spent = _amount(cents)
-        if _amount(cents + (_cents(estimate) or 0)) > self.cap.usd or (
-            estimate is None and spent >= self.cap.usd
-        ):
-            raise Refusal(explain.over_max_usd(self.cap.usd, spent, estimate))
-        if estimate is not None:
-            return True
-        # Only one purchase at a time may have no price, so only one job can pass the cap.
-        unpriced = "SELECT status, owner FROM purchases WHERE bought AND cents IS NULL"
-        status, owner = db.execute(unpriced).fetchone() or (None, None)
-        if status and (status != "waiting" or self._scratch.owners().are_gone(owner)):
-            raise Refusal(explain.price_unknown(self.cap.usd))
-        return status is None
+
+def rounded_up(usd: Decimal | None) -> Decimal | None:
+    """To the cent, as Sume's holds are."""
+    return _usd(_cents(usd))
+
+
+def _note_end(db: sqlite3.Connection, job: JobView) -> None:
+    """A reply that says nothing of the charge does not undo one that did."""
+    shown = "refunded" if job.refunded else "stands" if job.charged else None
+    presumed = "unsure" if job.status in ("failed", "canceled") else "stands"
+    db.execute(
+        "UPDATE purchases SET status = ?1, cents = ifnull(?2, cents),"
+        " charge = ifnull(?3, CASE status WHEN ?1 THEN charge ELSE ?4 END) WHERE id = ?5",
+        (job.status, None if job.refunded else _cents(job.usd), shown, presumed, job.id),
+    )
+
+
+def _tallies(db: sqlite3.Connection) -> list[_Tally]:
+    return [_Tally(*row) for row in db.execute("SELECT * FROM tallies WHERE jobs")]
+
+
+def _against_the_cap(db: sqlite3.Connection) -> list[_Tally]:
+    return [each for each in _tallies(db) if each.bought and each.charge != "refunded"]
+
+
+def _sum(tallies: Collection[_Tally]) -> tuple[int, Decimal]:
+    cents = sum(each.cents for each in tallies)
+    return sum(each.jobs for each in tallies), Decimal(cents).scaleb(-2)
 
 
 def _cents(usd: Decimal | None) -> int | None:
-    """Rounded up, as Sume's holds are."""
     if usd is None:
         return None
     return min(int(usd.scaleb(2).to_integral_value(ROUND_CEILING)), MOST_CENTS)
 
 
 def _usd(cents: int | None) -> Decimal | None:
-    return None if cents is None else _amount(cents)
-
-
-def _amount(cents: int) -> Decimal:
-    return Decimal(cents).scaleb(-2)
+    return None if cents is None else Decimal(cents).scaleb(-2)

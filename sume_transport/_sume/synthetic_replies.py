@@ -55,7 +55,9 @@ def placeholder_id(digest: str) -> str:
 
 
 def over_budget(message: str) -> Reply:
-    return _refusal(402, "budget_exceeded", message, {})
+    reply = _refusal(402, "budget_exceeded", message, {})
+    reply.error["retryable"] = False
+    return reply
 
 
 def conflict(job_id: str | None) -> Reply:

@@ -25,7 +25,6 @@ from .._job import Job
 from .._keys import runs
 from .._retries.rules import delay
 from .._sume.replies import Lost
-from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
 from .._sume.values import as_amount, as_text
 from .._telemetry import Trace
 from . import open_link, origin_of, start_trace
@@ -69,9 +68,12 @@ async def _save(client: Client, trace: Trace, source: object, path: object) -> P
     destination = Path(path).expanduser()
     run = runs.current()
     if run and run.terms.dry:
-        if origin_of(wanted.link) == PLACEHOLDER_ORIGIN:
-            run.plan_to_replace(destination)
+        run.skip_download(wanted.link, destination)
         return destination
+    return await fetch_to(client, trace, wanted, destination)
+
+
+async def fetch_to(client: Client, trace: Trace, wanted: Wanted, destination: Path) -> Path:
     wanted = wanted._replace(content_type=_expected_type(wanted, destination))
     draft = Draft(destination)
     try:

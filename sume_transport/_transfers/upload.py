@@ -17,6 +17,7 @@ from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
 from .._sume.values import as_object, as_text, parse_json
 from . import open_link, origin_of, start_trace
 from .content_types import extension_of
+from .download import Wanted, fetch_to
 from .files import AsyncSource, Source, open_source
 
 
@@ -24,12 +25,18 @@ async def send_file(client: Client, file: object, content_type: str | None) -> s
     """Returns the link that a submit is to name."""
     root = api_root(client.guard(client.base_url), client.base_url)
     run = runs.current()
-    if run and isinstance(file, str | os.PathLike) and run.would_replace(Path(file)):
-        return f"{PLACEHOLDER_ORIGIN}/{digest(os.fspath(file))}/upload"
+    path = Path(file).expanduser() if isinstance(file, str | os.PathLike) else None
+    skipped = run.skipped_download(path) if run and path else None
+    if skipped and origin_of(skipped) == PLACEHOLDER_ORIGIN:
+        return skipped  # its bytes would be new, and so would any job that is made from it
     kind = AsyncSource if client.io is ASYNC else Source
     try:
         with start_trace(client) as trace, trace.as_parent():
+            if run and path and skipped:  # the file may be missing, or hold another job's result
+                file = await fetch_to(client, trace, Wanted(skipped), run.stand_in_for(path))
+                await client.close()
             with closing(await client.io.in_thread(partial(open_source, file, kind))) as source:
+                source.path = path
                 source.content_type = content_type or source.content_type
                 link, response = await _send(client, root, source)
                 # A ticket lasts 15 minutes, which a slow attempt can use up.
