@@ -469,7 +469,7 @@ class NumberedClaim(NamedClaim):
                 raise
             if key is None or key.adopted_by in (None, adopter):
                 break
-            run.count.retire(drawn)
+            run.count.retire(drawn, key.adopted_by)
         return drawn
 
     def _earlier_takes(self, tx: Transaction, run: Run) -> list[KeyRecord]:
@@ -538,7 +538,6 @@ class StepClaim(NumberedClaim):
     def __init__(self, claimant: Claimant, name: str, count: Count | None, run: Run | None) -> None:
         super().__init__(claimant, name)
         self.count, self._run = count, run
-        self._adopted: str | None = None  # the id of the take's record
 
     def query(self) -> Query:
         takes = self._page(self._run, 0, 1) if self._run else []
@@ -565,20 +564,20 @@ class StepClaim(NumberedClaim):
 
     def _adopt(self, tx: Transaction, run: Run, own_id: str) -> KeyRecord | None:
         """The take that this request would have got with no step, if that take exists."""
-        if self._adopted is None:
-            tx.read(Query(self._first_page(run)))
-            if not any(tx.get(each, Record) for each in self._first_page(run)):
-                return None  # as for most new steps, which need then draw nothing
+        tx.read(Query(self._first_page(run)))
+        if not any(tx.get(each, Record) for each in self._first_page(run)):
+            return None  # as for most new steps, which need then draw nothing
+        number = run.count.retired_for(self.submission.fingerprint.request, own_id)
+        if number is None:
             drawn = self._draw_take(tx, run, own_id)
             if not isinstance(drawn, Drawn):
                 return None
-            key = self._stored_take(tx, run, drawn.take.number)
-            if key is None or not drawn.is_first_use:
+            number = drawn.take.number
+            if not (drawn.is_first_use and self._stored_take(tx, run, number)):
                 run.count.put_back(drawn)
                 return None
-            run.count.retire(drawn)
-            self._adopted = key.id
-        key = tx.get(self._adopted, KeyRecord)
+            run.count.retire(drawn, own_id)
+        key = self._stored_take(tx, run, number)
         if key is None or key.adopted_by not in (None, own_id):
             return None
         self.only_reads = False  # its job's record must be given the step's name too

@@ -20,7 +20,6 @@ import shutil
 import sys
 import tempfile
 import threading
-import weakref
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -249,7 +248,6 @@ def _read(text: bytes) -> _Notice:
         usd, jobs = facts.pop("cap")
         cap = Cap(None if usd is None else Decimal(usd), jobs)
         run = Run(Terms(**facts, cap=cap), Path(folder))
-        weakref.finalize(run, run.scratch.close).atexit = False  # a worker outlives many runs
     # Two threads must not each open the run's files, since closing one would drop the other's lock.
     notice = _Notice(run, facts["name"], facts.get("children", []), facts.get("was_limited", False))
     notice = _parents.setdefault(text, notice)

@@ -160,11 +160,18 @@ class Count:
             if after:
                 db.execute(_SAVE, after._replace(job_id=job_id or after.job_id))
 
-    def retire(self, drawn: Drawn) -> None:
-        """Nobody is to draw this number again, for a step has adopted its take."""
-        retired = Take(self.entry, drawn.take.request, drawn.take.number, "closed", rank=None)
+    def retire(self, drawn: Drawn, adopter: str) -> None:
+        """Nobody is to draw this number again, for a step adopts its take."""
+        request, number = drawn.take.request, drawn.take.number
+        retired = Take(self.entry, request, number, "closed", caller=adopter, rank=None)
         with self.scratch.transaction() as db:
             db.execute(_SAVE, retired)
+
+    def retired_for(self, request: str, adopter: str) -> int | None:
+        """The number that a step has chosen to adopt, which the journal may never have heard."""
+        with self.scratch.transaction() as db:
+            take = self._first(db, request, "caller = ?", adopter)
+        return take.number if take else None
 
     def put_back(self, drawn: Drawn) -> None:
         with self.scratch.transaction() as db:

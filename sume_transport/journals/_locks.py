@@ -10,6 +10,7 @@ import re
 import secrets
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -138,6 +139,8 @@ class LockFile:
         except BaseException:
             os.close(descriptor)
             raise
+        self._close = weakref.finalize(self, os.close, descriptor)  # a worker outlives many runs
+        self._close.atexit = False
 
     def is_held(self, name: str) -> bool:
         return _is_held(self._descriptor, int(name, 16))
@@ -155,7 +158,7 @@ class LockFile:
     def close(self) -> None:
         if self.is_open:
             self._opened = None
-            os.close(self._descriptor)
+            self._close()
 
 
 def _new_name() -> str:
