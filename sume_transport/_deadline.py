@@ -17,7 +17,7 @@ class Deadline:
         self._seconds = seconds
         self._process = process
         self._clock = process.clock
-        self._waited = 0.0  # for others
+        self._waited: dict[str, float] = {}  # seconds spent on others in vain, by reason
         self.at = self._clock.monotonic() + seconds
 
     @property
@@ -40,12 +40,14 @@ class Deadline:
 
         Such waits are mostly short, so they are announced only once they have proved long.
         """
-        began, quiet = self._clock.monotonic(), max(0, LONG_WAIT - self._waited)
+        waited = self._waited.get(reason, 0.0)
+        quiet = max(0, LONG_WAIT - waited)
         await self.io.sleep(min(seconds, quiet), wakeup)
         if quiet < seconds and not wakeup.is_set:
             self._announce(f"Waiting up to {self.left:.0f} s more", reason)
             await self.io.sleep(seconds - quiet, wakeup)
-        self._waited += self._clock.monotonic() - began
+        if not wakeup.is_set:
+            self._waited[reason] = waited + seconds
 
     def _announce(self, wait: str, reason: str) -> None:
         """Once for each reason, however many calls are held up by it."""
