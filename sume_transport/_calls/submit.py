@@ -107,6 +107,7 @@ class _Submit:
         self._run = run  # which counts this submit's cost, even if it does not name it
         self._model = model
         self._learned: dict[str, Any] = {}  # of the key's job
+        self._has_tried_a_spare = False
 
     async def make(self) -> Outcome:
         call, claim = self._call, self._claim
@@ -140,7 +141,7 @@ class _Submit:
         call, claim = self._call, self._claim
         if not await self._take_claim():
             return _in_use()
-        recovery, has_met_402 = Recovery(call, claim, self._run, is_first=True), False
+        recovery = Recovery(call, claim, self._run, is_first=True)
         for keys_left in reversed(range(MOST_KEYS)):
             self._learned = recovery.learned
             result = await recovery.answer()
@@ -155,9 +156,8 @@ class _Submit:
             if not isinstance(result, Spent):
                 return result
             is_402 = isinstance(result.answer, Reply) and result.answer.out_of_funds
-            if (is_402 and has_met_402) or not keys_left:
+            if (is_402 and self._has_tried_a_spare) or not keys_left:
                 return result.answer
-            has_met_402 |= is_402
             next_recovery = await (self._pass_402() if is_402 else self._replace_key())
             if next_recovery is None:
                 return result.answer
@@ -194,11 +194,8 @@ class _Submit:
         call, claim = self._call, self._claim
         refused = claim.key
         assert refused
-        if not claim.is_named:
-            return await self._replace_key()
         stem = refused.key.rpartition("-")[0]
         if isinstance(claim, OperationClaim):
-            # The jobs of earlier keys have failed, or been dropped by `redo`.
             job = await search_list(
                 call, lambda key: (_generation(key, stem) or 0) > refused.generation, since=0
             )
@@ -207,8 +204,12 @@ class _Submit:
             if isinstance(job, JobView) and job.id:
                 await self._replace_key(_generation(job.raw["idempotency_key"], stem))
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
-        spare = refused.generation + 10**6 + call.process.random.getrandbits(40)
-        recovery = await self._replace_key(spare)
+        self._has_tried_a_spare = True
+        if not claim.is_named:
+            return await self._replace_key()
+        # A name's generations only ever rise, so those up to the refused one are all spent.
+        leap = 10**6 + call.process.random.getrandbits(40)
+        recovery = await self._replace_key(refused.generation + leap)
         if recovery:  # if the spare buys nothing either, the record goes back to this
             claim.previous = refused.replace(state="refused", owner=None)
             claim.previous_state = "refused"

@@ -24,6 +24,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -172,6 +173,8 @@ def end(run: Run) -> None:
 
 
 def discard(run: Run) -> None:
+    advice = "wait for its work"
+    run.scratch.explain_loss = partial(explain.run_has_ended, run.name, "submit", advice)
     run.scratch.close()
     shutil.rmtree(str(run.folder), ignore_errors=True)
 

@@ -10,7 +10,7 @@ lands in one of its transactions.
 """
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -74,6 +74,8 @@ class Scratch:
         self._folder = folder
         self._connection: sqlite3.Connection | None = None
         self._local_owners: LocalOwners | None = None
+        # Set before the folder is removed on purpose, for the calls that are still under way.
+        self.explain_loss: Callable[[], Exception] | None = None
         if folder:
             # No connection to a file may cross a fork. Both sides open it again on next use.
             self._local_owners = LocalOwners(folder / "owners", before_fork=self._disconnect)
@@ -95,7 +97,8 @@ class Scratch:
                 db.execute("BEGIN IMMEDIATE")
                 yield db
         except (sqlite3.Error, OSError) as error:
-            raise Refusal(self._explain(error)) from error
+            reason = self.explain_loss() if self.explain_loss else self._explain(error)
+            raise Refusal(reason) from error
 
     def owners(self) -> Owners:
         if self._local_owners is None:
