@@ -8,20 +8,20 @@ which gives the rule: if no submit is waiting for its answer, the job is unknown
 delivery may only be early, and a later delivery looks at that job again.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
-from functools import partial
 
 from .._deadline import Deadline
 from .._errors import explain
 from .._errors.kinds import JournalError
-from .._io import IO
+from .._io import IO, Wakeup, start_thread
 from .._job import Job, finished
 from .._keys import jobs, lifecycle
 from .._keys.jobs import JobNews
 from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause
-from .._keys.writer import Transaction, Writer
+from .._keys.writer import Writer
 from .._log import logger
 from .._process import KnownJob, Process
 from .._sume.replies import JobView
@@ -57,7 +57,7 @@ async def receive(
         report = ledger.report_job(job.id, cause)  # its submit has been written meanwhile
         await ledger.flush()
     known.key = report.result or known.key
-    await _Counter(ledger, process, telemetry.metrics).count(job.id, news)
+    await _Counter(ledger, process, deadline, telemetry.metrics).count(job.id, news)
     parent = known.key.trace if known.key else None
     with telemetry.start("webhook", process.clock.monotonic, parent=parent) as trace:
         _show_cost(trace, news)
@@ -91,7 +91,10 @@ async def catch_up(call: Call, record: JobRecord) -> None:
 class _Counter:
     """Counts a delivery, and warns of the first job that turns out not to be the journal's."""
 
-    def __init__(self, ledger: Ledger, process: Process, metrics: Metrics) -> None:
+    def __init__(
+        self, ledger: Ledger, process: Process, deadline: Deadline, metrics: Metrics
+    ) -> None:
+        self._deadline = deadline
         self._ledger = ledger
         self._process = process
         self._metrics = metrics
@@ -113,17 +116,32 @@ class _Counter:
             return "redelivered"
         if news is None or news.record.key:  # with no news, the journal is unavailable
             return "accepted"
-        try:
-            return await self._ledger.ask(partial(self._judge, job_id))
-        except JournalError:
-            return "early"
+        is_quiet = await self._no_submit_awaits_its_answer()
+        with suppress(JournalError):  # the job is read last, since its submit may end meanwhile
+            if await self._ledger.ask(lambda tx: jobs.is_ours(tx, job_id)):
+                return "accepted"
+            if is_quiet:
+                return "unknown_job"
+        return "early"
 
-    def _judge(self, job_id: str, tx: Transaction) -> WebhookOutcome:
-        """The job's submit may end meanwhile, so the job is read after the keys."""
-        states = {key.state for key in self._ledger.writer.store.unfinished()}
-        if jobs.is_ours(tx, job_id):
-            return "accepted"
-        return "early" if states & {"sending", "unanswered"} else "unknown_job"
+    async def _no_submit_awaits_its_answer(self) -> bool:
+        """False if the journal does not say in time.
+
+        The list may be long, so it has a thread of its own: on the writer's it would hold up
+        submits, and on the caller's it could make the webhook's answer late.
+        """
+        quiet, done = Wakeup(), Wakeup()
+
+        def look() -> None:
+            with suppress(Exception):  # a store of the user's own may raise anything
+                states = {key.state for key in self._ledger.writer.store.unfinished()}
+                if states.isdisjoint({"sending", "unanswered"}):
+                    quiet.set()
+            done.set()
+
+        if start_thread(look, "sume-transport-webhook"):
+            await self._deadline.wait_for_others(self._deadline.left, "journal", done)
+        return quiet.is_set
 
     def _look_again(self, job_id: str) -> None:
         def then(is_ours: bool) -> None:

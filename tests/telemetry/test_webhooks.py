@@ -2,14 +2,16 @@
 
 import hmac
 import math
+import threading
 import time
 
 import pytest
 
 import sume_transport
 from sume_transport._calls.deliveries import SECOND_LOOK
+from sume_transport.journals._sqlite import MemoryJournal
 
-from ..support import API, AUTH, FOX, VIDEO, http, job_id, lose_a_submit, skip
+from ..support import API, AUTH, FOX, PATIENCE, VIDEO, http, job_id, lose_a_submit, skip
 
 HOOKED = {**FOX, "model": "kling-4", "webhook_url": "https://example.com/hook"}
 WARNING = "which no submit on this journal has been given"
@@ -94,3 +96,21 @@ def test_a_submit_that_is_under_way_only_delays_the_warning(
     assert stranger in warning
     assert series["sume.webhooks"] == {"early": 2, "accepted": 1, "unknown_job": 1}
     assert (series["sume.cost"], sandbox.charges) == ({"kling-4": 1.98}, 3)
+
+
+def test_a_slow_list_of_keys_holds_up_neither_a_delivery_nor_a_submit(
+    sandbox, connect_in_real_time, deliver, series
+):
+    listed = threading.Event()
+
+    class Slow(MemoryJournal):
+        def unfinished(self):
+            listed.wait(PATIENCE)
+            return []
+
+    journal = Slow()
+    caller = connect_in_real_time(journal=journal, max_wait=5)
+    deliver(bought_elsewhere(sandbox), journal=journal, max_wait=0.2)
+    assert caller.submit(json=HOOKED).status_code == 202
+    listed.set()
+    assert series["sume.webhooks"] == {"early": 1}
