@@ -4,6 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from ._api import (
+    cancel,
+    cancel_async,
     download,
     download_async,
     enable,
@@ -84,6 +86,8 @@ __all__ = [
     "SumeError",
     "SumeTransport",
     "WaitTimeout",
+    "cancel",
+    "cancel_async",
     "download",
     "download_async",
     "enable",

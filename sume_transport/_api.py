@@ -225,6 +225,34 @@ async def run_async(
     return await requester.run(url, resubmits, request, operation=operation, step=step)
 
 
+def cancel(client: Any, job_id: str) -> Job:
+    """Ask Sume to cancel a job, which it does only while the job is queued.
+
+    The journal learns of the cancellation, and of the refund. It is safe to call twice.
+
+    Args:
+        client: An enabled `httpx.Client` or `requests.Session`.
+        job_id: As an error, `jobs` or a submit's response gives it.
+
+    Returns:
+        The job. Its status is "canceled", or "failed" if it had failed already.
+
+    Raises:
+        APIError: The job has started and will still bill, or has completed, as `job_status` shows.
+            Or Sume refused the request.
+    """
+    from ._clients.cancel import cancel_job
+
+    return run_blocking(cancel_job(_blocking(client, "cancel"), job_id))
+
+
+async def cancel_async(client: Any, job_id: str) -> Job:
+    """`cancel` for an `AsyncClient`."""
+    from ._clients.cancel import cancel_job
+
+    return await cancel_job(_async(client, "cancel"), job_id)
+
+
 def _requester(client: "Client", timeout: object, on_status: OnStatus) -> "JobRequester":
     from ._clients.client import JobRequester
 

@@ -1,17 +1,19 @@
 """The `sume-transport` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from .. import SumeError
+from .. import JournalError, SumeError
 from .._version import VERSION
-from . import audit, demo, on_call, run, serve
+from . import audit, demo, jobs, on_call, run, serve
 from .console import Failure
 
+_NAME = "NAME|JOB_ID"
 _EXIT_CODES = (
-    "Exit codes: 0 done; 1 not found, or Sume could not be asked; 2 wrong usage, or the journal or"
-    " SUME_API_KEY is missing."
+    "Exit codes: 0 done; 1 not found, not done, or Sume could not be asked; 2 wrong usage, or the"
+    " journal or SUME_API_KEY is missing."
 )
 
 
@@ -19,9 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     try:
         arguments.pop("command")(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as from `| head`; Python would flush again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (Failure, SumeError, ValueError) as error:
         print(f"sume-transport: {error}", file=sys.stderr)
-        return error.exit_code if isinstance(error, Failure) else 2
+        if isinstance(error, Failure):
+            return error.exit_code
+        return 2 if isinstance(error, JournalError | ValueError) else 1
     except KeyboardInterrupt:
         return 130
     return 0
@@ -44,6 +52,16 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     run.add_arguments(command("run", run.run))
+    show = command("show", jobs.show, journal=True)
+    show.add_argument("name", nargs="?", metavar=_NAME)
+    show.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    show.add_argument(
+        "--links", action="store_true", help="ask Sume for each job's links; needs SUME_API_KEY"
+    )
+    for name, action in (("redo", jobs.redo), ("cancel", jobs.cancel)):
+        sub = command(name, action, journal=True)
+        sub.add_argument("name", metavar=_NAME)
+        sub.add_argument("--yes", action="store_true", help="do not ask, even if there are several")
     audit.add_arguments(command("audit", audit.audit, journal=True))
     command("demo", demo.demo)
 
@@ -71,5 +89,5 @@ def _parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="ask Sume what became of each; needs SUME_API_KEY"
     )
     command("forget", on_call.forget, journal=True).add_argument("key", metavar="KEY")
-    command("report", on_call.report, journal=True).add_argument("job_id", metavar="JOB_ID")
+    command("report", on_call.report, journal=True).add_argument("name", metavar=_NAME)
     return parser

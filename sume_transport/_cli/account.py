@@ -1,23 +1,29 @@
-"""Reading a Sume account, for the commands that ask about its jobs."""
+"""A Sume account, for the commands that ask about its jobs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import httpx
 
-from .. import APIError, enable
+from .. import APIError, cancel, enable
+from .._calls.recover import CLOCK_MARGIN
 from .._sume.origins import Origins, split
 from .._sume.replies import JobView, Reply
 from .._sume.routes import api_route, list_page
-from .._sume.values import parse_json
+from .._sume.values import as_text, parse_json
 from .console import Failure
+
+QUICK_WAIT = 3.0  # seconds for each call, when somebody is waiting for one answer
+PATIENT_WAIT = 600.0  # when there are many calls to make, so that a rate limit is waited out
 
 
 class Account:
-    """The account of SUME_API_KEY. It has a journal of its own, since a read can settle a key."""
+    """The account of SUME_API_KEY."""
 
-    def __init__(self, max_wait: float) -> None:
+    def __init__(self, max_wait: float, journal: str | None = "memory") -> None:
+        """By default it has a journal of its own, since a read can settle a key."""
         api_key = os.environ.get("SUME_API_KEY", "").strip().strip("'\"")
         if not api_key:
             raise Failure("Set SUME_API_KEY to ask Sume.", 2)
@@ -28,7 +34,7 @@ class Account:
         self._origins = Origins((), ())
         self.default_root = self._origins.default_root
         client = httpx.Client(headers={"x-api-key": api_key}, timeout=30)
-        self._client = enable(client, journal="memory", raise_on="never", max_wait=max_wait)
+        self._client = enable(client, journal=journal, raise_on="never", max_wait=max_wait)
 
     def __enter__(self) -> Self:
         return self
@@ -38,23 +44,41 @@ class Account:
 
     def get(self, root: str, path: str) -> Reply:
         """Sume's answer, which may be a 404. Any other error raises `Failure`."""
-        # Others may write to a journal, so its word alone does not decide where the key goes.
-        if self._origins.root_of(*split(root)) != root:
-            raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
-        try:
+        with self._asking(root):
             response = self._client.get(root + path)
             if response.status_code != 404:
                 response.raise_for_status()
-        except APIError as error:
-            raise Failure(str(error)) from None
-        except httpx.HTTPError as error:
-            raise Failure(f"Cannot ask {root}: {error or type(error).__name__}") from None
         route = api_route("GET", path.partition("?")[0])
         assert route
         return Reply(route, response.status_code, response.headers, parse_json(response.content))
 
     def job(self, root: str, job_id: str | None) -> JobView | None:
         return self.get(root, f"/v1/jobs/{job_id}").job
+
+    def cancel(self, root: str, job_id: str) -> str | None:
+        """Returns the job's status afterwards, or None if Sume has no such job."""
+        with self._asking(root):
+            self._client.base_url = httpx.URL(root)
+            try:
+                return cancel(self._client, job_id).status
+            except APIError as error:
+                if error.job_status or error.status_code == 404:
+                    return error.job_status
+                raise
+
+    def jobs_by_key(
+        self, root: str, keys: Collection[str], since: float
+    ) -> Iterator[tuple[str, JobView]]:
+        """Yields the newest job of each key that has one, in one pass through the list."""
+        wanted = set(keys)
+        for page in self.pages(root, since - CLOCK_MARGIN):
+            for job in page:
+                key = as_text(job.raw.get("idempotency_key"))
+                if key and key in wanted:
+                    wanted.remove(key)
+                    yield key, job
+            if not wanted:
+                return
 
     def pages(self, root: str, since: float) -> Iterator[list[JobView]]:
         """The jobs that were made since that time, newest first."""
@@ -71,4 +95,16 @@ class Account:
             if len(recent) < len(listed) or not page.next_cursor:
                 return
             cursor = page.next_cursor
-        raise Failure(f"The list of jobs at {root} goes round in a circle.")
+        raise Failure(f"The list of jobs at {root} goes around in a circle.")
+
+    @contextmanager
+    def _asking(self, root: str) -> Iterator[None]:
+        # Others may write to a journal, so its word alone does not decide where the key goes.
+        if self._origins.root_of(*split(root)) != root:
+            raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
+        try:
+            yield
+        except APIError as error:
+            raise Failure(str(error)) from None
+        except httpx.HTTPError as error:
+            raise Failure(f"Cannot ask {root}: {error or type(error).__name__}") from None

@@ -1,33 +1,65 @@
-"""`sume-transport audit`: what the account's jobs cost, and which were bought more than once."""
+"""`sume-transport audit`: what the account's jobs cost, and which were bought more than once.
+
+Identical requests are no double purchase if the program named them apart. Sume's list shows that
+even with no journal, since the key of each order, step and take has a stem of its own. The journal
+adds the names themselves, which jobs `redo` has dropped, and what uploads hold.
+
+An account may have any number of jobs, so they go into a temporary SQLite database, which spills to
+disk and is deleted when it is closed. It holds no prompt or link.
+"""
 
 import argparse
+import heapq
+import itertools
 import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
+from typing import NamedTuple
 
 from .. import _process
-from .._history import ledger_of
-from .._io import run_blocking
+from .._history import look_up, top_of
 from .._keys import identity, links
-from .._keys.ledger import Ledger
 from .._redaction.text import printable
 from .._sume.replies import JobView
-from ..journals._open import missing_file
-from .account import Account
-from .console import Failure, print_table
-from .on_call import require_journal
-from .tally import Group, Purchase, Tally, Totals
+from .._sume.values import as_text
+from ..journals._records import JobRecord, KeyRecord, UploadRecord
+from .account import PATIENT_WAIT, Account
+from .console import Failure, print_table, require_journal, utc
 
-MAX_WAIT = 600.0  # seconds for each read, so that a rate limit is waited out
+MOST_NAMES = 20  # that are listed, the costliest first
+NOTHING = Decimal("0.00")
 
 _SECONDS = {"h": 3600, "d": 24 * 3600}
+_NAMED_KEY = re.compile(r"(?P<stem>(op|st|rp)-[0-9a-f]{32})-[0-9]+")
 _MAY_BE_WANTED = (
-    "A group may be takes that were wanted: Sume's list cannot tell those from a double charge."
+    "Jobs with no name may be takes that were wanted: Sume's list cannot tell those from a double"
+    " charge."
 )
+
+_TABLE = "CREATE TABLE jobs (request, piece, top, id PRIMARY KEY, name, key, created, status, usd)"
+_INSERT = "INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+# A job with no name is counted with its request's first named one, whose retry it may be.
+# Not a join, which SQLite runs in quadratic time here. The list gives the newest job first.
+_REPEATS = """
+    WITH purchases AS (
+        SELECT *, rowid AS place, coalesce(piece, first_value(piece) OVER named_first) AS meant
+        FROM jobs WHERE request IS NOT NULL
+        WINDOW named_first AS (PARTITION BY request ORDER BY piece IS NULL, created)
+    )
+    SELECT request, meant, id, name, key, created, status, usd
+    FROM (
+        SELECT *, count(*) OVER same AS times, min(created) OVER same AS first
+        FROM purchases WINDOW same AS (PARTITION BY request, meant)
+    )
+    WHERE times > 1
+    ORDER BY first, request, meant, created, place DESC
+"""
+_NAMED = "SELECT top, usd FROM jobs WHERE top IS NOT NULL ORDER BY top"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,18 +75,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def audit(journal: str | None, since: str, as_json: bool) -> None:
     """Total the account's jobs, and list identical requests that were bought more than once.
 
-    It changes nothing. It needs SUME_API_KEY, and uses the journal only to compare uploads.
+    It changes nothing. It needs SUME_API_KEY, and uses the journal for names and uploads.
     """
     start = _parse_since(since, _process.current().clock.now())
     if journal:
         require_journal(journal)
-    ledger = None if missing_file(journal) else ledger_of(journal)
-    with Account(MAX_WAIT) as account, closing(Tally()) as tally:
+    with Account(PATIENT_WAIT) as account, closing(Tally()) as tally:
         try:
-            _read_jobs(account, start, ledger, tally)
+            _read_jobs(account, start, journal, tally)
         finally:
             _show_progress("")
-        (_print_json if as_json else _print_text)(start, tally.totals, tally.groups())
+        (_print_json if as_json else _print_text)(start, tally)
 
 
 def _parse_since(text: str, now: float) -> float:
@@ -71,13 +102,14 @@ def _parse_since(text: str, now: float) -> float:
     return max(0.0, start)
 
 
-def _read_jobs(account: Account, since: float, ledger: Ledger | None, tally: Tally) -> None:
+def _read_jobs(account: Account, since: float, journal: str | None, tally: "Tally") -> None:
     _show_progress("Reading the list of jobs")
     for page in filter(None, account.pages(account.default_root, since)):
         jobs = [_whole(account, job) for job in page]
-        for job, request in zip(jobs, _requests(jobs, ledger), strict=True):
-            tally.add(job, request)
-        _show_progress(f"Read {tally.totals.jobs:,} jobs, back to {_time(jobs[-1].created)}")
+        requests, namings = _requests(jobs, journal), _namings(jobs, journal)
+        for job, request, naming in zip(jobs, requests, namings, strict=True):
+            tally.add(job, request, *naming)
+        _show_progress(f"Read {tally.totals.jobs:,} jobs, back to {utc(jobs[-1].created)}")
 
 
 def _whole(account: Account, job: JobView) -> JobView:
@@ -88,10 +120,10 @@ def _whole(account: Account, job: JobView) -> JobView:
 # Which requests are identical
 
 
-def _requests(jobs: list[JobView], ledger: Ledger | None) -> list[str | None]:
+def _requests(jobs: list[JobView], journal: str | None) -> list[str | None]:
     """A digest of what each job asked for, or None where Sume does not show that."""
     bodies = [_body(job) for job in jobs]
-    hashes = _upload_hashes(b"\n".join(bodies), ledger) if ledger else {}
+    hashes = _upload_hashes(b"\n".join(bodies), journal)
     return [identity.digest(links.with_hashes(body, hashes)) if body else None for body in bodies]
 
 
@@ -102,11 +134,157 @@ def _body(job: JobView) -> bytes:
     return json.dumps(asked, sort_keys=True).encode()
 
 
-def _upload_hashes(bodies: bytes, ledger: Ledger) -> dict[str, str]:
+def _upload_hashes(bodies: bytes, journal: str | None) -> dict[str, str]:
     """The SHA-256 of each link in them whose bytes the journal knows."""
     found = links.find(bodies)
-    uploads = run_blocking(ledger.uploads(list(found)))
-    return {found[upload.id]: sha256 for upload, sha256 in uploads if sha256}
+    uploads = look_up(list(found), UploadRecord, journal).values()
+    content_ids = {found[upload.id]: str(upload.content_id) for upload in uploads}
+    contents = look_up(list(content_ids.values()), UploadRecord, journal)
+    hashes = {record.id: record.sha256 for record in contents.values() if record.sha256}
+    return {link: hashes[each] for link, each in content_ids.items() if each in hashes}
+
+
+# Which were named apart
+
+
+def _namings(jobs: list[JobView], journal: str | None) -> Iterator[tuple[str | None, str | None]]:
+    """Yields each job's name, and the piece of work that it was bought for. Either may be None."""
+    record_ids = [identity.job_record_id(str(job.id)) for job in jobs]
+    by_id = look_up(record_ids, JobRecord, journal)
+    records = [by_id.get(record_id) for record_id in record_ids]
+    matches = [
+        _NAMED_KEY.fullmatch(_key_of(job) or (record and record.key) or "")
+        for job, record in zip(jobs, records, strict=True)
+    ]
+    # The key names a job whose reply was lost, and which so has no record.
+    keys = look_up([match["stem"] for match in matches if match], KeyRecord, journal)
+    for record, match in zip(records, matches, strict=True):
+        if match is None:
+            yield None, None
+            continue
+        known = keys.get(match["stem"]) or record
+        # A name's keys are one piece of work, but for those that `redo` has put behind it.
+        yield (
+            known.name if known else None,
+            match[0] if record and record.dropped else match["stem"],
+        )
+
+
+def _key_of(job: JobView) -> str | None:
+    return as_text(job.raw.get("idempotency_key"))
+
+
+# The sums and the groups
+
+
+@dataclass
+class Totals:
+    jobs: int = 0
+    cost_usd: Decimal = NOTHING
+    refunded_usd: Decimal = NOTHING
+    held_usd: Decimal = NOTHING  # for jobs that are running, or whose refund is not final
+    unpriced_jobs: int = 0
+    uncompared_jobs: int = 0
+
+
+class Purchase(NamedTuple):
+    id: str
+    name: str | None
+    key: str | None
+    created: float | None
+    status: str
+    usd: Decimal | None
+
+
+class Group(NamedTuple):
+    """The jobs that one request bought, oldest first."""
+
+    jobs: list[Purchase]
+
+    @property
+    def extra_usd(self) -> Decimal:
+        return sum((job.usd for job in self.jobs[1:] if job.usd), NOTHING)
+
+
+class NameTotal(NamedTuple):
+    """The jobs at or under a top name."""
+
+    name: str
+    jobs: int
+    usd: Decimal
+
+
+class Tally:
+    def __init__(self) -> None:
+        import sqlite3  # which the other commands can do without
+
+        self.totals = Totals()
+        self._database = sqlite3.connect("")
+        self._database.execute(_TABLE)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def add(
+        self, job: JobView, request: str | None, name: str | None = None, piece: str | None = None
+    ) -> None:
+        """`request` is the same for identical requests. A job that is listed twice counts once."""
+        key, usd = _key_of(job), job.usd
+        row = (
+            request if _is_bought(job) else None,
+            piece,
+            name and top_of(name),
+            job.id,
+            name,
+            key and printable(key),
+            job.created,
+            job.status,
+            None if usd is None else str(usd),
+        )
+        if self._database.execute(_INSERT, row).rowcount:
+            self.totals.jobs += 1
+            self.totals.uncompared_jobs += request is None
+            self._add_money(job)
+
+    def groups(self) -> Iterator[Group]:
+        """Each request that was bought more than once, oldest first."""
+        for _, rows in itertools.groupby(self._database.execute(_REPEATS), lambda row: row[:2]):
+            yield Group([_purchase(*row[2:]) for row in rows])
+
+    def costliest_names(self) -> list[NameTotal]:
+        return heapq.nlargest(MOST_NAMES, self._names(), key=lambda total: total.usd)
+
+    def _names(self) -> Iterator[NameTotal]:
+        for name, rows in itertools.groupby(self._database.execute(_NAMED), lambda row: row[0]):
+            amounts = [Decimal(usd or 0) for _, usd in rows]
+            yield NameTotal(name, len(amounts), sum(amounts, NOTHING))
+
+    def _add_money(self, job: JobView) -> None:
+        totals, usd = self.totals, job.refunded_usd if job.refunded else job.usd
+        if usd is None:
+            totals.unpriced_jobs += 1
+        elif job.refunded:
+            totals.refunded_usd += usd
+        elif job.charged or job.status == "completed":
+            totals.cost_usd += usd
+        else:
+            totals.held_usd += usd
+
+
+def _is_bought(job: JobView) -> bool:
+    """A job that failed or was canceled is taken to be refunded, until Sume keeps the charge."""
+    return job.charged or not (job.refunded or job.status in ("failed", "canceled"))
+
+
+def _purchase(
+    job_id: str,
+    name: str | None,
+    key: str | None,
+    created: float | None,
+    status: str,
+    usd: str | None,
+) -> Purchase:
+    return Purchase(job_id, name, key, created, status, None if usd is None else Decimal(usd))
 
 
 # Printing
@@ -118,8 +296,9 @@ def _show_progress(text: str) -> None:
         print(f"\r{text:<60}\r", end="", file=sys.stderr, flush=True)
 
 
-def _print_text(since: float, totals: Totals, groups: Iterator[Group]) -> None:
-    print(f"Jobs since {_time(since)}: {totals.jobs:,}")
+def _print_text(since: float, tally: Tally) -> None:
+    totals = tally.totals
+    print(f"Jobs since {utc(since)}: {totals.jobs:,}")
     print(f"Cost: {totals.cost_usd:,.2f} USD")
     print(f"Refunded: {totals.refunded_usd:,.2f} USD")
     if totals.held_usd:
@@ -128,12 +307,15 @@ def _print_text(since: float, totals: Totals, groups: Iterator[Group]) -> None:
         print(f"Jobs for which Sume gives no price, and in no sum: {totals.unpriced_jobs:,}")
     if totals.uncompared_jobs:
         print(f"Jobs whose request Sume does not show, and in no group: {totals.uncompared_jobs:,}")
+    if names := tally.costliest_names():
+        print("\nThe names that cost the most:")
+        print_table([("NAME", "JOBS", "USD"), *names], indent="  ")
     count, extra = 0, Decimal(0)
-    for group in groups:
+    for group in tally.groups():
         count, extra = count + 1, extra + group.extra_usd
         print(f"\nBought {len(group.jobs)} times, for {group.extra_usd:,.2f} USD extra:")
-        rows = [(job.id, job.key, _time(job.created), job.status, job.usd) for job in group.jobs]
-        print_table([("JOB ID", "KEY", "CREATED", "STATUS", "USD"), *rows], indent="  ")
+        rows = [list(_as_json(job).values()) for job in group.jobs]
+        print_table([("JOB ID", "NAME", "KEY", "CREATED", "STATUS", "USD"), *rows], indent="  ")
     if count:
         print(f"\nRequests bought more than once: {count:,}, for {extra:,.2f} USD extra.")
         print(_MAY_BE_WANTED)
@@ -141,12 +323,13 @@ def _print_text(since: float, totals: Totals, groups: Iterator[Group]) -> None:
         print("\nNo request was seen to be bought more than once.")
 
 
-def _print_json(since: float, totals: Totals, groups: Iterator[Group]) -> None:
+def _print_json(since: float, tally: Tally) -> None:
     """One object, with a line for each group, so that they need never all be in memory."""
-    head = {"since": _time(since), **vars(totals), "note": _MAY_BE_WANTED}
+    names = [total._asdict() for total in tally.costliest_names()]
+    head = {"since": utc(since), **vars(tally.totals), "names": names, "note": _MAY_BE_WANTED}
     print(json.dumps(head, default=str).removesuffix("}") + ', "groups": [', end="")
     separator, extra = "", Decimal("0.00")
-    for group in groups:
+    for group in tally.groups():
         jobs = [_as_json(job) for job in group.jobs]
         line = json.dumps({"extra_usd": group.extra_usd, "jobs": jobs}, default=str)
         print(f"{separator}\n  {line}", end="")
@@ -157,14 +340,9 @@ def _print_json(since: float, totals: Totals, groups: Iterator[Group]) -> None:
 def _as_json(job: Purchase) -> dict[str, object]:
     return {
         "job_id": printable(job.id),
+        "name": job.name,
         "key": job.key,
-        "created": _time(job.created),
+        "created": utc(job.created),
         "status": job.status,
         "usd": job.usd,
     }
-
-
-def _time(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -2,20 +2,20 @@
 
 import json
 from dataclasses import asdict
+from shlex import quote
 from typing import Any
 
 from .. import OpenKey, _history, _process
-from .._calls.recover import CLOCK_MARGIN
 from .._errors import explain
 from .._errors.kinds import ticket
+from .._history import JobEntry
 from .._redaction.text import printable
 from .._sume.replies import JobView
-from .._sume.values import as_id, as_text
-from ..journals._open import missing_file, open_journal
-from .account import Account
-from .console import Failure, print_table
-
-MAX_WAIT = 3.0  # seconds for each read, since somebody is watching
+from .._sume.values import as_text
+from ..journals._records import KeyRecord
+from .account import PATIENT_WAIT, QUICK_WAIT, Account
+from .console import Failure, print_table, require_journal
+from .jobs import find
 
 
 def pending(journal: str | None, as_json: bool, check: bool) -> None:
@@ -39,54 +39,91 @@ def pending(journal: str | None, as_json: bool, check: bool) -> None:
 def forget(journal: str | None, key: str) -> None:
     """Close an open key, so that the same submit buys a new job.
 
-    The job that the key may have is not canceled.
+    The job that the key may have is not canceled. For a job that has a name, use redo.
     """
     require_journal(journal)
     closed = _history.forget(key.strip(), journal)
     if not closed:
-        raise Failure(f"No open key is {key!r}. `sume-transport pending` lists them.")
-    print(f"Closed {printable(closed[0].key)}.")
-    if name := closed[0].operation:
-        print(f"The operation {name!r} still has this key: for a new job, use a new name.")
+        raise Failure(
+            f"No open key is {key!r}. `sume-transport pending` lists them. To buy a job that has a"
+            " name again, use `sume-transport redo`."
+        )
+    record = closed[0]
+    print(f"Closed {printable(record.key)}.")
+    if record.name:
+        print(f"{printable(record.name)!r} still has this key, and so gets the same job back.")
+        print(
+            f"For a new job: sume-transport redo {quote(printable(record.job_id or record.name))}"
+        )
 
 
-def report(journal: str | None, job_id: str) -> None:
-    """Print a support ticket for a job, with no secret, prompt or link.
+def report(journal: str | None, name: str) -> None:
+    """Print a support ticket for a job, or for each job under a name.
 
-    It needs SUME_API_KEY, and SUME_API_BASE_URL unless the job is on api.sume.com.
+    It has no secret, prompt or link. It needs SUME_API_KEY.
     """
-    if not (job_id := as_id(job_id.strip()) or ""):
-        raise Failure("JOB_ID must be an id such as job_1a2b, with no URL around it.", 2)
-    if journal:
-        require_journal(journal)
-    known = _history.key_of(job_id, journal)
-    with Account(MAX_WAIT) as account:
-        root = known.origin if known else account.default_root
-        reply = account.get(root, f"/v1/jobs/{job_id}")
-        if reply.job is None:
-            raise Failure(f"Sume has no job {job_id} for this API key.")
-        events = account.get(root, f"/v1/jobs/{job_id}/events")
+    found = find(name, journal)
+    if not found.jobs:
+        raise Failure(f"{name!r} has no job that the journal knows of. Try `pending --check`.")
+    origins, keys = found.origins, {key.job_id: key for key in found.keys}
+    missing = []
+    with Account(PATIENT_WAIT if len(found.jobs) > 1 else QUICK_WAIT) as account:
+        separator = ""
+        for entry in found.jobs:
+            root = origins.get(entry.job_id, account.default_root)
+            if text := _ticket(account, root, entry, keys.get(entry.job_id)):
+                print(separator + text)
+                separator = "\n"
+            else:
+                missing.append(entry.job_id)
+    if missing:
+        raise Failure(f"Sume has no job {', '.join(missing)} for this API key.")
+
+
+def _ticket(account: Account, root: str, entry: JobEntry, key: KeyRecord | None) -> str | None:
+    reply = account.get(root, f"/v1/jobs/{entry.job_id}")
     job = reply.job
+    if job is None:
+        return None
+    events = account.get(root, f"/v1/jobs/{entry.job_id}/events")
     facts: dict[str, Any] = vars(explain.job_failed(job, {})) if job.failed else {}
     facts |= {
-        "job_id": job_id,
+        "job_id": entry.job_id,
         "status": job.status,
         "request_id": reply.request_id,
-        "submit_request_id": known and known.request_id,
+        "submit_request_id": key and key.request_id,
         "idempotency_key": as_text(job.raw.get("idempotency_key")),
+        "name": entry.name,
+        "model": as_text(job.raw.get("model")) or entry.model,
+        **_money(job),
         **explain.history(job, events),
     }
-    print(ticket(f"job {job.status}", facts))
+    return ticket(f"job {job.status}", facts)
+
+
+def _money(job: JobView) -> dict[str, str]:
+    """On Sume's own word, and not the journal's."""
+    usd = job.refunded_usd if job.refunded else job.usd
+    amount = "not given" if usd is None else f"{usd} USD"
+    if job.refunded:
+        return {"amount": amount, "refund": "in full"}
+    return {"amount": amount, "refund": "none" if job.charged else "none yet; the charge is open"}
 
 
 def _check(keys: list[OpenKey], rows: list[dict[str, Any]]) -> list[Failure]:
-    """Add Sume's word to each key's row. Gives a problem for each that could not be checked."""
+    """Add Sume's word to each key's row. Returns a problem for each that could not be checked."""
     problems = []
-    with Account(MAX_WAIT) as account:
-        search = _Search(account, keys)
+    with Account(QUICK_WAIT) as account:
+        listed, cut_short = _search(account, [key for key in keys if not key.job_id])
         for key, row in zip(keys, rows, strict=True):
+            job = listed.get((key.origin, key.key))
             try:
-                job = account.job(key.origin, key.job_id) if key.job_id else search.job_of(key)
+                if key.job_id:
+                    job = account.job(key.origin, key.job_id)
+                elif job is None and key.origin in cut_short:
+                    raise cut_short[key.origin]
+                elif job and job.failed and not job.usage:  # the list may not show a refund
+                    job = account.job(key.origin, job.id) or job
             except Failure as problem:
                 row["sume_says"] = "unknown"
                 problems.append(problem)
@@ -98,41 +135,20 @@ def _check(keys: list[OpenKey], rows: list[dict[str, Any]]) -> list[Failure]:
     return problems
 
 
-class _Search:
-    """Finds the jobs of keys that have no job id, in one pass through each origin's list."""
-
-    def __init__(self, account: Account, keys: list[OpenKey]) -> None:
-        self._account = account
-        self._keys = [key for key in keys if not key.job_id]
-        self._now = _process.current().clock.now()
-        self._found: dict[str, dict[str, JobView]] = {}  # by origin, then by key
-        self._problems: dict[str, Failure] = {}  # that cut an origin's pass short
-
-    def job_of(self, key: OpenKey) -> JobView | None:
-        if key.origin not in self._found:
-            try:
-                self._search(key.origin)
-            except Failure as problem:
-                self._problems[key.origin] = problem
-        job = self._found[key.origin].get(key.key)
-        if job is None and key.origin in self._problems:
-            raise self._problems[key.origin]
-        if job and job.failed and not job.usage:  # the list may not show a refund
-            return self._account.job(key.origin, job.id) or job
-        return job
-
-    def _search(self, origin: str) -> None:
-        found = self._found[origin] = {}
-        keys = [key for key in self._keys if key.origin == origin]
-        wanted = {key.key for key in keys}
-        since = self._now - max(key.age for key in keys) - CLOCK_MARGIN
-        for page in self._account.pages(origin, since):
-            for job in page:
-                sent = as_text(job.raw.get("idempotency_key"))
-                if sent and sent in wanted:
-                    found.setdefault(sent, job)
-            if len(found) == len(wanted):
-                return
+def _search(
+    account: Account, keys: list[OpenKey]
+) -> tuple[dict[tuple[str, str], JobView], dict[str, Failure]]:
+    """Returns the keys' jobs by origin and key, and what cut any origin's search short."""
+    listed, cut_short = {}, {}
+    for origin in {key.origin for key in keys}:
+        ages = {key.key: key.age for key in keys if key.origin == origin}
+        since = _process.current().clock.now() - max(ages.values())
+        try:
+            for sent, job in account.jobs_by_key(origin, ages, since):
+                listed[origin, sent] = job
+        except Failure as problem:
+            cut_short[origin] = problem
+    return listed, cut_short
 
 
 def _fate(job: JobView) -> str:
@@ -140,13 +156,6 @@ def _fate(job: JobView) -> str:
         return job.status
     category = printable(job.error.get("category") or "no category")
     return f"failed: {category}, {'refunded' if job.refunded else 'not refunded'}"
-
-
-def require_journal(journal: str | None) -> None:
-    if path := missing_file(journal):
-        raise Failure(f"There is no journal at {path}. See --journal.", 2)
-    if open_journal(journal) is open_journal("memory"):
-        raise Failure("A memory journal can be read only in its own process. See --journal.", 2)
 
 
 def _age(seconds: int) -> str:

@@ -328,12 +328,31 @@ def jobs(count: int) -> str:
     return f"{count:,} job" if count == 1 else f"{count:,} jobs"
 
 
-# Redoing
+# Canceling and redoing
+
+
+def not_canceled(job: JobView, refusal: Reply) -> kinds.APIError:
+    facts: dict[str, Any] = {"job_id": job.id, "request_id": refusal.request_id}
+    facts |= {"status_code": refusal.status, "code": refusal.code, "job_status": job.status}
+    facts["action"] = "poll_first"
+    what = {
+        "processing": "The job has started, so it cannot be canceled, and it will still bill",
+        "completed": "The job has completed, so it cannot be canceled, and it is billed",
+    }.get(job.status, f"Sume has not canceled the job, which is {job.status} and may still bill")
+    advice = "call wait() with this job id to get the result that you pay for"
+    return kinds.APIError(_sentences(what, facts, advice), **facts)
+
+
+def cancel_unconfirmed(job_id: str, request_id: str | None) -> kinds.SumeError:
+    facts: dict[str, Any] = {"job_id": job_id, "request_id": request_id, "action": "retry_later"}
+    what = "Sume's replies do not show whether the job is canceled, so it may still bill"
+    return kinds.SumeError(_sentences(what, facts, "cancel it again, which is safe"), **facts)
 
 
 def no_such_name(name: str, nearest: list[str]) -> kinds.SumeError:
     text = f"The journal has no name or job {printable(name)!r}."
-    hint = f" The nearest: {', '.join(nearest)}." if nearest else ""
+    others = ", ".join(repr(printable(other)) for other in nearest)
+    hint = f" The nearest: {others}." if nearest else ""
     return kinds.SumeError(text + hint, action="fix_input")
 
 

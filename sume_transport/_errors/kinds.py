@@ -25,6 +25,7 @@ from .._sume.advice import Action
 _REPORTED = (
     *("request_id", "submit_request_id", "job_id", "idempotency_key", "status", "status_code"),
     *("code", "category", "stage", "retryable", "retry_after", "next_action", "action", "started"),
+    *("name", "model", "amount", "refund"),
 )
 
 
@@ -96,6 +97,7 @@ class APIError(SumeError):
     status_code: int | None = None
     code: str | None = None
     category: str | None = None
+    job_status: str | None = None  # of a job that `cancel` came too late for
     request: Any
     response: Any
 

@@ -11,25 +11,22 @@ from datetime import UTC, datetime
 import pytest
 
 import sume_transport
-from sume_transport import _process as process
 from sume_transport._cli import main
-from sume_transport._cli.tally import Tally
+from sume_transport._cli.audit import Tally
 from sume_transport._sume.replies import JobView
 from sume_transport.journals._open import open_journal
 from sume_transport.testing import Sandbox, faults
-from sume_transport.testing._isolation import SkippingClock
 
+from ..steps import film
 from ..support import AUTH, BOTH, FOX, ROOT, VIDEO, http, now, readings, skip
 
 DAY = 24 * 3600
 
 
 @pytest.fixture
-def audit(capsys, monkeypatch, url):
+def audit(capsys, monkeypatch, url, skipping_clock):
     monkeypatch.setenv("SUME_API_BASE_URL", url)
     monkeypatch.setenv("SUME_API_KEY", Sandbox.API_KEY)
-    # Not isolated(), which would put one journal in place of the command's own.
-    monkeypatch.setattr(process, "_current", process.Process(SkippingClock()))
 
     def run(*arguments, exit_code=0):
         assert main(["audit", *map(str, arguments)]) == exit_code
@@ -90,7 +87,7 @@ def test_the_text_has_ids_keys_and_times_and_no_prompt_or_link(sandbox, buy, aud
     assert "Cost: 1.98 USD" in text and "Bought 2 times, for 0.99 USD extra" in text
     assert "may be takes that were wanted" in text
     created = sandbox.client().get(f"/v1/jobs/{jobs[1]}").json()["data"]["job"]["created_at"]
-    row = [jobs[1], "key-2", f"{created[:19]}Z", "completed", "0.99"]
+    row = [jobs[1], "-", "key-2", f"{created[:19]}Z", "completed", "0.99"]
     assert row in [line.split() for line in text.splitlines()]
     assert not any(word in text + str(audit("--json")) for word in ("fox", "http", "artf_", "\r"))
 
@@ -136,6 +133,46 @@ def test_uploads_count_by_content_where_the_journal_knows_them(
     assert grouped(audit("--json")) == [jobs[:2]]
     assert set(open_journal(journal_path).records()) == records
     assert "no journal at" in audit("--journal", journal_path.with_name("other"), exit_code=2)
+
+
+def test_orders_steps_takes_and_a_redo_are_no_double_purchase(sandbox, client, audit):
+    for name, steps in (("film", True), ("draft", False)):
+        with sume_transport.replay(name):
+            film.make(film.screenplay(1), client=client, steps=steps)
+    for order in ("order-1", "order-2"):
+        sume_transport.run(client, VIDEO, json=FOX, operation=order)
+    for _ in range(2):
+        sume_transport.redo("order-2")
+        sume_transport.run(client, VIDEO, json=FOX, operation="order-2")
+
+    found = audit("--json")
+
+    assert (found["jobs"], found["groups"], found["extra_usd"]) == (sandbox.charges, [], "0.00")
+    totals = {name["name"]: (name["jobs"], name["usd"]) for name in found["names"]}
+    five = (5, "4.95")
+    assert totals == {"film": five, "draft": five, "order-1": (1, "0.99"), "order-2": (3, "2.97")}
+    assert ["order-2", "3", "2.97"] in [line.split() for line in audit().splitlines()]
+
+
+def test_names_are_told_apart_with_no_journal(sandbox, client, audit, monkeypatch, tmp_path):
+    for order in ("order-1", "order-2"):
+        sume_transport.run(client, VIDEO, json=FOX, operation=order)
+    monkeypatch.setenv("SUME_TRANSPORT_JOURNAL", str(tmp_path / "elsewhere.sqlite3"))
+    found = audit("--json")
+    assert (found["jobs"], found["groups"], found["names"]) == (2, [], [])
+
+
+@readings(key_lifetime=[60])
+def test_an_order_that_was_really_bought_twice_is_named(sandbox, client, buy, audit):
+    first = sume_transport.run(client, VIDEO, json=FOX, operation="order-1").id
+    sume_transport.run(client, VIDEO, json=FOX, operation="order-2")
+    skip(61)
+    with_its_key, with_none = buy(key=sandbox.ledger[0].key), buy()
+
+    found = audit("--json")
+
+    assert (grouped(found), found["extra_usd"]) == ([[first, with_its_key, with_none]], "1.98")
+    assert [job["name"] for job in found["groups"][0]["jobs"]] == ["order-1", "order-1", None]
 
 
 def test_it_pages_back_to_the_time_and_no_further(sandbox, buy, audit):

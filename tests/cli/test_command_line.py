@@ -10,23 +10,9 @@ import pytest
 
 import sume_transport
 from sume_transport._cli import main
-from sume_transport.testing import Sandbox, faults
+from sume_transport.testing import faults
 
 from ..support import AUTH, FOX, VIDEO, http
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, url):
-    monkeypatch.setenv("SUME_API_BASE_URL", url)
-    monkeypatch.setenv("SUME_API_KEY", f"{Sandbox.API_KEY}\n")
-
-    def run(*arguments, exit_code=0):
-        assert main([*map(str, arguments)]) == exit_code
-        out, error = capsys.readouterr()
-        assert error.count("\n") == bool(exit_code)
-        return out + error
-
-    return run
 
 
 @pytest.fixture
@@ -150,9 +136,9 @@ def test_check_sends_the_key_only_to_an_origin_known_as_sume(
 
 def test_forget_closes_a_key(sandbox, scripts, command, three_open_keys):
     assert "Closed" in command("forget", three_open_keys[1])
-    assert "new name" in command("forget", three_open_keys[2])
+    assert f"redo {sandbox.ledger[1].id}" in command("forget", three_open_keys[2])
     assert [key.key for key in sume_transport.pending()] == three_open_keys[:1]
-    assert "No open key" in command("forget", three_open_keys[1], exit_code=1)
+    assert "transport redo" in command("forget", three_open_keys[2], exit_code=1)
     scripts.run("client.post(VIDEO, json={'n': 1})")
     assert sandbox.charges == 3
 
@@ -167,6 +153,21 @@ def test_report_prints_a_ticket_with_no_secret_prompt_or_link(sandbox, command):
     assert "job.completed" in completed
     assert not any(word in failed + completed for word in ("fox", "http", "artf_", "sume_live"))
     assert "has no job" in command("report", "job_unknown", exit_code=1)
+
+
+def test_report_takes_a_name_and_gives_the_model_the_amount_and_the_refund(sandbox, url, command):
+    sandbox.prices, sandbox.poll_after = {"motion": 2.5}, 0
+    sandbox.fail_next("queue", retry_after_seconds=0.01)
+    with sume_transport.enable(http.Client(base_url=url, headers=AUTH)) as client:
+        sume_transport.run(client, VIDEO, json={**FOX, "model": "motion"}, operation="order-42")
+
+    failed, completed = (each.splitlines() for each in command("report", "order-42").split("\n\n"))
+
+    shared = {"name: order-42", "model: motion", "amount: 2.50 USD"}
+    assert {*shared, f"job_id: {sandbox.ledger[0].id}", "refund: in full"} <= set(failed)
+    assert {*shared, f"job_id: {sandbox.ledger[1].id}", "refund: none"} <= set(completed)
+    assert "name: order-42" in command("report", sandbox.ledger[0].id)
+    assert "nearest: 'order-42'" in command("report", "order-24", exit_code=1)
 
 
 def test_what_is_missing_is_said_in_one_line(command, monkeypatch, journal_path):
@@ -201,6 +202,11 @@ def test_every_command_takes_a_journal_on_a_server(sandbox, url, command, reques
     assert "Jobs since" in command("audit", "--journal", journal)
     assert "Closed" in command("forget", job.key, "--journal", journal)
     assert "No open keys" in command("pending", "--journal", journal)
+    assert "order-42" in command("show", "--journal", journal)
+    assert "Dropped 1 job" in command("redo", "order-42", "--journal", journal)
+    assert "canceled" in command("cancel", "order-42", "--journal", journal)
+    assert "canceled, dropped" in command("show", "order-42", "--journal", journal)
+    assert sandbox.charges == 0
 
 
 def test_a_wrong_sandbox_option_is_said_in_one_line(command, url):
@@ -209,7 +215,9 @@ def test_a_wrong_sandbox_option_is_said_in_one_line(command, url):
     assert "Cannot listen" in command("sandbox", "--port", url.rpartition(":")[2], exit_code=2)
 
 
-@pytest.mark.parametrize("name", ["audit", "demo", "sandbox", "pending", "forget", "report"])
+@pytest.mark.parametrize(
+    "name", "show redo cancel audit demo sandbox pending forget report".split()
+)
 def test_each_command_has_help(capsys, name):
     with pytest.raises(SystemExit, match="0"):
         main([name, "--help"])

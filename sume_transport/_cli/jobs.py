@@ -1,0 +1,309 @@
+"""`sume-transport show`, `redo` and `cancel`: the commands that take a name, or a job's id."""
+
+import gc
+import heapq
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from decimal import Decimal
+from shlex import quote
+from typing import Any, Self
+from urllib.parse import quote as quote_url
+
+from .. import _history
+from .._errors import explain
+from .._history import JobEntry, Listing
+from .._redaction.text import printable
+from .._settings import name_text
+from .._sume.replies import ENDINGS
+from .._sume.values import as_text
+from ..journals._open import missing_file
+from ..journals._records import KeyRecord
+from .account import PATIENT_WAIT, QUICK_WAIT, Account
+from .console import Failure, confirm, print_table, require_journal, utc
+
+LATEST = 20  # top names, and jobs with no name, that an overview lists
+
+NOTHING = Decimal("0.00")
+_AFTER_CANCEL = {
+    "canceled": "canceled",
+    "failed": "had failed already",
+    "processing": "has started, so it cannot be canceled, and will still bill",
+    "completed": "has completed, so it cannot be canceled, and is billed",
+    None: "is not known to Sume, for this API key",
+}
+
+
+def find(name: str, journal: str | None) -> Listing:
+    """For a command that asks Sume, and so can do with the id of a job that the journal lacks."""
+    name_text("The name", name)
+    if "://" in name and not _history.listing(name, journal).jobs:
+        raise Failure("Give a name, or a JOB_ID such as job_1a2b with no URL around it.", 2)
+    if journal or not _history.is_job_id(name):
+        require_journal(journal)
+    if not _history.is_job_id(name):
+        return _history.existing(name, journal)
+    found = _history.listing(name, journal)
+    stranger = JobEntry(None, name.strip(), None, None, None, 0.0, False)
+    return found if found.jobs or found.keys else Listing([stranger], [])
+
+
+# show
+
+
+@dataclass
+class Totals:
+    jobs: int = 0
+    cost_usd: Decimal = NOTHING  # of the jobs that have ended
+    held_usd: Decimal = NOTHING  # for the rest
+    dropped_usd: Decimal = NOTHING  # the part of those two that is for dropped jobs
+    refunded_jobs: int = 0
+    unpriced_jobs: int = 0
+
+    @classmethod
+    def of(cls, jobs: Iterable[JobEntry]) -> Self:
+        totals = cls()
+        for job in jobs:
+            totals.jobs += 1
+            if job.usd is None:
+                totals.unpriced_jobs += 1
+                continue
+            if job.status in ENDINGS:
+                totals.cost_usd += job.usd
+            else:
+                totals.held_usd += job.usd
+            totals.dropped_usd += job.usd if job.dropped else 0
+            totals.refunded_jobs += job.status in ("failed", "canceled") and not job.usd
+        return totals
+
+
+def show(journal: str | None, name: str | None, as_json: bool, links: bool) -> None:
+    """List the jobs at or under a name, and what they have cost.
+
+    With no name, it lists the top names and the latest jobs that have none. It changes nothing.
+    """
+    if links and name is not None:
+        found = find(name, journal)
+    else:
+        require_journal(journal)
+        found = _everything(journal) if name is None else _existing(name, journal)
+    jobs, top_names = found.jobs, None
+    if name is None:
+        unnamed = (job for job in found.jobs if job.name is None)
+        jobs = heapq.nlargest(LATEST, unnamed, key=lambda job: job.created)
+        top_names = _top_names(found.jobs)
+    links_of: dict[str, list[str]] = {}
+    if links:
+        jobs, links_of = _with_sumes_word(jobs, found.origins)
+    totals = Totals.of(found.jobs if name is None else jobs)
+
+    if as_json:
+        rows = [_as_json(job, links_of.get(job.job_id)) for job in jobs]
+        names = {} if top_names is None else {"names": top_names}
+        counts = {**vars(totals), "unanswered_submits": len(found.unanswered)}
+        print(json.dumps({**names, "jobs": rows, "totals": counts}, indent=2, default=str))
+    else:
+        if top_names is not None:
+            _print_top_names(top_names, has_unnamed=bool(jobs))
+        _print_jobs(jobs)
+        _print_totals(totals, len(found.unanswered))
+        _print_links(links_of)
+    if links and (missing := [job.job_id for job in jobs if job.job_id not in links_of]):
+        raise Failure(f"Sume has no job {', '.join(missing)} for this API key.")
+
+
+def _everything(journal: str | None) -> Listing:
+    """Records hold no cycles, and looking for some would take a quarter of the time."""
+    gc.disable()
+    try:
+        return _history.listing(None, journal)
+    finally:
+        gc.enable()
+
+
+def _existing(name: str, journal: str | None) -> Listing:
+    return _history.existing(name_text("The name", name), journal)
+
+
+def _top_names(jobs: list[JobEntry]) -> list[dict[str, Any]]:
+    """The first part of each name, with its totals. The one with the latest job comes first."""
+    groups = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: job.created, reverse=True):
+        if job.name:
+            groups[_history.top_of(job.name)].append(job)
+    return [
+        {"name": name, "latest": utc(its[0].created), **vars(Totals.of(its))}
+        for name, its in groups.items()
+    ]
+
+
+def _with_sumes_word(
+    jobs: list[JobEntry], origins: dict[str, str]
+) -> tuple[list[JobEntry], dict[str, list[str]]]:
+    """Returns the jobs as Sume has them now, and the links of each that it knows."""
+    current, links_of = [], {}
+    with Account(_wait_for(jobs)) as account:
+        for job in jobs:
+            view = account.job(origins.get(job.job_id, account.default_root), job.job_id)
+            if view:
+                links = (as_text(artifact.get("url")) for artifact in view.artifacts)
+                links_of[job.job_id] = list(filter(None, links))
+                job = replace(
+                    job,
+                    model=job.model or as_text(view.raw.get("model")),
+                    status=view.status,
+                    usd=job.usd if view.usd is None else view.usd,
+                    created=job.created or view.created or 0.0,
+                )
+            current.append(job)
+    return current, links_of
+
+
+def _as_json(job: JobEntry, links: list[str] | None) -> dict[str, Any]:
+    row = {**asdict(job), "created": utc(job.created or None)}
+    return row if links is None else {**row, "links": links}
+
+
+def _print_top_names(names: list[dict[str, Any]], *, has_unnamed: bool) -> None:
+    if names:
+        fields = ("name", "jobs", "cost_usd", "held_usd", "latest")
+        rows = [[name[field] for field in fields] for name in names[:LATEST]]
+        print_table([("NAME", "JOBS", "USD", "HELD", "LATEST"), *rows])
+        if len(names) > LATEST:
+            print(f"Older names, which --json lists: {len(names) - LATEST:,}")
+        print()
+    if has_unnamed:
+        print("The latest jobs with no name:")
+
+
+def _print_jobs(jobs: Sequence[JobEntry]) -> None:
+    if not jobs:
+        return
+    has_files = any(job.files for job in jobs)
+    rows: list[list[object]] = [["NAME", "JOB ID", "MODEL", "STATUS", "USD", "CREATED", "FILES"]]
+    for job in jobs:
+        status = (job.status or "unknown") + (", dropped" if job.dropped else "")
+        created, files = utc(job.created or None), ", ".join(job.files) or None
+        rows.append([job.name, job.job_id, job.model, status, job.usd, created, files])
+    print_table([row if has_files else row[:-1] for row in rows])
+    print()
+
+
+def _print_totals(totals: Totals, unanswered: int) -> None:
+    print(f"{explain.jobs(totals.jobs)}. Cost: {totals.cost_usd:,} USD")
+    if totals.held_usd:
+        print(f"Also held, for jobs that have not been seen to end: {totals.held_usd:,} USD")
+    if totals.dropped_usd:
+        print(f"Of that, for jobs that redo has dropped: {totals.dropped_usd:,} USD")
+    if totals.refunded_jobs:
+        print(f"Failed or canceled, at no cost: {totals.refunded_jobs:,}")
+    if totals.unpriced_jobs:
+        print(
+            "Jobs with no cost in the journal (USD is -), as from an earlier version, and in no"
+            f" sum: {totals.unpriced_jobs:,}"
+        )
+    if unanswered:
+        print(f"Submits with no answer, which may have a job (see pending --check): {unanswered:,}")
+
+
+def _print_links(links_of: dict[str, list[str]]) -> None:
+    """Not through `printable`, which would mask them."""
+    if links_of:
+        print()
+    for job_id, links in links_of.items():
+        for link in links or ["no file"]:
+            harmless = "".join(
+                c if c.isprintable() else quote_url(c, errors="replace") for c in link
+            )
+            print(f"{printable(job_id)}  {harmless}")
+
+
+def _wait_for(jobs: Sequence[object]) -> float:
+    return PATIENT_WAIT if len(jobs) > 1 else QUICK_WAIT
+
+
+# redo
+
+
+def redo(journal: str | None, name: str, yes: bool) -> None:
+    """Drop the jobs at or under a name, so that the next run buys each once and keeps it.
+
+    It buys nothing and cancels nothing. It asks first if there are several.
+    """
+    require_journal(journal)
+    doomed = _history.to_redo(name_text("The name", name), journal)
+    if not doomed.keys:
+        print(f"Nothing to drop: {printable(name)!r} has no job that a run would get back.")
+        return
+    _print_jobs(doomed.jobs)
+    for key in doomed.keys:
+        if not key.job_id:
+            print(f"{printable(key.name)}: a submit whose job, if it has one, is not known")
+    jobs = explain.jobs(len(doomed.keys))
+    if len(doomed.keys) > 1 and not yes:
+        totals = Totals.of(doomed.jobs)
+        usd = totals.cost_usd + totals.held_usd
+        at_least = "at least " if totals.unpriced_jobs else ""
+        confirm(f"Drop these {jobs}, which cost {at_least}{usd:,} USD?")
+    _history.drop(doomed.keys, journal)
+    print(f"Dropped {jobs}. The next run buys {'it' if len(doomed.keys) == 1 else 'them'} again.")
+    if running := len(doomed.unfinished):
+        print(
+            f"{explain.jobs(running)} may still run and bill. To stop what has not started:"
+            f" sume-transport cancel {quote(printable(name))}"
+        )
+
+
+# cancel
+
+
+def cancel(journal: str | None, name: str, yes: bool) -> None:
+    """Ask Sume to cancel a job, or each unfinished job under a name.
+
+    A job that has started cannot be canceled, and still bills. It asks first if there are several.
+    It needs SUME_API_KEY.
+    """
+    found = find(name, journal)
+    journal = "memory" if missing_file(journal) else journal  # only a submit makes a journal
+    with Account(_wait_for(found.jobs + found.keys), journal) as account:
+        if found.unanswered:
+            _look_for_jobs(account, found.unanswered, journal)
+            found = find(name, journal)
+        is_one_job = [job.job_id for job in found.jobs] == [name.strip()]
+        jobs = found.jobs if is_one_job else found.unfinished
+        if len(jobs) > 1 and not yes:
+            _print_jobs(jobs)
+            confirm(f"Cancel these {explain.jobs(len(jobs))}?")
+        outcomes = _cancel_each(account, jobs, found.origins)
+
+    for key in found.unanswered:
+        print(f"{printable(key.name)}: its submit has no answer, and Sume lists no job for it yet")
+    if not jobs:
+        print(f"Nothing to cancel: {printable(name)!r} has no unfinished job.")
+    elif len(jobs) > 1:
+        print(f"Canceled {outcomes['canceled']:,} of {explain.jobs(len(jobs))}.")
+    if left := len(jobs) - outcomes["canceled"] - outcomes["failed"]:
+        raise Failure(f"{explain.jobs(left)} could not be canceled.")
+
+
+def _look_for_jobs(account: Account, keys: list[KeyRecord], journal: str | None) -> None:
+    """Tell the journal of any job that Sume lists under one of these keys."""
+    for origin in {key.origin for key in keys}:
+        records = {key.key: key for key in keys if key.origin == origin}
+        since = min(key.created for key in records.values())
+        for sent, job in account.jobs_by_key(origin, records, since):
+            _history.note_job(records[sent], job, journal)
+
+
+def _cancel_each(
+    account: Account, jobs: list[JobEntry], origins: dict[str, str]
+) -> Counter[str | None]:
+    """Oldest first, since those are about to start. Returns how many now have each status."""
+    outcomes: Counter[str | None] = Counter()
+    for job in sorted(jobs, key=lambda job: job.created):
+        status = account.cancel(origins.get(job.job_id, account.default_root), job.job_id)
+        outcomes[status] += 1
+        what = _AFTER_CANCEL.get(status, f"is still {status}, and may bill")
+        print(printable(f"{job.job_id}{f' ({job.name})' if job.name else ''}: {what}", 1000))
+    return outcomes
