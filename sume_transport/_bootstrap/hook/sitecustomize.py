@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 # half imported could not be patched.
 _LIBRARIES = (
     *("httpx", "httpx2", "requests", "urllib.request", "sume_transport"),
-    *("django", "hpack", "loguru", "rich", "sentry_sdk", "structlog"),  # what they write is masked
+    # What these write is masked.
+    *("ddtrace", "django", "hpack", "logfire", "loguru", "rich", "sentry_sdk", "structlog"),
 )
 _FUNCTIONS = {
     # Each of these is about to write a log or a traceback, which may hold a secret.
