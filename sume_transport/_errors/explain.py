@@ -356,6 +356,13 @@ def no_such_name(name: str, nearest: list[str]) -> kinds.SumeError:
     return kinds.SumeError(text + hint, action="fix_input")
 
 
+def file_is_gone(name: str, job_id: str) -> str:
+    return (
+        f"The file of {name!r} is gone, and every run gets the same job back. To buy it again, run"
+        f" `sume-transport redo {job_id}`, or call redo() with that id."
+    )
+
+
 def redo_unnamed(job_id: str) -> kinds.SumeError:
     text = (
         f"Job {printable(job_id)} has no name, so there is nothing to drop. Once its id has reached"

@@ -20,6 +20,7 @@ from .. import _process
 from .._clients.bodies import strong_etag
 from .._clients.client import Client
 from .._clients.wire import NO_CACHE
+from .._errors import explain
 from .._errors.kinds import SumeError
 from .._job import Job
 from .._keys import runs
@@ -175,7 +176,7 @@ class _Download:
         if response is None or response.status_code in (206, 412, 416):
             response = await self._get({})
         if response.status_code != 200:
-            response.raise_for_status()
+            self._raise_for_status(response)
             raise self._error(f"The link answered {response.status_code}, and not with its file")
         await self._client.io.in_thread(self._draft.clear)
         self._etag, self._size, self._range_end = None, None, None
@@ -189,6 +190,17 @@ class _Download:
                 part.total if part else _length(response)
             )  # a cache may give a part as a 200
         return False
+
+    def _raise_for_status(self, response: Any) -> None:
+        """A name gets its job back on every run, even once that job's file is gone."""
+        job_id = self._wanted.job_id
+        try:
+            response.raise_for_status()
+        except self._client.errors.status as error:
+            name = _process.current().ids_of(job_id).get("operation")
+            if job_id and name and response.status_code in (404, 410):
+                error.add_note(explain.file_is_gone(name, job_id))
+            raise
 
     def _continues_draft(self, response: Any) -> bool:
         part = _part(response)

@@ -93,6 +93,16 @@ def test_an_operation_is_redone_and_may_then_ask_for_something_else(sandbox, cli
     assert sandbox.charges == 3
 
 
+def test_a_replayed_job_whose_file_is_gone_names_redo(sandbox, client, tmp_path):
+    video = shoot(client, 1)["s01"]["video"]
+    sandbox.play(faults.reply(404, b"gone"), on="download")
+    with pytest.raises(http.HTTPStatusError, match=f"sume-transport redo {video}"):
+        shoot(client, 1, out=tmp_path)
+    redo(video)
+    shoot(client, 1, out=tmp_path)
+    assert (tmp_path / "s01.mp4").exists() and sandbox.charges == 7
+
+
 def test_redo_asks_before_it_drops_several(sandbox, client, command, answering):
     shoot(client, 1)
     assert "Add --yes" in command("redo", "film/s01", exit_code=2)
