@@ -281,8 +281,9 @@ def _in_natural_order(name: str) -> str:
 
 def _nearest_names(name: str, journal: Where) -> list[str]:
     """Look beneath the first part of the name if that exists, which spares reading the rest."""
-    records = _named(top_of(name), journal) or _listed(journal, lambda store: store.records())
-    paths = {record.name for record in records if record.name}
+    paths = {record.name for record in _named(top_of(name), journal) if record.name}
+    if not paths and _exists(journal):
+        paths = _read(journal, lambda store: store.names()) - {name}
 
     # The name may lack its start, as "s03/video" does for "film/s03/video".
     parts = (f"/{path}/".partition(f"/{name}/") for path in paths)
@@ -387,12 +388,16 @@ def _is_under_way(key: KeyRecord, owners: Owners) -> bool:
 
 
 def _listed(journal: Where, fetch: Callable[[ListingJournal], Iterable[R]]) -> list[R]:
-    process = _process.current()
-    if process.journal is None and missing_file(journal):
+    if not _exists(journal):
         return []
     _writer(journal).catch_up()
-    now = process.clock.now()
+    now = _process.current().clock.now()
     return _read(journal, lambda store: [it for it in fetch(store) if it.expires > now])
+
+
+def _exists(journal: Where) -> bool:
+    """A look at a file that is not there would make it."""
+    return _process.current().journal is not None or not missing_file(journal)
 
 
 def _owners(journal: Where, keys: list[KeyRecord]) -> Owners:

@@ -127,6 +127,8 @@ class Statements:
         self.all_ids = f"SELECT {sql.gather.format(text('id'))} FROM {TABLE}"
         self.unfinished_ids = f"{self.all_ids} WHERE unfinished"
         self.named_ids = f"{self.all_ids} WHERE name >= :first AND name < :beyond"
+        names = f"SELECT DISTINCT name FROM {TABLE} WHERE name IS NOT NULL"
+        self.names = f"SELECT {sql.gather.format(text('name'))} FROM ({names}) AS names"
 
         expired = f"""
             SELECT id FROM {TABLE} WHERE expires <= :now
@@ -166,6 +168,13 @@ class SQLJournal(RowJournal):
             self._tidy_due = 0.0
         written = self._write(swaps)
         return [new.id in written for _, new in swaps]
+
+    def names(self) -> set[str]:
+        """From the index alone, which spares parsing every record."""
+        [indexed] = self._query(self._sql.names)
+        return {
+            name.encode().decode("unicode_escape", "ignore").removesuffix("/") for name in indexed
+        }
 
     def _tidy(self, now: float) -> None:
         self._query(self._sql.purge, now=now)

@@ -116,6 +116,9 @@ class ListingJournal(BatchJournal, Protocol):
 
     def unfinished(self) -> Iterable[Record]: ...
 
+    def names(self) -> set[str]:
+        """Every name in use, as a hint: one may have expired, or be cut short."""
+
 
 Store = Journal | BatchJournal
 
@@ -175,6 +178,9 @@ class UsersStore:
 
     def unfinished(self) -> list[Record]:
         return [record for record in self._listed("unfinished") if record.unfinished]
+
+    def names(self) -> set[str]:
+        return {record.name for record in self.records() if record.name}
 
     def _listed(self, optional_method: str, *arguments: str) -> Iterable[Record]:
         listing = getattr(self._store, optional_method, None)
@@ -330,6 +336,9 @@ class RowJournal(ABC):
 
     def unfinished(self) -> list[Record]:
         return [record for record in self._sound(self._fetch_unfinished()) if record.unfinished]
+
+    def names(self) -> set[str]:
+        return {record.name for record in self.records() if record.name}
 
     def _answers(
         self, questions: list[Orphans], rows: Iterable[tuple[int, Row]]

@@ -203,6 +203,7 @@ def test_every_command_takes_a_journal_on_a_server(sandbox, url, command, reques
     assert "Closed" in command("forget", job.key, "--journal", journal)
     assert "No open keys" in command("pending", "--journal", journal)
     assert "order-42" in command("show", "--journal", journal)
+    assert "nearest: 'order-42'" in command("show", "odrer-42", "--journal", journal, exit_code=1)
     assert "Dropped 1 job" in command("redo", "order-42", "--journal", journal)
     assert "canceled" in command("cancel", "order-42", "--journal", journal)
     assert "canceled, dropped" in command("show", "order-42", "--journal", journal)
