@@ -30,7 +30,8 @@ from .._sume.values import as_amount, as_text
 from .._telemetry import Trace
 from . import open_link, origin_of, start_trace
 from .content_types import HTML, stand_in, type_by_suffix
-from .files import Draft
+from .files import Draft, remove_abandoned_draft
+from .saved import Wanted, is_saved, note_saved
 
 MOST_REDIRECTS = 10
 WRITE_BYTES = 512 * 1024  # gathered for each write, which an event loop hands to a thread
@@ -40,14 +41,6 @@ _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})")
 _LENGTH = re.compile(r"[0-9]{1,18}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _TRY_AGAIN = "Nothing was saved. Next step, retry_later: download it again, which costs nothing."
-
-
-class Wanted(NamedTuple):
-    link: str
-    sha256: str | None = None
-    job_id: str | None = None
-    size: int | None = None
-    content_type: str = ""
 
 
 async def save_file(client: Client, source: object, path: object) -> Path:
@@ -75,6 +68,9 @@ async def _save(client: Client, trace: Trace, source: object, path: object) -> P
 
 
 async def fetch_to(client: Client, trace: Trace, wanted: Wanted, destination: Path) -> Path:
+    if await is_saved(client, trace, wanted, destination):
+        await client.io.in_thread(partial(remove_abandoned_draft, destination))
+        return destination
     wanted = wanted._replace(content_type=_expected_type(wanted, destination))
     draft = Draft(destination)
     try:
@@ -86,6 +82,7 @@ async def fetch_to(client: Client, trace: Trace, wanted: Wanted, destination: Pa
         raise
     finally:
         draft.discard()  # a cancelled task cannot wait for a thread
+    await note_saved(client, trace, wanted, draft.sha256)
     return destination
 
 

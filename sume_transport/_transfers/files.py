@@ -62,6 +62,14 @@ class Source:
             )
         return chunk
 
+    def sha256(self) -> str:
+        """Reads the whole file, and goes back to its start."""
+        hashed = hashlib.sha256()
+        while chunk := self.read(TRANSFER_CHUNK):
+            hashed.update(chunk)
+        self.seek(0)
+        return hashed.hexdigest()
+
     def seekable(self) -> bool:
         return True
 
@@ -194,11 +202,21 @@ class Draft:
             self._file.close()
 
 
-def _create_beside(destination: Path) -> tuple[Path, BinaryIO]:
+def remove_abandoned_draft(destination: Path) -> None:
+    """For a download that needs no draft of its own."""
+    with suppress(OSError):
+        _remove_if_abandoned(_draft_path(destination.resolve(), 0))
+
+
+def _draft_path(destination: Path, number: int) -> Path:
     stem = digest(destination.name)[:16]  # the name itself may leave no room for more
+    return destination.with_name(f".{stem}-{number}.part")
+
+
+def _create_beside(destination: Path) -> tuple[Path, BinaryIO]:
     numbers = itertools.count()
     while True:
-        path = destination.with_name(f".{stem}-{next(numbers)}.part")
+        path = _draft_path(destination, next(numbers))
         with suppress(OSError):
             _remove_if_abandoned(path)
         try:

@@ -17,8 +17,9 @@ from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
 from .._sume.values import as_object, as_text, parse_json
 from . import open_link, origin_of, start_trace
 from .content_types import extension_of
-from .download import Wanted, fetch_to
+from .download import fetch_to
 from .files import AsyncSource, Source, open_source
+from .saved import Wanted
 
 
 async def send_file(client: Client, file: object, content_type: str | None) -> str:

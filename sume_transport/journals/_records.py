@@ -3,7 +3,7 @@
     key      an Idempotency-Key, the request that it is for, and who may have its job
     job      a job that a key has bought: its status and its cost
     upload   what an upload's link holds
-    alias    another id for a key
+    alias    another id for a key, or for an upload
 
 A store needs only the fields of `Record`. None of the kinds holds a body, a credential or a link.
 """
@@ -135,6 +135,7 @@ class JobRecord(Record):
     counted: bool = False  # its cost is in the metrics
     timed: bool = False  # so is its duration, which a webhook or a bare status does not show
     dropped: bool = False  # by `redo`
+    saved: str | None = None  # a digest of what `download` saved, if Sume gave no checksum
     endings: tuple[str, ...] = ()  # the final statuses that it has been seen with
     deliveries: tuple[str, ...] = ()  # the statuses that webhooks have brought, in order
     error: dict[str, Any] | None = field(default=None, hash=False)  # as a webhook brought it
@@ -153,11 +154,13 @@ class UploadRecord(Record):
     file: str | None = None  # the name of the file that was uploaded
     file_digest: str = ""  # of that name; an upload from format 1 has this alone
     sha256: str | None = None
+    jobs: tuple[str, ...] = ()  # that were given the link inside `replay`
+    reused_as: str | None = None  # its type and size, once `upload` has returned the link again
 
 
 @dataclass(frozen=True, kw_only=True)
 class AliasRecord(Record):
-    """Leads from a caller's key or a step to the record of the key that it stands for."""
+    """Leads from a caller's key or a step to its key's record, or from a file to its link's."""
 
     kind = "alias"
 
