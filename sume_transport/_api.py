@@ -265,6 +265,8 @@ def _requester(client: "Client", timeout: object, on_status: OnStatus) -> "JobRe
 def upload(client: Any, file: FilePath | bytes, *, content_type: str | None = None) -> str:
     """Upload a file to Sume, and return the link that a submit is to name.
 
+    Inside `replay`, a file that Sume still has from an earlier run is not sent again.
+
     Args:
         client: An enabled `httpx.Client` or `requests.Session` that has the API key.
         file: A path, or the file's bytes. From 1 byte to 2 GiB.
@@ -295,6 +297,7 @@ def download(client: Any, source: Job | str, path: FilePath) -> Path:
     """Save a job's main artifact, or any link, and return the path.
 
     The file is written whole or not at all. A download that is cut resumes, or else starts again.
+    A file that already is the job's result is left alone.
 
     Args:
         client: An enabled `httpx.Client` or `requests.Session`.

@@ -100,6 +100,9 @@ class Connection(Protocol):
         Returns its strong ETag, "" if it has none, or None if it is worth asking again.
         """
 
+    async def served_by(self, link: str) -> str | None:
+        """Likewise, but returns the file's type and size, or "" if the link serves no file."""
+
 
 @dataclass(frozen=True, slots=True)
 class CallInfo:
@@ -341,6 +344,11 @@ class Call:
                         return hold
                     hold = self.pacer.ask(turn)
         return None
+
+
+def served_as(content_type: str, size: str) -> str:
+    """A file's type and size, as `Connection.served_by` returns them."""
+    return f"{content_type.partition(';')[0].strip().lower()} {size}"
 
 
 def job_in(result: Result) -> JobView | None:

@@ -311,6 +311,14 @@ def price_unknown(most: Decimal | None) -> kinds.BudgetExceeded:
     return _over_budget(what, "max_usd")
 
 
+def stale_upload(*, answered: bool) -> kinds.SumeError:
+    facts: dict[str, Any] = {"action": "fix_input" if answered else "retry_later"}
+    trouble = "no longer serves its file" if answered else "could not be reached to check it"
+    what = f"This submit was not sent, for a link that upload() reused {trouble}"
+    advice = "upload the file again, or run the program again, and it gets a link that works"
+    return kinds.SumeError(_sentences(what, facts, advice), **facts)
+
+
 def dry_submit() -> kinds.BudgetExceeded:
     facts: dict[str, Any] = {"action": "stop"}
     what = "This submit would buy a job in a dry run, so nothing was sent"

@@ -49,6 +49,7 @@ class Files(NamedTuple):
     hashes: dict[str, str]  # the SHA-256 of the bytes behind each link
     names: tuple[str, ...] = ()  # of the files that were uploaded, where we know them
     digest: str = ""  # of those names; empty with no uploads
+    reused: tuple[tuple[str, str], ...] = ()  # each link of an earlier run, and what it must serve
 
 
 class Submission(NamedTuple):

@@ -1,4 +1,7 @@
-"""An upload: ask Sume for a ticket, and send the bytes where the ticket says."""
+"""An upload: ask Sume for a ticket, and send the bytes where the ticket says.
+
+Inside `replay`, the answer may be the link that the file already has. See `_calls/reuse.py`.
+"""
 
 import os
 from contextlib import closing
@@ -6,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .._calls.call import served_as
 from .._calls.inputs import uploading
+from .._calls.reuse import Offer, offered
 from .._clients.client import Client, api_root
 from .._errors.kinds import SumeError
 from .._io import ASYNC
@@ -39,12 +44,17 @@ async def send_file(client: Client, file: object, content_type: str | None) -> s
             with closing(await client.io.in_thread(partial(open_source, file, kind))) as source:
                 source.path = path
                 source.content_type = content_type or source.content_type
-                link, response = await _send(client, root, source)
+                offer = await _offer(client, source, run) if run else None
+                ticket = await _ask_for_ticket(client, root, source, offer)
+                if offer and offer.link:
+                    return offer.link
+                link, response = await _send(client, ticket, source)
                 # A ticket lasts 15 minutes, which a slow attempt can use up.
                 if response.status_code == 403:
                     await client.close()
                     source.seek(0)
-                    link, response = await _send(client, root, source)
+                    ticket = await _ask_for_ticket(client, root, source, None)
+                    link, response = await _send(client, ticket, source)
             if not 200 <= response.status_code < 300:
                 response.raise_for_status()
                 raise _no_link(f"Sume's storage answered the upload with {response.status_code}")
@@ -53,28 +63,39 @@ async def send_file(client: Client, file: object, content_type: str | None) -> s
         await client.close()
 
 
-async def _send(client: Client, root: str, source: Source) -> tuple[str, Any]:
-    """Get a ticket and use it. Returns the file's link, and the response of the storage."""
+async def _offer(client: Client, source: Source, run: runs.Run) -> Offer:
+    sha256 = await client.io.in_thread(source.sha256)
+    return Offer(run, sha256, served_as(source.content_type, str(source.size)))
+
+
+async def _ask_for_ticket(
+    client: Client, root: str, source: Source, offer: Offer | None
+) -> dict[str, Any]:
     description = {"content_type": source.content_type, "size_bytes": source.size}
     if source.path:
         # It says which copy of a file this is, and tells Sume nothing of the path.
         suffix = extension_of(source.content_type) or extension_of(source.detected_type) or ""
         description["filename"] = digest(str(source.path)) + suffix
-    token = uploading.set(_with_folder(source.path) if source.path else None)
+    name_token = uploading.set(_with_folder(source.path) if source.path else None)
+    offer_token = offered.set(offer)
     try:
         ticket = await client.post_json(root + FILE_TICKET, description)
     finally:
-        uploading.reset(token)
+        offered.reset(offer_token)
+        uploading.reset(name_token)
     ticket.raise_for_status()
+    return as_object(as_object(parse_json(ticket.content)).get("data"))
 
-    data = as_object(as_object(parse_json(ticket.content)).get("data"))
-    link, url = as_text(data.get("public_url")), as_text(data.get("upload_url")) or ""
+
+async def _send(client: Client, ticket: dict[str, Any], source: Source) -> tuple[str, Any]:
+    """Use a ticket. Returns the file's link, and the response of the storage."""
+    link, url = as_text(ticket.get("public_url")), as_text(ticket.get("upload_url")) or ""
     if not (link and origin_of(url)):
         raise _no_link("Sume's answer did not say where to upload the file")
-    signed = as_object(data.get("upload_headers")) or {"content-type": source.content_type}
+    signed = as_object(ticket.get("upload_headers")) or {"content-type": source.content_type}
     headers = {name.lower(): str(value) for name, value in signed.items()}
     headers["content-length"] = str(source.size)
-    method = as_text(data.get("upload_method")) or "PUT"
+    method = as_text(ticket.get("upload_method")) or "PUT"
     return link, await open_link(client, method, url, headers, source)
 
 
