@@ -101,7 +101,9 @@ async def uploaded_files(call: Call, found: dict[str, str], run: Run | None) -> 
         if sha256:
             hashes[link] = sha256
     names = sorted(upload.file for upload, _ in uploads if upload.file)
-    return Files(hashes, tuple(names), "".join(sorted(each.file_digest for each, _ in uploads)))
+    names_digest = "".join(sorted(each.file_digest for each, _ in uploads))
+    reused = tuple((found[each.id], each.reused_as) for each, _ in uploads if each.reused_as)
+    return Files(hashes, tuple(names), names_digest, reused)
 
 
 async def _hash_unseen_upload(call: Call, link: str, content_id: str) -> str | None:

@@ -26,7 +26,7 @@ from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
 from .._sume.replies import JobView, Lost, Reply, Result
 from .._sume.routes import Route, list_page
 from ..journals._records import AliasRecord
-from . import budget, inputs
+from . import budget, inputs, listing, reuse
 from .call import Call, job_in
 from .read import note_end
 
@@ -97,9 +97,16 @@ class Recovery:
             if self._run and (instead := await budget.clear(self._call, self._run, self._claim)):
                 return instead
             used = self._inherited or self._claim.is_named or self._claim.sends_callers_key
-            result = await self._call.send_key(self._key, used, self._search_if_in_doubt)
+            result = await self._call.send_key(self._key, used, self._may_send)
             if result:
                 return await self._judge(result)
+
+    async def _may_send(self) -> bool:
+        """Asked before each attempt, which may come long after the call began."""
+        if not await self._search_if_in_doubt():
+            return False
+        await reuse.check_links(self._call, self._submission.files)
+        return True
 
     # A job that is known
 
@@ -130,7 +137,9 @@ class Recovery:
 
     async def _read(self, job_id: str, attempts: int | None = None) -> Result:
         call = self._call
-        read = await call.read_job(job_id, attempts or call.settings.max_attempts)
+        read = await listing.read_job(
+            call, self._run, job_id, attempts or call.settings.max_attempts
+        )
         job = job_in(read)
         if job and job.action == "poll_first" and self._is_spent_by(job):
             # A timeout is not proof that the work was lost, so it is read again before we act.

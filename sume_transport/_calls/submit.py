@@ -29,7 +29,7 @@ from .._sume import synthetic_replies
 from .._sume.replies import JobView, Reply, Result
 from .._sume.routes import model_of
 from ..journals._records import KeyRecord
-from . import budget, deliveries, identify
+from . import budget, deliveries, identify, reuse
 from .call import Call, Outcome, job_in
 from .conclude import conclude, report_submit
 from .read import delivery_of
@@ -292,6 +292,8 @@ class _Submit:
         is_on_record = claim.only_reads and job is not None and job.status == "completed"
         if job and job.id and not (is_on_record or claim.claimant.dry):
             bought = ledger.job_bought(key, job, hold, self._model, new=is_new)
+            if self._run and (is_new or job.failed):
+                reuse.note_job(call, claim.submission.files, job.id)
         elif job is None and is_new and hold and reply.is_result:  # which is never seen again
             call.trace.count_cost(hold, self._model, key.name)
         if job is None and key.source in ("take", "step"):

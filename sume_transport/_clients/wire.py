@@ -18,7 +18,7 @@ from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 from .. import _process
-from .._calls.call import Outcome, Send, Target, Watch
+from .._calls.call import Outcome, Send, Target, Watch, served_as
 from .._calls.guard import Guard
 from .._errors.kinds import JournalError, SumeError
 from .._io import ASYNC, BLOCKING, IO, Overdue, abandon_after, cancel_after, run_blocking
@@ -147,12 +147,28 @@ class Wire(ABC):
 
     async def etag_of(self, link: str) -> str | None:
         """Returns the strong ETag of a link's file, "" if it has none, or None after a fault."""
+        return await self._peek(link, lambda headers: bodies.strong_etag(headers) or "")
 
+    async def served_by(self, link: str) -> str | None:
+        """Returns the type and size of a link's file, "" if it has none, or None after a fault."""
+
+        def describe(headers: Mapping[str, str]) -> str:
+            total = headers.get("content-range", "").partition("/")[2]
+            size = total or headers.get("content-length", "")
+            return served_as(headers.get("content-type", ""), size)
+
+        return await self._peek(link, describe)
+
+    async def _peek(self, link: str, describe: Callable[[Mapping[str, str]], str]) -> str | None:
         async def ask() -> str | None:
             incoming = await self._get_link(link, _FIRST_BYTE, ETAG_TIMEOUT)
-            await self._close(incoming)
+            try:
+                if incoming.headers.get("content-length") == "1":  # to keep the connection open
+                    await bodies.feed(incoming.chunks, Held().add)
+            finally:
+                await self._close(incoming)
             if incoming.status in (200, 206):
-                return bodies.strong_etag(incoming.headers) or ""
+                return describe(incoming.headers)
             return None if incoming.status >= 500 or incoming.status in (408, 429) else ""
 
         try:
