@@ -1,9 +1,10 @@
 """What stands between a submit and its purchase inside `replay`: the cap, and the dry run."""
 
-from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
+from typing import Any
 
 from .._errors import explain
 from .._errors.kinds import BudgetExceeded
@@ -20,8 +21,9 @@ from .._sume.routes import model_of
 from .._sume.values import as_object
 from .call import Call, job_in
 
-FIRST_IN_LINE_LOOK = 0.1  # seconds until it asks again unwoken, since other processes wake nobody
-OTHERS_LOOK = 10.0  # likewise, in case the first in line is stuck
+ESTIMATES_AT_ONCE = 8
+FRONT_LOOK = 0.1  # seconds until the front of a line looks again, since other processes wake nobody
+BACK_LOOK = 10.0  # likewise for the rest, in case the front is stuck
 
 _NOT_PRICED = ("model", "mode", "webhook_url", "communication")
 
@@ -56,14 +58,14 @@ def record_job(
     key, is_new = claim.key.key, not reply.replayed or call.outcome_unknown
     counted = job if job and job.id else JobView(f"result {call.process.new_id()}", "completed")
     call.ledger.tell(lambda _: run.spending.add(key, counted, usd, is_new=is_new))
-    call.process.instance_of(_Line).wake_first()
+    call.process.instance_of(_ForShares).wake_front()
 
 
 def release(call: Call, run: Run, key: str, *, has_job: bool = False) -> None:
     """For a submit whose caller gets no job. `has_job`: it was stopped just as it got one."""
     may_exist = call.outcome_unknown or has_job
     call.ledger.tell(lambda _: run.spending.release(key, may_exist=may_exist))
-    call.process.instance_of(_Line).wake_first()
+    call.process.instance_of(_ForShares).wake_front()
 
 
 def void(call: Call, run: Run, key: str) -> None:
@@ -71,7 +73,7 @@ def void(call: Call, run: Run, key: str) -> None:
     call.ledger.tell(lambda _: run.spending.void(key))
 
 
-# The cap
+# Waiting in line
 
 
 class _Waiter:
@@ -79,12 +81,55 @@ class _Waiter:
         self.wakeup = Wakeup()
 
 
-class _Line(deque[_Waiter]):
-    """This process's submits that are asking for a share of the cap, in order of arrival."""
+class _Line:
+    """Some of this process's submits, in order of arrival. Only those in front are woken."""
 
-    def wake_first(self) -> None:
-        with suppress(IndexError):
-            self[0].wakeup.set()
+    front: int
+    reason: str  # for the wait, as logs and traces give it
+
+    def __init__(self) -> None:
+        self._waiters: list[_Waiter] = []
+
+    @contextmanager
+    def joined(self) -> Iterator[_Waiter]:
+        waiter = _Waiter()
+        self._waiters.append(waiter)
+        try:
+            yield waiter
+        finally:
+            self._waiters.remove(waiter)
+            self.wake_front()
+
+    def is_in_front(self, waiter: _Waiter) -> bool:
+        return waiter in self._waiters[: self.front]
+
+    def wake_front(self) -> None:
+        for waiter in self._waiters[: self.front]:
+            waiter.wakeup.set()
+
+    async def wait(self, call: Call, waiter: _Waiter) -> None:
+        """Until it is worth looking again. As in the pacer's line, a moving line adds time."""
+        deadline, accepted = call.deadline, call.pacer.accepted
+        seconds = FRONT_LOOK if self.is_in_front(waiter) else BACK_LOOK
+        await deadline.wait_for_others(min(seconds, deadline.left), self.reason, waiter.wakeup)
+        waiter.wakeup = Wakeup()
+        if call.watch and call.watch.keeps_its_place and call.pacer.accepted > accepted:
+            deadline.restart()
+
+
+class _ForShares(_Line):
+    """Those that are asking for a share of the cap."""
+
+    front, reason = 1, "budget"
+
+
+class _ForEstimates(_Line):
+    """A whole batch at once would fill the client's pool of connections, and time out there."""
+
+    front, reason = ESTIMATES_AT_ONCE, "estimate"
+
+
+# The cap
 
 
 async def _reserve(call: Call, run: Run, key: str, price: Decimal | None) -> None:
@@ -102,28 +147,18 @@ async def _reserve(call: Call, run: Run, key: str, price: Decimal | None) -> Non
 
 async def _wait_for_room(call: Call, run: Run, key: str, price: Decimal | None) -> None:
     """It waits only for submits that are ahead of it, to be accepted or refused."""
-    deadline, line, waiter = call.deadline, call.process.instance_of(_Line), _Waiter()
+    line = call.process.instance_of(_ForShares)
 
     def reserve(_: Transaction) -> bool:
-        return run.spending.reserve(key, price, may_wait=bool(deadline.left))
+        return run.spending.reserve(key, price, may_wait=bool(call.deadline.left))
 
-    try:
-        line.append(waiter)
+    with line.joined() as waiter:
         if await call.ledger.ask(reserve):
             return
-        with call.trace.waiting("budget"):
-            while True:
-                look = FIRST_IN_LINE_LOOK if line[0] is waiter else OTHERS_LOOK
-                accepted = call.pacer.accepted
-                await deadline.wait_for_others(min(look, deadline.left), "budget", waiter.wakeup)
-                if call.watch and call.watch.keeps_its_place and call.pacer.accepted > accepted:
-                    deadline.restart()
-                waiter.wakeup = Wakeup()
-                if await call.ledger.ask(reserve):
-                    return
-    finally:
-        line.remove(waiter)
-        line.wake_first()
+        with call.trace.waiting(line.reason):
+            await line.wait(call, waiter)
+            while not await call.ledger.ask(reserve):
+                await line.wait(call, waiter)
 
 
 async def _check_refund(call: Call, run: Run, job_id: str) -> None:
@@ -150,16 +185,24 @@ async def _estimate(call: Call, run: Run, claim: Claim) -> Decimal | None:
 
     answer = Estimate()
     try:
-        await call.ledger.ask_until(look_up, Query(), "budget")
+        await call.ledger.ask_until(look_up, Query(), _ForEstimates.reason)
         if found and found.is_known:
             return found.usd
-        # Sume reads the whole of a request only if it is nested.
-        flat = {name: value for name, value in fields.items() if name not in _NOT_PRICED}
-        usd = await call.estimate({"model": model, "input": as_object(fields.get("input")) or flat})
-        answer = Estimate(rounded_up(usd), is_known=True)
+        answer = Estimate(await _ask_sume(call, model, fields), is_known=True)
         return answer.usd
     finally:
         call.ledger.tell(partial(keep, answer))
+
+
+async def _ask_sume(call: Call, model: str, fields: Mapping[str, Any]) -> Decimal | None:
+    # Sume reads the whole of a request only if it is nested.
+    flat = {name: value for name, value in fields.items() if name not in _NOT_PRICED}
+    question = {"model": model, "input": as_object(fields.get("input")) or flat}
+    line = call.process.instance_of(_ForEstimates)
+    with line.joined() as waiter:
+        while call.deadline.left and not line.is_in_front(waiter):
+            await line.wait(call, waiter)
+        return rounded_up(await call.estimate(question))
 
 
 # A dry run

@@ -286,7 +286,7 @@ def run_is_lost(folder: str | Path) -> RuntimeError:
 
 def unfinished_run(name: str, running: int, unanswered: int) -> str:
     counts = [f"{jobs(running)} still running and billing"] if running else []
-    counts += [f"{unanswered:,} not yet confirmed by Sume, which may bill"] if unanswered else []
+    counts += [f"{jobs(unanswered)} unconfirmed, which may bill"] if unanswered else []
     return (
         f"Replay {name!r} ended with {' and '.join(counts)}. Run it again to get them back at no"
         f" charge, or stop those that have not started with: sume-transport cancel {quote(name)}"

@@ -115,6 +115,7 @@ def replay(
     text, now = name_text("A replay's name", name), _process.current().clock.now()
     run = runs.begin(Terms(text, now, cap, flag("dry_run", dry_run)))
     handle, finished = Replay(run), False
+    interrupt: KeyboardInterrupt | None = None
 
     def end() -> None:
         handle._end(finished=finished)
@@ -128,9 +129,15 @@ def replay(
     except SystemExit as exiting:
         finished = not exiting.code
         raise
+    except KeyboardInterrupt as error:
+        interrupt = error
+        raise
     finally:
         atexit.unregister(end)
         end()
+        # Its traceback is printed after our warning, and may be long enough to bury it.
+        if interrupt and (unfinished := _unfinished(run, handle._totals)):
+            interrupt.add_note(unfinished)
 
 
 def _say_last_words(run: Run, totals: Totals, *, finished: bool) -> None:
@@ -142,7 +149,13 @@ def _say_last_words(run: Run, totals: Totals, *, finished: bool) -> None:
         "Replay %r: %s replayed (%s USD, paid earlier), %s bought (%s USD).",
         *(name, totals.replayed, totals.replayed_usd, totals.bought, totals.usd),
     )
+    if unfinished := _unfinished(run, totals):
+        logger.warning("%s", unfinished)
+
+
+def _unfinished(run: Run, totals: Totals) -> str | None:
     running = totals.statuses["running"]
     unanswered = totals.statuses["unanswered"] + totals.statuses["waiting"]
-    if running or unanswered:
-        logger.warning("%s", explain.unfinished_run(name, running, unanswered))
+    if not (running or unanswered):
+        return None
+    return explain.unfinished_run(printable(run.name), running, unanswered)

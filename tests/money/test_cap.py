@@ -16,7 +16,7 @@ from sume_transport._keys import runs
 from sume_transport._sume.routes import ESTIMATE
 from sume_transport.testing import faults
 
-from ..support import AUTH, FOX, VIDEO, http, job_id, lose_a_submit, readings, until
+from ..support import API, AUTH, FOX, VIDEO, http, job_id, lose_a_submit, readings, until
 
 
 def clip(number=0, model="motion"):
@@ -358,6 +358,28 @@ def test_estimates_leave_the_keys_rate_limit_to_the_submits(sandbox, caller):
             assert buy(caller, clip(number))
     assert {request.status for request in sandbox.requests} <= {200, 202}
     assert not any("authorization" in request.headers for request in estimates(sandbox))
+
+
+def test_a_batch_asks_for_only_a_few_estimates_at_once(sandbox, skipping):
+    asking, crowds = set(), []
+
+    class Slow(http.AsyncBaseTransport):
+        async def handle_async_request(self, request):
+            if request.url.path == ESTIMATE:
+                asking.add(request)
+                crowds.append(len(asking))
+                await asyncio.sleep(0.02)
+                asking.remove(request)
+            return await sandbox.transport(http).handle_async_request(request)
+
+    async def main():
+        client = http.AsyncClient(base_url=API, headers=AUTH, transport=Slow())
+        async with sume_transport.enable(client):
+            await asyncio.gather(*(client.post(VIDEO, json=clip(n)) for n in range(40)))
+
+    with replay("film", max_usd=100):
+        asyncio.run(main())
+    assert (len(crowds), max(crowds), sandbox.charges) == (40, 8, 40)
 
 
 @pytest.mark.parametrize("model", ["unpriceable", None])
