@@ -22,10 +22,8 @@ import hashlib
 import json
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from ._records import (
     AliasRecord,
@@ -38,13 +36,9 @@ from ._records import (
     UploadRecord,
 )
 
-if TYPE_CHECKING:
-    from ._store import BatchJournal, Found, Orphans, Swap
-
 Get = Callable[[str], Record | None]  # returns a stored record, in either format
 
 A_YEAR = 365 * 24 * 3600.0  # seconds for which takes and uploads now last; it was 30 days
-NO_LIMIT = 1_000_000  # for a question to a user's store, which takes only a number
 
 _ENDINGS = ("completed", "failed", "canceled")
 _TAKE_NAME = re.compile(r"(?P<replay>.*)/take (?P<position>\d{1,9})")
@@ -92,102 +86,12 @@ def upgrade_all(records: Iterable[Record]) -> Iterator[Record]:
                 yield _with_deliveries(job, by_id.get)
 
 
-# A user's own store
-
-
-class Upgrading:
-    """Serves a user's store in format 2, by upgrading each old record as it is read.
-
-    We cannot migrate such a store, so an old record stays in it until it is replaced or expires.
-    """
-
-    def __init__(self, store: "BatchJournal") -> None:
-        self._store = store
-        self._as_stored: dict[str, Format1Record] = {}  # the old records that have been looked up
-
-    def owner(self) -> str:
-        return self._store.owner()
-
-    def living(self, owners: Collection[str]) -> set[str]:
-        return self._store.living(owners)
-
-    def look_up(
-        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection["Orphans"]
-    ) -> "Found":
-        asked = {question: _under_every_label(question) for question in orphans}
-        found = self._store.look_up(ids, job_ids, set(chain(*asked.values())))
-        by_id = {
-            record_id: self._upgraded(stored) if isinstance(stored, Record) else stored
-            for record_id, stored in found.by_id.items()
-        }
-        candidates = {each: self._candidates(each, old) for each, old in found.orphans.items()}
-        answers = {
-            question: _answer(question, chain(*(candidates.get(each, ()) for each in variants)))
-            for question, variants in asked.items()
-        }
-        return found._replace(
-            by_id={record_id: record for record_id, record in by_id.items() if record},
-            by_job={job_id: self.upgraded(keys) for job_id, keys in found.by_job.items()},
-            orphans={question: records for question, records in answers.items() if records},
-        )
-
-    def swap_all(self, swaps: Sequence["Swap"]) -> list[bool]:
-        """The store gets back the very record that it gave, whose label it may have indexed."""
-        return self._store.swap_all([(old and self._original(old), new) for old, new in swaps])
-
-    def records(self) -> list[Record]:
-        stored = {record.id: record for record in self._store.records()}
-        # A job that is made from a webhook's note alone has no row here that a swap could replace.
-        return [record for record in upgrade_all(stored.values()) if record.id in stored]
-
-    def upgraded(self, records: Iterable[Record]) -> list[Record]:
-        """Returns some records of this store in format 2."""
-        return list(filter(None, map(self._upgraded, records)))
-
-    def _upgraded(self, record: Record) -> Record | None:
-        if not isinstance(record, Format1Record):
-            return record
-        self._as_stored[record.id] = record
-        return upgrade(record, self._get, self._find)
-
-    def _original(self, record: Record) -> Record:
-        stored = self._as_stored.pop(record.id, record)
-        return stored if stored.revision == record.revision else record
-
-    def _candidates(self, question: "Orphans", records: list[Record]) -> list[Record]:
-        """An old key may upgrade to another label, and must not hide the keys behind it."""
-        if any(isinstance(record, Format1Record) for record in records):
-            unlimited = question._replace(limit=NO_LIMIT)
-            records = self._store.look_up((), (), [unlimited]).orphans.get(unlimited, [])
-        return self.upgraded(records)
-
-    def _get(self, record_id: str) -> Record | None:
-        stored = self._store.look_up([record_id], (), ()).by_id.get(record_id)
-        return stored if isinstance(stored, Record) else None
-
-    def _find(self, job_id: str) -> Record | None:
-        return next(iter(self._store.look_up((), [job_id], ()).by_job.get(job_id, ())), None)
-
-
-def _under_every_label(question: "Orphans") -> list["Orphans"]:
-    """The question, and the same for each label that its keys may have had in format 1."""
-    fingerprint, _, suffix = question.label.rpartition(".")
+def former_labels(label: str) -> tuple[str, ...]:
+    """The other labels that a key with this one may have had in format 1."""
+    fingerprint, _, suffix = label.rpartition(".")
     if suffix not in ("left", "keyed"):
-        return [question]
-    labels = (question.label, fingerprint, f"{fingerprint}.held", f"{fingerprint}.failed")
-    return [question._replace(label=label) for label in labels]
-
-
-def _answer(question: "Orphans", candidates: Iterable[Record]) -> list[Record]:
-    """Returns the oldest of each owner, among those that have the label now."""
-    admitted = {record.id: record for record in candidates if question.admits(record)}
-    answer = []
-    counts: Counter[str | None] = Counter()
-    for record in sorted(admitted.values(), key=lambda record: record.created):
-        counts[record.owner] += 1
-        if counts[record.owner] <= question.limit:
-            answer.append(record)
-    return answer
+        return ()
+    return fingerprint, f"{fingerprint}.held", f"{fingerprint}.failed"
 
 
 # Keys

@@ -10,16 +10,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from .._log import logger
 from .._redaction.text import printable
-from ._migrate import Upgrading
-from ._records import CorruptRecord, Record
+from ._migrate import former_labels, upgrade, upgrade_all
+from ._records import CorruptRecord, Format1Record, Record
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
 PURGE_LIMIT = 1000  # expired records dropped at a time, which is more than are added meanwhile
+NO_LIMIT = 1_000_000  # for a question to a user's store, which takes only a number
 END_OF_TIME = 1e12  # seconds; stands for infinity, which JSON lacks
 
 Swap = tuple[Record | None, Record]  # the record that was read, if there was one, and the new one
@@ -151,7 +153,7 @@ class UsersStore:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._batches = Upgrading(store if isinstance(store, BatchJournal) else _OneAtATime(store))
+        self._batches = _Upgrading(store if isinstance(store, BatchJournal) else _OneAtATime(store))
 
     def __repr__(self) -> str:
         return repr(self._store)
@@ -185,6 +187,90 @@ class UsersStore:
     def _listed(self, optional_method: str, *arguments: str) -> Iterable[Record]:
         listing = getattr(self._store, optional_method, None)
         return self._batches.upgraded(listing(*arguments)) if callable(listing) else self.records()
+
+
+class _Upgrading:
+    """Serves a user's store in format 2, by upgrading each old record as it is read.
+
+    We cannot migrate such a store, so an old record stays in it until it is replaced or expires.
+    """
+
+    def __init__(self, store: BatchJournal) -> None:
+        self._store = store
+        self._as_stored: dict[str, Format1Record] = {}  # the old records that have been looked up
+
+    def owner(self) -> str:
+        return self._store.owner()
+
+    def living(self, owners: Collection[str]) -> set[str]:
+        return self._store.living(owners)
+
+    def look_up(
+        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
+    ) -> Found:
+        asked = {question: _under_every_label(question) for question in orphans}
+        found = self._store.look_up(ids, job_ids, set(chain(*asked.values())))
+        by_id = {
+            record_id: self._upgraded(stored) if isinstance(stored, Record) else stored
+            for record_id, stored in found.by_id.items()
+        }
+        candidates = {each: self._candidates(each, old) for each, old in found.orphans.items()}
+        answers = {
+            question: _answer(question, chain(*(candidates.get(each, ()) for each in variants)))
+            for question, variants in asked.items()
+        }
+        return found._replace(
+            by_id={record_id: record for record_id, record in by_id.items() if record},
+            by_job={job_id: self.upgraded(keys) for job_id, keys in found.by_job.items()},
+            orphans={question: records for question, records in answers.items() if records},
+        )
+
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
+        """The store gets back the very record that it gave, whose label it may have indexed."""
+        return self._store.swap_all([(old and self._original(old), new) for old, new in swaps])
+
+    def records(self) -> list[Record]:
+        stored = {record.id: record for record in self._store.records()}
+        # A job that is made from a webhook's note alone has no row here that a swap could replace.
+        return [record for record in upgrade_all(stored.values()) if record.id in stored]
+
+    def upgraded(self, records: Iterable[Record]) -> list[Record]:
+        """Returns some records of this store in format 2."""
+        return list(filter(None, map(self._upgraded, records)))
+
+    def _upgraded(self, record: Record) -> Record | None:
+        if not isinstance(record, Format1Record):
+            return record
+        self._as_stored[record.id] = record
+        return upgrade(record, self._get, self._find)
+
+    def _original(self, record: Record) -> Record:
+        stored = self._as_stored.pop(record.id, record)
+        return stored if stored.revision == record.revision else record
+
+    def _candidates(self, question: Orphans, records: list[Record]) -> list[Record]:
+        """An old key may upgrade to another label, and must not hide the keys behind it."""
+        if any(isinstance(record, Format1Record) for record in records):
+            unlimited = question._replace(limit=NO_LIMIT)
+            records = self._store.look_up((), (), [unlimited]).orphans.get(unlimited, [])
+        return self.upgraded(records)
+
+    def _get(self, record_id: str) -> Record | None:
+        stored = self._store.look_up([record_id], (), ()).by_id.get(record_id)
+        return stored if isinstance(stored, Record) else None
+
+    def _find(self, job_id: str) -> Record | None:
+        return next(iter(self._store.look_up((), [job_id], ()).by_job.get(job_id, ())), None)
+
+
+def _under_every_label(question: Orphans) -> list[Orphans]:
+    return [question, *(question._replace(label=label) for label in former_labels(question.label))]
+
+
+def _answer(question: Orphans, candidates: Iterable[Record]) -> list[Record]:
+    """Returns the oldest of each owner, among those that have the label now."""
+    admitted = {record.id: record for record in candidates if question.admits(record)}
+    return oldest_of_each_owner(admitted.values(), question.limit)
 
 
 class _OneAtATime:
