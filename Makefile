@@ -13,10 +13,12 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST)
 
-lint: $(VENV)/.dev
+# import-linter is kept apart because it brings rich, which httpx would import in every test.
+lint: $(VENV)/.dev $(VENV)/import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=$(VENV)/import-linter $(VENV)/import-linter/bin/lint-imports --no-cache --no-logo
 
 # `make test` runs on httpx 0.28, which Sume's SDK needs. These are the other two.
 # Then sentry-sdk 2.x, and rich, which is kept apart because httpx would import it in every test.
@@ -68,8 +70,8 @@ $(VENV)/httpx-0.29: | $(BIN)/python
 $(VENV)/sentry-2 $(VENV)/sentry-2.40: $(VENV)/sentry-%: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ 'sentry-sdk==$*.*'
 
-$(VENV)/rich: | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ rich
+$(VENV)/import-linter $(VENV)/rich: $(VENV)/%: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ $*
 
 # It brings its own copy of OpenTelemetry's API, which has to match the SDK of the `dev` extra.
 $(VENV)/ddtrace: | $(BIN)/python

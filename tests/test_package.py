@@ -1,30 +1,18 @@
-"""The package as a whole: its names, its layers and its import."""
-
-import ast
-from importlib.util import resolve_name
+"""The package as a whole: its names and its import. `make lint` checks its layers."""
 
 import sume_transport
 import sume_transport.journals
 import sume_transport.testing
 
-from .support import ROOT
-
-# From the rules out to the edge. Each may import only those before it.
-LAYERS = """_recent _log _redaction _sume _errors _job _telemetry journals _settings
-    _io _retries _keys _calls _clients _transfers _api
-    _webhooks _pending _bootstrap testing _cli""".split()
+NAMES = """APIError AsyncSumeTransport BudgetExceeded CallInfo IdempotencyConflict
+    InsufficientCredits InvalidWebhook Job JobCanceled JobEntry JobFailed JournalError OpenKey
+    ProviderCapacityExceeded QueueFull RateLimited SumeError SumeTransport WaitTimeout download
+    download_async enable install jobs next_step operation pending read_webhook read_webhook_async
+    redact redo replay run run_async step uninstall upload upload_async wait wait_async""".split()
 
 
 def test_the_exported_names():
-    assert sume_transport.__all__ == [
-        *("APIError", "AsyncSumeTransport", "CallInfo", "IdempotencyConflict"),
-        *("InsufficientCredits", "InvalidWebhook", "Job", "JobCanceled", "JobFailed"),
-        *("JournalError", "OpenKey", "ProviderCapacityExceeded", "QueueFull", "RateLimited"),
-        *("SumeError", "SumeTransport", "WaitTimeout", "download", "download_async", "enable"),
-        *("install", "next_step", "operation", "pending", "read_webhook", "read_webhook_async"),
-        *("redact", "replay", "run", "run_async", "uninstall", "upload", "upload_async"),
-        *("wait", "wait_async"),
-    ]
+    assert sume_transport.__all__ == NAMES
     public = {name for name in dir(sume_transport) if not name.startswith("_")}
     assert public == {*sume_transport.__all__, "journals", "testing"}
     assert all(getattr(sume_transport, name).__name__ == name for name in sume_transport.__all__)
@@ -32,20 +20,6 @@ def test_the_exported_names():
         *("BatchJournal", "CorruptRecord", "Found", "Journal", "Orphans", "Record", "State", "Swap")
     ]
     assert sume_transport.testing.__all__ == ["Readings", "Sandbox", "faults", "isolated"]
-
-
-def test_imports_point_one_way():
-    backwards = []
-    for layer in LAYERS:
-        place = ROOT / "sume_transport" / layer
-        for file in list(place.glob("*.py")) or [place.with_suffix(".py")]:
-            package = ".".join(file.parent.relative_to(ROOT).parts)
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.level:
-                    module = resolve_name("." * node.level + (node.module or ""), package)
-                    if set(module.split(".")[1:2]) & set(LAYERS[LAYERS.index(layer) + 1 :]):
-                        backwards.append((file.name, module))
-    assert backwards == []
 
 
 def test_import_does_no_io_and_patches_nothing(scripts):
