@@ -2,15 +2,17 @@
 
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import sume_transport
 from sume_transport import JournalError, enable
+from sume_transport.journals import _open
 from sume_transport.testing import faults, isolated
 
 from ..own_store import OwnStore
-from ..support import API, AUTH, FOX, VIDEO, http, job_id, states, until
+from ..support import API, AUTH, FOX, PATIENCE, VIDEO, http, job_id, states, until
 
 
 class Flaky(OwnStore):
@@ -136,6 +138,42 @@ def test_the_default_journal_warns_once_where_the_disk_will_not_last(scripts, tm
     scripts.environment["AWS_LAMBDA_FUNCTION_NAME"] = "render"
     said = scripts.run("client.post(VIDEO); client.post(VIDEO)").stderr
     assert said.count("On AWS Lambda") == (not chosen)
+
+
+@pytest.mark.parametrize("platform", ["Docker", "Amazon ECS"])
+def test_in_a_container_the_warning_names_postgres_and_redis(
+    sandbox, monkeypatch, tmp_path, caplog, platform
+):
+    monkeypatch.delenv("SUME_TRANSPORT_JOURNAL")
+    monkeypatch.setattr(_open, "default_location", lambda: tmp_path / "default.sqlite3")
+    (mark := tmp_path / ".dockerenv").touch()
+    monkeypatch.setattr(_open, "_CONTAINER_MARKS", {mark: _open._CONTAINER_MARKS["/.dockerenv"]})
+    if platform == "Amazon ECS":
+        monkeypatch.setenv("ECS_CONTAINER_METADATA_URI_V4", "set by the agent")
+    client = enable(http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH))
+    for _ in range(2):
+        client.post(VIDEO, json=FOX)
+    (warning,) = caplog.messages
+    assert warning.startswith(f"On {platform} ") and "Postgres or Redis" in warning
+
+
+def test_a_submit_does_not_wait_for_pending_to_read_the_journal(sandbox):
+    listing, submitted = threading.Event(), threading.Event()
+
+    class SlowToList(OwnStore):
+        def unfinished(self):
+            listing.set()
+            submitted.wait(PATIENCE)
+            return self.records()
+
+    client = http.Client(transport=sandbox.transport(http), base_url=API, headers=AUTH)
+    enable(client, journal=(store := SlowToList()), max_wait=5)
+    with ThreadPoolExecutor(1) as pool:
+        keys = pool.submit(sume_transport.pending, store)
+        assert listing.wait(PATIENCE)
+        job = job_id(client.post(VIDEO, json=FOX))
+        submitted.set()
+    assert [key.job_id for key in keys.result()] == [job]
 
 
 def test_finished_jobs_leave_no_key_that_could_be_taken(sandbox, journal):

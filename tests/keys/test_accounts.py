@@ -1,0 +1,81 @@
+"""Two accounts use one name on one journal. Each keeps its own job."""
+
+import math
+from functools import partial
+
+import pytest
+
+from sume_transport import jobs, operation, replay, step
+from sume_transport.testing import Sandbox, faults
+
+from ..support import job_id, lose_a_submit, readings, skip
+
+ANN, BOB = Sandbox.API_KEY, Sandbox.OTHER_API_KEY
+NAMES = {
+    "operation": partial(operation, "film"),
+    "step": partial(step, "film"),
+    "take": partial(replay, "film"),
+}
+DAY = 86400
+
+pytestmark = pytest.mark.parametrize("name", NAMES.values(), ids=NAMES)
+
+
+@pytest.fixture
+def portal():
+    """Whose job it is does not depend on whether the client is async."""
+
+
+def using(api_key):
+    return {"headers": {"authorization": f"Bearer {api_key}"}}
+
+
+@pytest.fixture
+def make(caller, name):
+    def make(api_key):
+        with name():
+            return caller.run(**using(api_key)).id
+
+    return make
+
+
+@readings(key_lifetime=(math.inf, DAY))
+def test_each_account_keeps_its_job(sandbox, make):
+    anns, bobs = make(ANN), make(BOB)
+    for _ in range(2):
+        skip(2 * DAY)
+        assert [make(key) for key in (ANN, BOB, BOB, ANN)] == [anns, bobs, bobs, anns]
+    assert {entry.job_id for entry in jobs("film")} == {anns, bobs}
+    assert sandbox.charges == 2
+
+
+@readings(key_lifetime=(DAY,))
+def test_a_rotated_key_finds_its_own_accounts_job(sandbox, make):
+    sandbox.accounts["bobs-new-key"] = sandbox.accounts[BOB]
+    anns, bobs = make(ANN), make(BOB)
+    skip(2 * DAY)
+    keys = ("bobs-new-key", "anns-new-key", BOB, ANN)
+    assert [make(key) for key in keys] == [bobs, anns, bobs, anns]
+    assert sandbox.charges == 2
+
+
+@readings(key_lifetime=(DAY,))
+@pytest.mark.xfail(strict=True, reason="the other account takes its unanswered record")
+def test_an_account_that_lost_its_reply_keeps_its_job_too(sandbox, caller, make, name):
+    with name():
+        lose_a_submit(sandbox, caller, **using(ANN))
+    anns, bobs = sandbox.ledger[0].id, make(BOB)
+    skip(2 * DAY)
+    assert [make(ANN), make(BOB)] == [anns, bobs]
+    assert sandbox.charges == 2
+
+
+@readings(key_lifetime=(DAY,))
+def test_an_account_that_is_refused_does_not_cost_the_other_its_job(sandbox, caller, make, name):
+    anns = make(ANN)
+    sandbox.play(faults.error("invalid_request"))
+    with name():
+        assert job_id(caller.submit(**using(BOB))) is None
+    skip(2 * DAY)
+    assert make(ANN) == anns
+    assert sandbox.charges == 1
