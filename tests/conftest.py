@@ -46,6 +46,14 @@ def journal_path(tmp_path):
     return tmp_path / "journal.sqlite3"
 
 
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
+def place(request, journal_path):
+    """The `journal` setting for an empty one of each kind that processes can share."""
+    if request.param == "sqlite":
+        return journal_path
+    return request.getfixturevalue(f"empty_{request.param}").url
+
+
 @pytest.fixture
 def skipping(journal_path):
     """Waits take no time, and the journal is a real file."""

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("skipping")
 
 WRONG = {
     "base_url": [42, "api.example.com", "ftp://example.com", "http://", "http://a:b", [None, 1]],
-    "journal": [42, "postgres://user:hunter2@db/keys", "redis:/host"],
+    "journal": [42, "mysql://user:hunter2@db/keys", "redis:/host"],
     "raise_on": ["always", True, None, ["job"]],
     "max_attempts": [0, 2.5, "3", True],
     "max_wait": [-1, float("nan"), "600", None],

@@ -31,7 +31,7 @@ def etag_of(client, monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "etag", "expected"),
-    [(206, '"v1"', '"v1"'), (200, '"v1"', '"v1"'), (206, 'W/"v1"', None), (302, '"v1"', None)],
+    [(206, '"v1"', '"v1"'), (200, '"v1"', '"v1"'), (206, 'W/"v1"', ""), (302, '"v1"', "")],
 )
 def test_an_etag_is_asked_for_once_with_nothing_of_the_callers(etag_of, status, etag, expected):
     def never_finish(request):

@@ -104,10 +104,11 @@ def test_an_order_that_is_resumed_without_the_command_is_charged_once(sandbox, o
 @names
 @pytest.mark.parametrize("spell", [str, lambda key: key.hex, lambda key: str(key).upper()])
 def test_a_uuid_gives_way_to_a_name(sandbox, caller, caplog, name, spell):
+    sandbox.job_seconds = 0
     keys = [spell(uuid4()) for _ in range(2)]
     for key in keys:
         with name():
-            assert job_id(caller.submit(**keyed(key))) == sandbox.ledger[0].id
+            assert caller.run(**keyed(key)).id == sandbox.ledger[0].id
     assert not set(keys) & set(keys_sent(sandbox))
     assert (sandbox.charges, caplog.messages) == (1, [])
 
@@ -150,7 +151,6 @@ def test_any_other_key_outranks_a_name(sandbox, caller, name, key):
 
 
 @names
-@pytest.mark.xfail(strict=True, reason="a UUID is not yet tied to the name that it gave way to")
 def test_a_uuid_that_gave_way_gets_the_same_job_outside_the_name(sandbox, caller, name):
     with name():
         job = job_id(caller.submit(**keyed(ANN)))
@@ -183,8 +183,7 @@ def test_it_stands_for_that_job_from_then_on(sandbox, caller, earlier_key, resum
 
 
 @names
-@pytest.mark.xfail(strict=True, reason="a name overrules a UUID that is tied to another key's job")
-def test_under_a_name_too(sandbox, caller, name):
+def test_it_stands_for_that_job_under_a_name_too(sandbox, caller, name):
     job = leave(sandbox, caller)
     caller.submit(resume=True, **keyed(BOB))
     with name():

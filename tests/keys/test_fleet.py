@@ -13,6 +13,7 @@ from sume_transport import JournalError, enable
 from sume_transport.journals._open import open_journal
 from sume_transport.testing import faults
 
+from ..postgres_server import PostgresServer
 from ..redis_server import RedisServer
 from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
 
@@ -27,12 +28,7 @@ print("waiting", flush=True)
 sys.stdin.read()
 """
 
-
-@pytest.fixture(params=["sqlite", "redis", "postgres"])
-def place(request, journal_path):
-    if request.param == "sqlite":
-        return journal_path
-    return request.getfixturevalue(f"empty_{request.param}").url
+on_servers = pytest.mark.parametrize("place", ["redis", "postgres"], indirect=True)
 
 
 @pytest.fixture
@@ -73,18 +69,25 @@ def test_a_worker_is_not_robbed_after_its_child_has_come_and_gone(sandbox, fleet
     assert sandbox.charges == 5 + 1 + 1
 
 
-def test_a_worker_is_not_robbed_when_its_connection_drops(sandbox, url, empty_redis):
-    sandbox.job_seconds = math.inf
-    client = http.Client(base_url=url, headers=AUTH)
-    enable(client, base_url=url, journal=empty_redis.url, resume=True)
-    with client, Scripts(url, empty_redis.url).started(HOLD_FIVE) as worker:
+@on_servers
+def test_a_worker_is_not_robbed_when_its_connection_drops(sandbox, url, fleet, place, request):
+    def cut_connections():
+        if place.startswith("redis"):
+            request.getfixturevalue("empty_redis").client.client_kill_filter(_type="pubsub")
+        else:
+            request.getfixturevalue("empty_postgres").server.cut_connections()
+
+    client = http.Client(base_url=url, headers=AUTH, verify=False)
+    enable(client, base_url=url, journal=place, resume=True)
+    with client, fleet.started(HOLD_FIVE) as worker:
         assert worker.stdout.readline() == "waiting\n"
         for _ in range(3):
-            empty_redis.client.client_kill_filter(_type="pubsub")
+            cut_connections()
             assert not client.post(VIDEO, json=FOX).extensions["sume"].replayed
     assert sandbox.charges == 5 + 3
 
 
+@pytest.mark.slow
 def test_four_machines_of_sixteen_threads_lose_no_key(sandbox, fleet):
     """Each thread loses a reply, and then a second fleet sends everything again."""
     machine = """
@@ -129,20 +132,23 @@ def test_with_redis_down_reads_go_on_and_submits_wait_for_it(sandbox, tmp_path, 
     assert "s3cret" not in caplog.text + "".join(traceback.format_exception(raised.value))
 
 
-def test_an_open_key_survives_a_redis_restart(sandbox, tmp_path):
-    with RedisServer(tmp_path, appendonly=True) as redis:
-        client = connected(sandbox, redis.url, max_attempts=1)
+@pytest.mark.parametrize("kind", ["redis", "postgres"])
+def test_an_open_key_survives_a_crash_of_the_server(sandbox, tmp_path, kind):
+    with RedisServer(tmp_path, appendonly=True) if kind == "redis" else PostgresServer() as server:
+        client = connected(sandbox, server.url, max_attempts=1)
         sandbox.play(faults.drop_reply())
         with pytest.raises(http.TransportError):
             client.post(VIDEO, json=FOX)
-        redis.kill()
-        redis.start()
+        server.kill()
+        server.start()
         client.post(VIDEO, json=FOX)
     assert sandbox.charges == 1
 
 
 def test_records_leave_redis_after_the_recovery_window(sandbox, empty_redis, monkeypatch):
-    monkeypatch.setattr("sume_transport._calls.cost.LIFETIME", 0.5)
+    monkeypatch.setattr("sume_transport._keys.jobs.LIFETIME", 0.5)
+    monkeypatch.setattr("sume_transport._keys.jobs.STRANGERS_LIFETIME", 0.5)
+    monkeypatch.setattr("sume_transport._keys.jobs.DAY", 0)
     connected(sandbox, empty_redis.url, recovery_window=0.5).post(VIDEO, json=FOX)
     journal = open_journal(empty_redis.url)
     until(lambda: journal.swap_all([]) == journal.records() == [])  # any write purges

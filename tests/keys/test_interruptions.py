@@ -6,8 +6,7 @@ import threading
 
 import pytest
 
-from sume_transport import JournalError, enable, pending
-from sume_transport._calls import patience
+from sume_transport import JournalError, _deadline, enable, pending
 from sume_transport.testing import faults, isolated
 
 from ..own_store import OwnStore
@@ -30,10 +29,9 @@ def interrupted(call):
 """
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-def anywhere(request, url, journal_path):
-    redis = request.param == "redis" and request.getfixturevalue("empty_redis")
-    return Scripts(url, redis.url if redis else journal_path)
+@pytest.fixture
+def anywhere(url, place):
+    return Scripts(url, place)
 
 
 @pytest.mark.parametrize("base", ["Exception", "KeyboardInterrupt"])
@@ -108,10 +106,12 @@ def connected(sandbox, journal, kind=http.Client, **settings):
     return enable(client, journal=journal, **settings)
 
 
-def test_max_wait_bounds_the_wait_for_a_frozen_redis(sandbox, redis_server):
-    client = connected(sandbox, redis_server.url, max_wait=0.1)
+@pytest.mark.parametrize("kind", ["redis_server", "postgres_server"])
+def test_max_wait_bounds_the_wait_for_a_frozen_server(sandbox, request, kind):
+    server = request.getfixturevalue(kind)
+    client = connected(sandbox, server.url, max_wait=0.1)
     client.post(VIDEO, json="before", extensions={"sume": {"max_wait": 60}})
-    with redis_server.frozen(), pytest.raises(JournalError, match="within max_wait"):
+    with server.frozen(), pytest.raises(JournalError, match="within max_wait"):
         client.post(VIDEO, json=FOX)
     assert sandbox.charges == 1
 
@@ -143,7 +143,7 @@ def test_a_cancelled_task_leaves_a_stuck_journal_at_once_and_its_claim_is_undone
 
 
 def test_a_long_wait_for_the_journal_is_announced_once(sandbox, caplog, monkeypatch):
-    monkeypatch.setattr(patience, "LONG_WAIT", 0.01)
+    monkeypatch.setattr(_deadline, "LONG_WAIT", 0.01)
     store = Stuck()
     submit = threading.Thread(target=connected(sandbox, store).post, args=[VIDEO])
     submit.start()

@@ -48,13 +48,20 @@ def test_the_key_comes_from_name_origin_and_path_alone(skipping):
 
 def test_other_names_nested_names_and_other_routes_are_other_jobs(sandbox, caller):
     for _rerun in range(2):
-        for name in ("a/b", 42, uuid.UUID(int=1), "ünï\ncode"):
+        for name in ("b", 42, uuid.UUID(int=1), "ünï\ncode"):
             order(caller, name)
         with operation("a"):
             order(caller, "b")
             caller.submit()
             caller.submit("/v1/image-router/generate")
     assert sandbox.charges == 7
+
+
+def test_both_spellings_of_a_name_are_one_job(sandbox, caller):
+    with operation("a"):
+        nested = job_id(order(caller, "b"))
+    assert job_id(order(caller, "a/b")) == nested
+    assert sandbox.charges == 1
 
 
 def test_a_name_ends_with_its_block(sandbox, caller):
@@ -139,17 +146,17 @@ def test_a_second_body_never_passes_for_the_one_that_made_the_job(sandbox, calle
     assert job_id(order(caller)) == sandbox.ledger[0].id
 
 
-def test_if_either_of_two_bodies_may_have_made_the_job_each_is_told_its_id(sandbox, caller):
+def test_if_either_of_two_bodies_may_have_made_the_job_sumes_record_decides(sandbox, caller):
     sandbox.play(faults.drop_reply(), faults.drop_request())
     for body in (FOX, WOLF):
         with suppress(http.TransportError):
             order(caller, json=body, max_attempts=1)
     (job,) = sandbox.ledger
 
-    for body in (WOLF, FOX):
+    for _ in range(2):
         with pytest.raises(IdempotencyConflict, match=job.id):
-            order(caller, json=body).raise_for_status()
-    assert job_id(order(caller, any_body=True)) == job.id
+            order(caller, json=WOLF).raise_for_status()
+        assert job_id(order(caller, json=FOX)) == job.id
     assert sandbox.charges == 1
 
 

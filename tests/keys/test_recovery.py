@@ -84,7 +84,7 @@ def test_with_no_time_left_that_failure_is_the_answer(sandbox, caller):
 
 
 @readings(failed_key_reruns=BOTH)
-def test_a_call_replaces_one_key_and_then_hears_its_own_failure(sandbox, caller):
+def test_a_call_walks_past_earlier_failures_and_then_hears_its_own(sandbox, caller):
     for _ in range(3):
         sandbox.fail_next("queue", at_once=True)
     for jobs in (1, 2):
@@ -93,7 +93,7 @@ def test_a_call_replaces_one_key_and_then_hears_its_own_failure(sandbox, caller)
         assert len(sandbox.ledger) == jobs
     with isolated(), pytest.raises(JobFailed):  # on a machine that has no record of either
         caller.submit(**ORDER)
-    assert len(sandbox.ledger) == 2 + sandbox.readings.failed_key_reruns
+    assert len(sandbox.ledger) == 3
 
 
 def test_a_failure_with_the_same_link_is_not_tried_again(sandbox, caller):
@@ -131,13 +131,13 @@ def test_a_search_that_finds_nothing_adds_no_attempt(sandbox, connect):
 
 @readings(key_lifetime=(601,))
 @pytest.mark.parametrize(("earlier_body", "status"), [(FOX, 200), (WOLF, 409)])
-def test_such_a_job_is_withheld_if_another_body_may_have_made_it(
+def test_such_a_job_goes_only_to_the_body_that_sumes_record_shows(
     sandbox, connect, earlier_body, status
 ):
     caller = connect(max_wait=1000)
     lose_a_submit(sandbox, caller, fault=faults.drop_request, json=earlier_body, **ORDER)
     sandbox.play(faults.drop_reply(), faults.error("overloaded", retry_after=700))
-    assert caller.submit(**ORDER).status_code == status
+    assert caller.submit(**ORDER).status_code == 200
     assert caller.submit(json=earlier_body, **ORDER).status_code == status
     assert sandbox.charges == 1
 

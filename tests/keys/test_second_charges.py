@@ -129,7 +129,6 @@ def test_the_same_key_is_sent_for_a_job_that_is_gone(sandbox, caller, code):
     assert len(set(keys_sent(sandbox))) == 1
 
 
-@pytest.mark.xfail(strict=True, reason="the 502 is raised, since it no longer names the job")
 def test_a_gateways_404_is_no_reason_to_send_the_key(sandbox, caller):
     sandbox.readings = Readings(key_lifetime=0)
     caller.submit(operation="order-42")
@@ -267,7 +266,7 @@ def test_a_corrupt_record_costs_no_other_submit(sandbox, caller, journal_path):
     sandbox.job_seconds = math.inf
     damaged = job_id(caller.submit())
     with sqlite3.connect(journal_path) as journal:
-        assert journal.execute("UPDATE records SET record = '{'").rowcount
+        assert journal.execute("UPDATE sume_journal SET record = '{'").rowcount
     journal.close()
     sandbox.finish()
     assert caller.get(f"/v1/jobs/{damaged}").status_code == 200

@@ -441,12 +441,7 @@ async def test_nor_if_it_is_cancelled(sandbox, connect_in_real_time, async_clien
     [
         faults.drop_reply(),
         faults.reply(502),
-        pytest.param(
-            faults.error("unauthorized"),
-            marks=pytest.mark.xfail(
-                strict=True, reason="the submit after a 401 carries it on, even without resume"
-            ),
-        ),
+        faults.error("unauthorized"),
     ],
     ids=["lost", "502", "401"],
 )
@@ -553,7 +548,8 @@ def test_a_replay_that_is_still_open_at_exit_ends_cleanly(sandbox, scripts, tmp_
     (temporary := tmp_path / "tmp").mkdir()
     scripts.environment["TMPDIR"] = str(temporary)
     first, rerun = (scripts.run(f"{opening}\n{SUBMIT}") for _ in range(2))
-    assert first.stderr == ""
+    (said,) = first.stderr.splitlines()
+    assert said.startswith("Replay 'film' ended with 1 job still running")
     assert first.stdout == rerun.stdout
     assert list(temporary.iterdir()) == []
     assert sandbox.charges == 1

@@ -50,7 +50,7 @@ def test_the_reason_for_a_retry_is_one_of_few_words(result, reason):
 
 
 @pytest.mark.parametrize(
-    ("result", "retried", "unsure"),
+    ("result", "retried", "outcome_unknown"),
     [
         (reply(502, code="provider_submission_failed"), False, True),
         (reply(502, code="provider_submission_failed", retryable=True), True, False),
@@ -60,6 +60,6 @@ def test_the_reason_for_a_retry_is_one_of_few_words(result, reason):
         (reply(302), False, False),
     ],
 )
-def test_an_answer_may_be_final_and_still_leave_a_job_in_doubt(result, retried, unsure):
+def test_an_answer_may_be_final_and_still_leave_a_job_in_doubt(result, retried, outcome_unknown):
     verdict = judge(result, paid=True, key_used=False)
-    assert (bool(verdict.retry), verdict.unsure) == (retried, unsure)
+    assert (bool(verdict.retry), verdict.outcome_unknown) == (retried, outcome_unknown)
