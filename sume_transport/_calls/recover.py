@@ -84,6 +84,9 @@ class Recovery:
         if job_id:
             self._learn_of(job_id, maker="")
 
+    def suspect_a_job(self, since: float) -> None:
+        self._unanswered, self._created = True, since
+
     async def answer(self) -> Result | Spent | Reclaim:
         await self._search_if_in_doubt()
         while True:

@@ -25,6 +25,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -211,14 +212,16 @@ def _post(facts: dict[str, Any]) -> Path:
     with os.fdopen(descriptor, "w") as file:
         json.dump(facts, file)
     Path(draft).replace(path)
-    atexit.unregister(_take_down)
-    atexit.register(_take_down, path, os.getpid())
+    _take_down_at_exit(path, os.getpid())
     return path
 
 
-def _take_down(path: Path, pid: int) -> None:
-    if os.getpid() == pid:
-        path.unlink(missing_ok=True)
+@cache
+def _take_down_at_exit(path: Path, pid: int) -> None:
+    @atexit.register
+    def take_down() -> None:
+        if os.getpid() == pid:  # and not in a forked child
+            path.unlink(missing_ok=True)
 
 
 def _ancestors() -> list[int]:
