@@ -22,7 +22,6 @@ import tempfile
 import threading
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
 from functools import cache
@@ -79,13 +78,24 @@ class Run:
         return Path(str(self.folder), name)
 
 
-@dataclass
-class _Ended:
-    """The last run that this process has ended, until the next begins."""
+class _Members:
+    """The threads of this process's latest run: all while it lasts, then those alive at its end.
 
-    name: str | None = None
-    was_limited: bool = False
-    threads: WeakSet[threading.Thread] = field(default_factory=WeakSet)  # that were alive then
+    It is true in such a thread. A pool replaces its workers from a thread of its own, even after
+    the run has ended, so each new worker inherits whether the thread that started it was one.
+    """
+
+    def __init__(self) -> None:
+        self.run_name = ""
+        self.was_limited = False
+        self.threads: WeakSet[threading.Thread] | None = WeakSet()  # None while the run lasts
+
+    def __bool__(self) -> bool:
+        # In a forked worker, this is still the thread that forked it.
+        return self.threads is None or threading.current_thread() in self.threads
+
+    def __reduce__(self) -> tuple[type[bool], tuple[bool]]:
+        return bool, (bool(self),)  # a spawned worker gets only the answer
 
 
 class _Notice(NamedTuple):
@@ -119,7 +129,7 @@ def for_submit(*, has_operation: bool) -> Run | None:
     if notice and notice.run:
         return notice.run
     # An operation is safe from a second charge without its run, but not from a cap or a dry run.
-    ended = notice or _process.current().instance_of(_Ended)
+    ended = notice or _process.current().instance_of(_Members)
     if not has_operation or ended.was_limited:
         _refuse_if_left_behind(notice)
     return None
@@ -146,7 +156,9 @@ def _begin(terms: Terms) -> Run:
     cap = [None if terms.cap.usd is None else str(terms.cap.usd), terms.cap.jobs]
     notice = _post({**terms._asdict(), "cap": cap, "folder": str(run.folder)})
     os.environ[VARIABLE] = str(notice)
-    _process.current().instance_of(_Ended).name = None
+    members = _process.current().instance_of(_Members)
+    members.run_name, members.was_limited, members.threads = run.name, run.is_limited, None
+    _inherited_by_workers()[VARIABLE] = members
     _began_in.set(run)
     _own = run
     return run
@@ -162,10 +174,10 @@ def end(run: Run) -> None:
     global _own
     import multiprocessing
 
-    ended = _process.current().instance_of(_Ended)
+    members = _process.current().instance_of(_Members)
     free = (threading.current_thread(), threading.main_thread())
-    ended.threads = WeakSet(thread for thread in threading.enumerate() if thread not in free)
-    ended.name, ended.was_limited, _own = run.name, run.is_limited, None
+    members.threads = WeakSet(thread for thread in threading.enumerate() if thread not in free)
+    _own = None
     _began_in.set(None)
     os.environ.pop(VARIABLE, None)
     children = [child.pid for child in multiprocessing.active_children()]
@@ -183,15 +195,29 @@ def discard(run: Run) -> None:
 def _refuse_if_left_behind(notice: _Notice | None) -> None:
     if began_in := _began_in.get():
         raise explain.run_has_ended(began_in.name, "task", "await its tasks")
-    ended = _process.current().instance_of(_Ended)
-    if ended.name and threading.current_thread() in ended.threads:
-        raise explain.run_has_ended(ended.name, "thread", "shut its pool down")
-    if notice and not {os.getpid(), *_ancestors()}.isdisjoint(notice.children):
+    if members := _process.current().instance_of(_Members):
+        raise explain.run_has_ended(members.run_name, "thread", "shut its pool down")
+    if notice and _was_part_of(notice):
         raise explain.run_has_ended(notice.name, "worker", "wait for its work")
     if notice and VARIABLE in os.environ and not _is_worker_of_a_run():
         raise explain.run_has_ended(notice.name, "process", "wait for it")
     if notice is None and (_parents or VARIABLE in os.environ):
         raise explain.run_is_lost(tempfile.gettempdir())
+
+
+def _was_part_of(ended: _Notice) -> bool:
+    """Whether this is a worker that was alive at the run's end, or has replaced one that was."""
+    ancestors = _ancestors()
+    was_alive = not {os.getpid(), *ancestors}.isdisjoint(ended.children)
+    return was_alive or bool(ancestors and _inherited_by_workers().get(VARIABLE))
+
+
+def _inherited_by_workers() -> dict[str, Any]:
+    """What multiprocessing copies into each worker that this process starts, by any method."""
+    import multiprocessing
+
+    config: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
+    return config
 
 
 # Notices
