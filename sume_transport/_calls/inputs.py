@@ -160,11 +160,19 @@ async def _etag_in_this_run(call: Call, link: str, run: Run) -> str:
             [[value]] = db.execute("SELECT value FROM facts WHERE subject = ?", [subject])
             return str(value)
 
-    await call.ledger.ask_until(has_answer_or_turn, Query(), "input_etag")
-    if known:
-        return str(known[-1])
-    etag = await _ask_for_etag(call, link)
-    return await call.ledger.ask(settle)
+    def give_up_turn(_: Transaction) -> None:
+        with run.scratch.transaction() as db:
+            db.execute("DELETE FROM facts WHERE subject = ? AND value IS NULL", [subject])
+
+    try:
+        await call.ledger.ask_until(has_answer_or_turn, Query(), "input_etag")
+        if known:
+            return str(known[-1])
+        etag = await _ask_for_etag(call, link)
+        return await call.ledger.ask(settle)
+    except BaseException:
+        call.ledger.tell(give_up_turn)  # or this call's own retry would wait for it
+        raise
 
 
 async def _ask_for_etag(call: Call, link: str) -> str | None:

@@ -250,7 +250,7 @@ def another_bodys_job(operation: str, job_id: str | None) -> str:
 def unreachable_input(origin: str) -> str:
     return (
         f"An input on {printable(origin)} could not be asked for its ETag, so its whole address"
-        " stands for it. If an earlier run could ask, this request is bought again."
+        " stands for it. If an earlier run signed it differently, this request is bought again."
     )
 
 

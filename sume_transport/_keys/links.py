@@ -17,7 +17,8 @@ from .identity import digest
 _LINK = re.compile(rb"https?://[\w.~:/%@=-]+(?:\?[\w.~:/%@=&+-]+)?(?<![.:])")
 _ESCAPED = re.compile(rb"https?%3A%2F%2F[\w.~%-]+")  # in a form: a link, and what follows it
 _WHOLE_LINK = re.compile(r"https?://\S+")
-_CALLBACK_FIELD = re.compile("webhook|callback", re.IGNORECASE)
+# Fields that hold no input, even when their value is a link and nothing more.
+_NOT_AN_INPUT = re.compile("webhook|callback|^(negative_)?prompt$|^metadata$", re.IGNORECASE)
 
 _V4_FIELDS = "algorithm credential date expires signedheaders signature security-token"
 
@@ -100,7 +101,7 @@ def inputs(value: object) -> Iterator[str]:
     while pending:
         item = pending.pop()
         if isinstance(item, dict):
-            pending += (each for name, each in item.items() if not _CALLBACK_FIELD.search(name))
+            pending += (each for name, each in item.items() if not _NOT_AN_INPUT.search(name))
         elif isinstance(item, list):
             pending += item
         elif isinstance(item, str) and is_link(item):
@@ -121,11 +122,12 @@ def unsigned(link: str) -> str:
 
     The rest of the query stays, since a token may be all that names the file.
     """
-    address, _, query = link.partition("?")
+    sent, hash_mark, fragment = link.partition("#")
+    address, _, query = sent.partition("?")
     parameters = [(each.partition("=")[0].lower(), each) for each in query.split("&")]
     names = {name for name, _ in parameters}
     signature = {name for marks, added in _SIGNATURES if marks <= names for name in added}
     if not signature:
         return link
     rest = "&".join(each for name, each in parameters if name not in signature)
-    return f"{address}?{rest}" if rest else address
+    return address + (f"?{rest}" if rest else "") + hash_mark + fragment
