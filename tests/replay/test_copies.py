@@ -10,23 +10,39 @@ import pytest
 
 import sume_transport
 from sume_transport import JobFailed, WaitTimeout, replay
+from sume_transport import _process as process
 
-from ..support import job_id, lose_a_submit
+from ..support import job_id, lose_a_submit, readings
 from ..uploads import WAYS, by_ticket
-
-pytestmark = pytest.mark.parametrize("portal", ["sync"], indirect=True)
+from .days import pass_days
 
 
 @pytest.fixture
-def body_for(caller, tmp_path):
-    def body_for(product):
-        """Each product has the same photo, in a folder of its own."""
-        photo = tmp_path / product / "photo.png"
-        photo.parent.mkdir(exist_ok=True)
-        photo.write_bytes(b"a stock photo")
-        return {"image_url": sume_transport.upload(caller.client, photo)}
+def portal():
+    """Blocking clients only."""
 
-    return body_for
+
+@pytest.fixture
+def photo(tmp_path):
+    def photo(product):
+        """Each product has the same photo. A product's name may begin with a folder."""
+        path = tmp_path / "photos" / f"{product}.png"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"a stock photo")
+        return path
+
+    return photo
+
+
+@pytest.fixture
+def move(photo):
+    return lambda product, to: photo(product).replace(photo(to))
+
+
+@pytest.fixture
+def body_for(caller, photo):
+    return lambda product: {"image_url": sume_transport.upload(caller.client, photo(product))}
 
 
 @pytest.fixture
@@ -79,52 +95,144 @@ def test_one_that_wants_more_takes_leaves_the_others_theirs(sandbox, run):
     assert sandbox.charges == 4
 
 
-def test_a_file_that_goes_by_two_paths_in_turn_is_free(sandbox, run):
-    jobs = run(*"aaa")
-    run("b")
-    assert sorted(run(*"aaa")) == sorted(jobs)
+@readings(key_lifetime=[0])
+def test_a_copy_that_is_rerun_alone_keeps_the_others_takes_alive(sandbox, run):
+    a1, a2, b1, b2 = run(*"aabb")
+    for days in (20, 15, 300, 300):
+        pass_days(days)
+        assert run(*"bb") == [b1, b2]
+    assert run(*"baba") == [b1, a1, b2, a2]
+    assert sandbox.charges == 4
+
+
+@pytest.mark.slow
+def test_a_thousand_other_requests_in_between_change_nothing(sandbox, caller, body_for, run):
+    a1, b1, b2, a2 = run(*"abba")
+    with replay("catalogue"):
+        firsts = [job_id(caller.submit(json=body_for(product))) for product in "ab"]
+        link = sume_transport.upload(caller.client, b"another photo")
+        for n in range(1030):
+            caller.submit(json={"prompt": f"shot {n}", "image_url": link})
+        seconds = [job_id(caller.submit(json=body_for(product))) for product in "ab"]
+    assert firsts + seconds == [a1, b1, a2, b2]
+    assert sandbox.charges == 4 + 1030
+
+
+def test_on_a_process_pool_each_copy_keeps_both_its_takes(sandbox, scripts, photo):
+    script = """
+        import json, multiprocessing
+
+        def take(path):
+            link = sume_transport.upload(client, path)
+            return client.post(VIDEO, json={"image_url": link}).extensions["sume"].job_id
+
+        a, b = sys.argv[1:]
+        for order in ([a, b, b, a], [b, a, a, b], [a, a, b, b]):
+            recycling = multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1)
+            with sume_transport.replay("catalogue"), recycling as pool:
+                jobs = list(zip(order, pool.map(take, order, chunksize=1)))
+            print(json.dumps(sorted(jobs, key=lambda pair: pair[0])))
+        """
+    first, second, third = scripts.run(script, photo("a"), photo("b")).stdout.splitlines()
+    assert first == second == third
+    assert sandbox.charges == len({job for _, job in json.loads(first)}) == 4
+
+
+# A new name
+
+
+def test_a_new_copy_does_not_get_the_originals_take(sandbox, run):
+    [b] = run("b")
+    a, b_again = run("a", "b")
+    assert b_again == b != a
+    assert run("b", "a") == [b, a]
+    assert sandbox.charges == 2
+
+
+def test_nor_does_it_when_it_runs_alone(sandbox, run):
+    assert run("b") != run("a")
+    assert sandbox.charges == 2
+
+
+@pytest.mark.parametrize("new", ["x", "xy"])
+def test_new_copies_at_the_front_shift_none_of_the_rest(sandbox, run, new):
+    before = run(*"abcdef")
+    after = run(*new, *"abcdef")
+    assert after[len(new) :] == before
+    assert sandbox.charges == len(set(after)) == len(after)
+
+
+@pytest.mark.parametrize("to", ["renamed", "done/b"])
+def test_a_file_that_is_moved_is_free_and_keeps_its_job_from_then_on(sandbox, run, move, to):
+    a, b, c = run("a", "b", "c")
+    move("b", to)
+    assert run(to, "a", "c") == [b, a, c]
+    assert run("c", "a", to) == [c, a, b]
     assert sandbox.charges == 3
 
 
-def test_the_takes_of_a_moved_file_keep_their_order_through_a_stop(sandbox, run):
+def test_so_is_one_among_copies_with_several_takes(sandbox, run, move):
+    a1, a2, b = run(*"aab")
+    move("b", "c")
+    assert run(*"caa") == [b, a1, a2]
+    assert sandbox.charges == 3
+
+
+def test_the_takes_of_a_moved_file_keep_their_order_through_a_stop(sandbox, run, move):
     jobs = run(*"aaaa")
+    move("a", "b")
     assert run(*"bb") == jobs[:2]
     assert run(*"bbbb") == jobs
 
 
-def test_a_file_that_is_moved_is_free_and_keeps_its_job_from_then_on(sandbox, run):
-    a, b = run("a", "b")
-    assert run("a", "moved") == [a, b]
-    assert run("moved", "a") == [b, a]
-    assert sandbox.charges == 2
+def test_a_file_that_is_moved_back_is_free(sandbox, run, move):
+    jobs = run(*"aaa")
+    move("a", "b")
+    run("b")
+    move("b", "a")
+    assert sorted(run(*"aaa")) == sorted(jobs)
+    assert sandbox.charges == 3
 
 
-def test_two_that_have_each_had_one_take_never_share_it(sandbox, run):
-    assert run("a") == run("b")
-    first, second = run("a", "b")
-    assert first != second
-    assert run("b", "a") == [second, first]
+def test_photos_that_are_renumbered_each_keep_their_job(sandbox, run, photo):
+    def number(*subjects):
+        for n, subject in enumerate(subjects):
+            photo(n).write_bytes(subject)
+        return run(*range(len(subjects)))
+
+    cat, dog = number(b"cat", b"dog")
+    assert number(b"fox", b"cat", b"dog")[1:] == [cat, dog]
+    assert sandbox.charges == 3
 
 
-@pytest.mark.parametrize(("new", "moved"), [("x", "af"), ("xy", "abef")])
-def test_new_copies_at_the_front_do_not_shift_all_the_rest(sandbox, run, new, moved):
-    before = dict(zip("abcdef", run(*"abcdef"), strict=True))
-    products = new + "abcdef"
-    after = dict(zip(products, run(*products), strict=True))
-    assert [product for product in before if before[product] != after[product]] == list(moved)
-    assert run(*products) == list(after.values())
-    assert sandbox.charges == len(set(after.values())) == len(products)
-
-
-def test_a_copy_that_is_renamed_and_comes_first_is_free(sandbox, run):
+def test_a_copy_of_the_whole_project_is_free_and_each_file_keeps_its_job(sandbox, run):
     a, b, c = run("a", "b", "c")
-    assert run("c renamed", "a", "b") == [a, c, b]
+    assert run("copy/c", "copy/a", "copy/b") == [c, a, b]
+    assert run("b", "c", "a") == [b, c, a]
     assert sandbox.charges == 3
 
 
-def test_so_is_one_among_copies_with_several_takes(sandbox, run):
-    assert sorted(run(*"aab")) == sorted(run(*"caa"))
-    assert sandbox.charges == 3
+def test_a_new_copy_in_another_folder_leaves_the_original_its_take_if_that_comes_first(run):
+    [b] = run("b")
+    b_again, copy = run("b", "other/b")
+    assert b_again == b != copy
+    assert run("other/b", "b") == [copy, b]
+
+
+def test_a_name_that_has_had_a_take_never_gets_a_strangers(sandbox, run, photo):
+    a, b = run("a", "b")
+    photo("b").unlink()
+    assert b not in run("a", "a")
+    assert run("b", "a") == [b, a]
+
+
+def test_the_journal_keeps_the_names(run, photo):
+    run("a", "b")
+    keys = [each for each in process.current().journal.records() if each.kind == "key"]
+    assert sorted(key.files for key in keys) == [(str(photo("a")),), (str(photo("b")),)]
+
+
+# Stops and failures
 
 
 @pytest.mark.parametrize("seed", range(5))

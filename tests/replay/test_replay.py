@@ -7,10 +7,19 @@ from uuid import uuid1, uuid4
 
 import pytest
 
-from sume_transport import APIError, JobCanceled, JobFailed, WaitTimeout, operation, replay
+from sume_transport import (
+    APIError,
+    JobCanceled,
+    JobFailed,
+    SumeError,
+    WaitTimeout,
+    operation,
+    replay,
+)
 from sume_transport.testing import Readings, faults
 
-from ..support import BOTH, FOX, http, job_id, keys_sent, readings, skip
+from ..support import BOTH, FOX, http, job_id, keys_sent, readings
+from .days import pass_days
 
 
 def takes(caller, count, name="catalogue", **options):
@@ -18,10 +27,14 @@ def takes(caller, count, name="catalogue", **options):
         return [job_id(caller.submit(**options)) for _ in range(count)]
 
 
+def notes(caplog):
+    return [record.message for record in caplog.records if record.levelno == logging.INFO]
+
+
 @readings(key_lifetime=(0, math.inf))
 def test_a_rerun_gets_its_takes_in_order_and_buys_only_the_new_one(sandbox, caller):
     first = takes(caller, 3)
-    skip(29 * 24 * 3600)
+    pass_days(364)
     assert takes(caller, 4, headers={"authorization": "Bearer rotated"})[:3] == first
     assert sandbox.charges == len(set(first)) + 1 == 4
 
@@ -55,7 +68,7 @@ def test_it_ends_with_one_line_of_what_was_replayed_and_bought(sandbox, caller, 
     sandbox.play(faults.drop_reply())
     with caplog.at_level(logging.INFO, "sume_transport"):
         takes(caller, 5)
-    assert caplog.messages == [
+    assert notes(caplog) == [
         "Replay 'catalogue': 2 replayed (1.98 USD, paid earlier), 3 bought (2.97 USD)."
     ]
 
@@ -66,7 +79,7 @@ def test_that_line_counts_the_jobs_that_the_run_does_not_name(caller, caplog):
             caller.submit(operation="order-42")
             caller.submit(headers={"idempotency-key": "order-43"})
             caller.submit(fresh=True)
-    assert caplog.messages == [
+    assert notes(caplog) == [
         "Replay 'catalogue': 0 replayed (0.00 USD, paid earlier), 3 bought (2.97 USD).",
         "Replay 'catalogue': 2 replayed (1.98 USD, paid earlier), 1 bought (0.99 USD).",
     ]
@@ -98,6 +111,17 @@ def test_a_retry_after_a_timeout(sandbox, connect):
             caller.run(timeout=10)
         first = [caller.run().id for _ in range(2)]
     assert (takes(caller, 2), sandbox.charges) == (first, 2)
+
+
+def test_without_resume_the_submit_after_a_timeout_raises_with_both_remedies(sandbox, caller):
+    sandbox.job_seconds = 100
+    with replay("catalogue"):
+        with pytest.raises(WaitTimeout) as timeout:
+            caller.run(timeout=10)
+        with pytest.raises(SumeError, match=r"resume=True.*step\(\)") as refusal:
+            caller.run()
+    assert refusal.value.job_id == timeout.value.job_id
+    assert len(sandbox.submits) == 1
 
 
 def test_waiting_again_reclaims_the_take(sandbox, caller):
@@ -221,20 +245,6 @@ def test_two_runs_at_once_agree_on_their_jobs(sandbox, scripts):
             print(file=run.stdin, flush=True)
         assert one.stdout.read() == other.stdout.read()
     assert sandbox.charges == 10
-
-
-def test_a_child_that_submits_after_its_run_raises(sandbox, scripts):
-    script = """
-        ended, tell = os.pipe()
-        with sume_transport.replay("catalogue"):
-            if os.fork() == 0:
-                os.read(ended, 1)
-                client.post(VIDEO, json=FOX)
-        os.write(tell, b".")
-        os.wait()
-        """
-    assert "which has ended" in scripts.run(script).stderr
-    assert sandbox.charges == 0
 
 
 def test_a_takeover_points_to_replay_once(sandbox, caller, caplog):

@@ -36,10 +36,6 @@ def make(caller):
     return make
 
 
-in_process = pytest.mark.parametrize("portal", ["sync"], indirect=True)
-
-
-@in_process
 def test_another_pick_buys_only_its_video_and_captions_and_the_first_is_kept(sandbox, make):
     scenes = screenplay(2)
     first = make(scenes)
@@ -50,7 +46,6 @@ def test_another_pick_buys_only_its_video_and_captions_and_the_first_is_kept(san
     assert sandbox.charges == 12
 
 
-@in_process
 def test_steps_that_are_added_to_a_half_made_film_buy_only_the_rest(sandbox, make):
     scenes = screenplay(6)
     before = make(scenes[:3], steps=False)
@@ -58,6 +53,12 @@ def test_steps_that_are_added_to_a_half_made_film_buy_only_the_rest(sandbox, mak
     assert before.items() <= after.items()
     assert make(scenes[::-1], "threads") == after
     assert sandbox.charges == len(set(every_job(after))) == 30
+
+
+def test_so_do_steps_that_are_added_on_threads_where_no_two_scenes_share_a_request(sandbox, make):
+    scenes = [scene | {"place": scene["id"]} for scene in screenplay(4)]
+    assert make(scenes, "threads", steps=False) == make(scenes[::-1], "threads")
+    assert sandbox.charges == 20
 
 
 # As a program
