@@ -162,7 +162,6 @@ def test_a_submit_that_is_in_flight_at_the_end_gets_its_job_and_so_does_the_next
     assert len(sandbox.submits) == 1
 
 
-@pytest.mark.xfail(strict=True, reason="it blames a cleaner of temporary files")
 def test_a_submit_that_has_no_number_yet_at_the_end_says_that_the_run_has_ended(sandbox, caller):
     began, ended = threading.Event(), threading.Event()
 

@@ -140,7 +140,7 @@ def test_the_paid_job_comes_back_when_the_balance_is_empty_again(sandbox, delive
 
 @with_an_upload_or_not
 @readings(remembers_402=BOTH, failed_key_reruns=BOTH)
-@pytest.mark.parametrize("order", ["402, failure"])
+@pytest.mark.parametrize("order", ["402, failure", "failure, 402", "402, failure, 402"])
 def test_after_both(sandbox, deliver, photo, order):
     for trouble in order.split(", "):
         sandbox.balance_usd = 0 if trouble == "402" else 10
