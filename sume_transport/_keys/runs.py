@@ -23,8 +23,7 @@ import threading
 from contextlib import suppress
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import partial
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
