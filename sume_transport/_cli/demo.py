@@ -13,40 +13,38 @@ from pathlib import Path
 import httpx
 from opentelemetry import trace
 
-from .. import InsufficientCredits, JobFailed, enable, wait
+from .. import InsufficientCredits, JobFailed, enable, redo, wait
 from ..testing import Sandbox, faults
 from .console import Failure, print_table
 from .traces import Recording
 
 VIDEO = "/v1/video-router/generate"
 
-_SCRIPT = f"""
-import sys, httpx, sume_transport
-url, api_key, journal, prompt = sys.argv[1:]
-client = httpx.Client(base_url=url, headers={{"x-api-key": api_key}}, trust_env=False)
-sume_transport.enable(client, base_url=url, journal=journal)
-client.post("{VIDEO}", json={{"prompt": prompt}})
-"""
-
 _PRODUCTS = 8
 _KILLED_AT = (3, 8, 13)  # jobs bought so far
-_PIPELINE = f"""
-import logging, sys, httpx, sume_transport
-url, api_key, journal, prompt, folder = sys.argv[1:]
-client = httpx.Client(base_url=url, headers={{"x-api-key": api_key}}, trust_env=False)
+_DISLIKED = "catalogue/3/video"
+
+# The stories that need a process of their own. Each script follows the prelude.
+_PRELUDE = """
+import sys, httpx, sume_transport
+url, api_key, journal, *arguments = sys.argv[1:]
+client = httpx.Client(base_url=url, headers={"x-api-key": api_key}, trust_env=False)
 sume_transport.enable(client, base_url=url, journal=journal)
-logging.basicConfig(stream=sys.stdout, format="%(message)s")
-logging.getLogger("sume_transport").setLevel(logging.INFO)
+"""
+_ONE_SUBMIT = f'client.post("{VIDEO}", json={{"prompt": arguments[0]}})'
+_PIPELINE = f"""
+def make(step, link):
+    body = {{"model": f"sandbox-{{step}}", "prompt": "on a table", "image_url": link}}
+    return sume_transport.run(client, f"/v1/{{step}}-router/generate", json=body, step=step)
 
-def make(path, link):
-    return sume_transport.run(client, path, json={{"prompt": prompt, "image_url": link}})
-
-with sume_transport.replay("catalogue"):
+with sume_transport.replay("catalogue", dry_run="dry" in arguments, progress=False) as run:
     for product in range({_PRODUCTS}):
-        photo = sume_transport.upload(client, b"photo %d" % product, content_type="image/png")
-        image = make("/v1/image-router/generate", photo)
-        video = make("{VIDEO}", image.artifacts[0]["url"])
-        sume_transport.download(client, video, f"{{folder}}/{{product}}.mp4")
+        with sume_transport.step(product):
+            photo = sume_transport.upload(client, b"photo %d" % product, content_type="image/png")
+            video = make("video", make("image", photo).artifacts[0]["url"])
+        sume_transport.download(client, video, f"{{arguments[0]}}/{{product}}.mp4")
+if "dry" not in arguments:
+    print(f"The run got {{run.replayed}} back free, and bought {{run.bought}} for {{run.usd}} USD.")
 """
 
 
@@ -59,7 +57,7 @@ def play(recording: Recording) -> None:
     sandbox = Sandbox(job_seconds=0.3, poll_after=0.2)
     with tempfile.TemporaryDirectory() as folder, sandbox.serve() as url:
         print(f"Sume is played by a local sandbox at {url}. Nothing here costs money.")
-        show = _Show(sandbox, url, Path(folder, "journal.sqlite3"), recording.provider)
+        show = _Show(sandbox, url, Path(folder), recording.provider)
         with show.client, show.tracer.start_as_current_span("demo"), _logging("sume_transport"):
             show.lost_reply()
             show.killed_process()
@@ -67,33 +65,29 @@ def play(recording: Recording) -> None:
             show.no_funds()
             show.failed_job()
             show.redacted_log()
-            show.pipeline(Path(folder, "videos"))
+            show.pipeline()
+            show.redo()
     print("\nThe trace")
     recording.print_and_send()
     print("\nThe sandbox's ledger")
-    rows = [(title, wanted, show.charged(title)) for title, wanted in show.wanted.items()]
-    print_table([("", "WANTED", "CHARGED"), *rows], indent="   ")
-    wanted = sum(show.wanted.values())
+    print_table([("", "WANTED", "CHARGED"), *show.ledger], indent="   ")
+    wanted = sum(wanted for _, wanted, _ in show.ledger)
     print(f"   {wanted} jobs wanted, {sandbox.charges} charged.")
-    if sandbox.charges != wanted or any(row[1] != row[2] for row in rows):
+    if sandbox.charges != wanted or any(row[1] != row[2] for row in show.ledger):
         raise Failure("The jobs charged are not the jobs wanted.")
 
 
 class _Show:
     def __init__(
-        self, sandbox: Sandbox, url: str, journal: Path, tracers: trace.TracerProvider | None
+        self, sandbox: Sandbox, url: str, folder: Path, tracers: trace.TracerProvider | None
     ) -> None:
         self.sandbox = sandbox
-        self.wanted: dict[str, int] = {}
+        self.ledger: list[tuple[str, int, int]] = []  # each scene, its jobs wanted, and its charges
         self.tracer = trace.get_tracer("demo", tracer_provider=tracers)
-        self._script_arguments = [url, Sandbox.API_KEY, str(journal)]
+        self._url, self._journal, self._videos = url, folder / "journal.sqlite3", folder / "videos"
         self._title = ""
         client = httpx.Client(base_url=url, headers={"x-api-key": Sandbox.API_KEY}, trust_env=False)
-        self.client = enable(client, base_url=url, journal=journal, tracer_provider=tracers)
-
-    def charged(self, title: str) -> int:
-        jobs = self.sandbox.ledger
-        return sum(job.body["prompt"] == title and not job.refunded for job in jobs)
+        self.client = enable(client, base_url=url, journal=self._journal, tracer_provider=tracers)
 
     def lost_reply(self) -> None:
         with self._scene("A lost reply", "Sume makes the job, and the connection drops."):
@@ -104,7 +98,7 @@ class _Show:
     def killed_process(self) -> None:
         with self._scene("kill -9", "A script is killed in mid-submit, and the submit is rerun."):
             self.sandbox.play(faults.hang())
-            pid = self._kill_at_job(1, self._command(_SCRIPT))
+            pid = self._kill_at_job(1, self._command(_ONE_SUBMIT, self._title))
             _say(f"Process {pid} is dead, and never learned its job's id.")
             info = self._submit().extensions["sume"]
             _say(f"The rerun got {info.job_id} back (replayed={info.replayed}).")
@@ -142,40 +136,61 @@ class _Show:
             with _logging("app") as logger:
                 logger.warning("fetching %s with %s", link, Sandbox.API_KEY)
 
-    def pipeline(self, videos: Path) -> None:
+    def pipeline(self) -> None:
         story = f"For {_PRODUCTS} products: upload a photo, make an image, then a video; download."
         with self._scene("A pipeline", story, jobs=2 * _PRODUCTS):
             self.sandbox.job_seconds = self.sandbox.poll_after = 0
             self.sandbox.balance_usd = None
-            command = self._command(_PIPELINE, str(videos))
             for bought in _KILLED_AT:
-                self._kill_at_job(bought, command)
-                _say(f"Killed at job {self.charged(self._title)}, and started again from the top.")
-            last_run = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-            if last_run.returncode:
-                raise Failure("The pipeline did not finish.")
-            _say(f"log: {last_run.stdout.splitlines()[-1]}")
-            different = {video.read_bytes() for video in videos.iterdir()}
-            _say(f"{len(different)} different videos were saved.")
+                self._kill_at_job(bought, self._command(_PIPELINE, self._videos))
+                _say(f"Killed at job {self._bought}, and started again from the top.")
+            self._run_pipeline()
+            _say(f"{len(self._saved())} different videos were saved.")
 
-    def _command(self, script: str, *arguments: str) -> list[str]:
-        return [sys.executable, "-c", script, *self._script_arguments, self._title, *arguments]
+    def redo(self) -> None:
+        with self._scene("A redo", "One of those videos is no good. A dry run comes first."):
+            before = self._saved()
+            _say(f"$ sume-transport redo {_DISLIKED}")
+            (dropped,) = redo(_DISLIKED, self._journal)
+            _say(f"Dropped {dropped.job_id}.")
+            self._run_pipeline("dry")
+            self._run_pipeline()
+            _say(f"Videos that have changed: {len(self._saved() - before)}.")
+
+    def _run_pipeline(self, *arguments: str) -> None:
+        command = self._command(_PIPELINE, self._videos, *arguments)
+        script = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if script.returncode:
+            raise Failure("The pipeline did not finish.")
+        print(textwrap.indent(script.stdout, "   "), end="", flush=True)
+
+    def _saved(self) -> set[bytes]:
+        return {video.read_bytes() for video in self._videos.glob("*.mp4")}
+
+    def _command(self, script: str, *arguments: object) -> list[str]:
+        arguments = (self._url, Sandbox.API_KEY, self._journal, *arguments)
+        return [sys.executable, "-c", _PRELUDE + script, *map(str, arguments)]
 
     def _kill_at_job(self, number: int, command: list[str]) -> int:
-        """Run a script until this scene has bought so many jobs. Gives its process id."""
+        """Run a script until this scene has bought so many jobs. Returns its process id."""
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as script:
-            while self.charged(self._title) < number and script.poll() is None:
+            while self._bought < number and script.poll() is None:
                 time.sleep(0.005)
             script.kill()
         return script.pid
 
+    @property
+    def _bought(self) -> int:
+        """The charges that the sandbox has made during this scene."""
+        return self.sandbox.charges - sum(charged for _, _, charged in self.ledger)
+
     @contextmanager
     def _scene(self, title: str, story: str, jobs: int = 1) -> Iterator[None]:
         self._title = title
-        self.wanted[title] = jobs
-        print(f"\n{len(self.wanted)}. {title}. {story}")
+        print(f"\n{len(self.ledger) + 1}. {title}. {story}")
         with self.tracer.start_as_current_span(title):
             yield
+        self.ledger.append((title, jobs, self._bought))
 
     def _submit(self) -> httpx.Response:
         return self.client.post(VIDEO, json={"prompt": self._title})

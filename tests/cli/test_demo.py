@@ -3,6 +3,7 @@
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from sume_transport import enable
@@ -30,9 +31,13 @@ def test_the_demo_shows_each_story_and_exports_its_trace(sandbox, scripts, journ
 
     for words in ("replayed=True", "top_up", "retry_later", "req_", "[redacted]", "sume.submit"):
         assert words in shown
-    assert "22 jobs wanted, 22 charged." in shown
+    assert "23 jobs wanted, 23 charged." in shown
     assert shown.count("started again from the top") == 3
-    assert "Replay 'catalogue': " in shown and "8 different videos" in shown
+    assert "8 different videos" in shown
+    redo = shown.partition("A redo.")[2]
+    assert ["catalogue/3/video", "redone"] in [line.split()[:2] for line in redo.splitlines()]
+    assert "Would buy 1 job, for about 0.99 USD" in redo
+    assert "got 15 back free, and bought 1 for 0.99 USD" in redo and "have changed: 1." in redo
     assert Sandbox.API_KEY not in shown
     assert not journal_path.exists() and sandbox.requests == []  # the user's own were left alone
 
@@ -43,6 +48,7 @@ def test_the_demo_shows_each_story_and_exports_its_trace(sandbox, scripts, journ
     assert {"demo", "sume.submit", "sume.wait", "POST"} <= {span.name for span in spans}
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_sdk(scripts):
     script = """
         import sys
@@ -53,10 +59,11 @@ def test_the_demo_needs_no_sdk(scripts):
     assert "otel extra" in scripts.run_plain(script).stdout
 
 
+@pytest.mark.slow
 def test_the_demo_fails_if_a_job_is_bought_twice(monkeypatch, capsys):
     def with_another_journal(client, **settings):
         return enable(client, **settings | {"journal": "memory"})
 
     monkeypatch.setattr(demo, "enable", with_another_journal)
     assert main(["demo"]) == 1
-    assert "22 jobs wanted, 23 charged." in capsys.readouterr().out
+    assert "23 jobs wanted, 24 charged." in capsys.readouterr().out
