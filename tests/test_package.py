@@ -6,9 +6,10 @@ import sume_transport.testing
 
 NAMES = """APIError AsyncSumeTransport BudgetExceeded CallInfo IdempotencyConflict
     InsufficientCredits InvalidWebhook Job JobCanceled JobEntry JobFailed JournalError OpenKey
-    ProviderCapacityExceeded QueueFull RateLimited SumeError SumeTransport WaitTimeout download
-    download_async enable install jobs next_step operation pending read_webhook read_webhook_async
-    redact redo replay run run_async step uninstall upload upload_async wait wait_async""".split()
+    ProviderCapacityExceeded QueueFull RateLimited SumeError SumeTransport WaitTimeout cancel
+    cancel_async download download_async enable install jobs next_step operation pending
+    read_webhook read_webhook_async redact redo replay run run_async step uninstall upload
+    upload_async wait wait_async""".split()
 
 
 def test_the_exported_names():
