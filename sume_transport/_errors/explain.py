@@ -147,6 +147,8 @@ def api_error(
         "action": action,
         "remedy": remedy(reply.error) if action == "stop" else action,
     }
+    if reply.not_sent and reply.status == 402:  # the run's cap, which no top-up would lift
+        return kind(str(reply.error["message"]), **facts | {"action": "stop", "remedy": "stop"})
     who = "Sume's storage" if route.transfer else "Sume"
     what = f"{who} answered {reply.status} {facts['code'] or ''}".rstrip()
     if reply.not_sent:

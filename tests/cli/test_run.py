@@ -125,6 +125,7 @@ def test_a_cap_stops_a_shell_loop_and_the_next_run_goes_on(sandbox, run, cap):
 
     assert "HTTP Error 402" in said
     assert "run the program again to go on from here" in said
+    assert "add funds" not in said
     assert len(sandbox.submits) == sandbox.charges == 2
 
     second, _ = run(*loop)
