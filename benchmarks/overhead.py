@@ -32,7 +32,7 @@ def measure(folder):
     yield ratio_row(f"A poll with no SDK, {peer}", in_fresh_process(poll, folder / "a"), 0.9)
     yield ratio_row("The same, with the SDK", in_fresh_process(poll_with_sdk, folder / "b"))
     yield ratio_row("Another host's request, against httpx", in_fresh_process(other_host), 1.1)
-    yield from in_fresh_process(submits, folder)
+    yield in_fresh_process(submits, folder)
     yield from transfers.measure(folder)
     yield ratio_row("Import, against httpx, wrapt and opentelemetry.trace", imports(folder), 1.3)
     yield ratio_row("The same, with the first `enable`", imports(folder, FIRST_ENABLE))
@@ -61,15 +61,10 @@ def other_host():
 
 
 def submits(folder):
-    image = "data:image/png;base64," + "iVBORw0K" * (5_000_000 // 8)
-    small, small_results = submit(folder, FOX, times=10, rounds=150)
-    _, large_results = submit(folder, {**FOX, "image_url": image}, times=1, rounds=30)
+    extra, results = submit(folder, FOX, times=10, rounds=150)
     name = "A submit with a SQLite journal, against httpx, less the disk's sync"
     target = f"at most {duration(MOST_FOR_A_SUBMIT)} more"
-    return [
-        Row(name, small_results, target, small <= MOST_FOR_A_SUBMIT),
-        Row("The same, with a 5 MB JSON body", large_results),
-    ]
+    return Row(name, results, target, extra <= MOST_FOR_A_SUBMIT)
 
 
 def submit(folder, body, times, rounds):

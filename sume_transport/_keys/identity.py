@@ -7,10 +7,12 @@ here can ever change without a migration.
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .._sume.values import as_object, parse_json
+from . import media
 
 RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
@@ -20,6 +22,14 @@ class Body(NamedTuple):
     content: bytes
     content_type: str = ""
     whole: bool = True  # False: only the start of a stream too long to hold
+
+
+class Canonical(NamedTuple):
+    """A body as it is hashed. Each inline file is left where it lies, and `text` has a gap."""
+
+    text: bytes
+    fields: dict[str, Any]  # the whole body, if it is a JSON object
+    files: Sequence[memoryview] = ()
 
 
 class Fingerprint(NamedTuple):
@@ -79,17 +89,28 @@ def digest(*parts: str | bytes) -> str:
     return hashed.hexdigest()[:32]
 
 
-def canonical(body: Body) -> tuple[bytes, dict[str, Any]]:
-    """Returns the body less its JSON key order or multipart boundary, and its fields."""
+def body_digest(text: bytes, files: Sequence[memoryview] = ()) -> str:
+    """The `digest` that a canonical text would have with its inline files put back."""
+    pieces = media.filled(text, files)
+    hashed = hashlib.sha256(sum(map(len, pieces)).to_bytes(8))
+    for piece in pieces:
+        hashed.update(piece)
+    return hashed.hexdigest()[:32]
+
+
+def canonical(body: Body) -> Canonical:
+    """Returns the body less its JSON key order or multipart boundary."""
     boundary = _BOUNDARY.search(body.content_type)
     if boundary:
-        return body.content.replace(b"--" + boundary[1].encode(), b"--"), {}
+        return Canonical(body.content.replace(b"--" + boundary[1].encode(), b"--"), {})
+    if around_media := media.canonical(body.content):
+        return Canonical(*around_media)
     parsed = parse_json(body.content)
     try:
         content = body.content if parsed is None else canonical_json(parsed)
     except RecursionError:
-        return body.content, {}
-    return content, as_object(parsed)
+        return Canonical(body.content, {})
+    return Canonical(content, as_object(parsed))
 
 
 def canonical_json(value: object) -> bytes:
