@@ -1,6 +1,6 @@
 """Reading a submit: what it asks for, and so which claim it makes on a key."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -66,14 +66,14 @@ async def read_submission(call: Call, naming: Naming) -> Submission:
     target = call.target
     body = await call.connection.read_body()
     work = partial(_work_on, call, body)
-    content, fields = await work(lambda: identity.canonical(body))
+    content, fields, inline = await work(lambda: identity.canonical(body))
     files = await inputs.uploaded_files(call, await work(lambda: links.find(content)), naming.run)
 
-    def digest_of(content: bytes) -> str:
-        hashed = identity.digest(links.with_hashes(content, files.hashes))
+    def digest_of(content: bytes, inline: Sequence[memoryview] = ()) -> str:
+        hashed = identity.body_digest(links.with_hashes(content, files.hashes), inline)
         return identity.digest(target.root, target.path, target.query, hashed)
 
-    request = literal_request = await work(lambda: digest_of(content))
+    request = literal_request = await work(lambda: digest_of(content, inline))
     elsewhere = {link for link in links.inputs(fields) if link not in files.hashes}
     signed = {link: bare for link in elsewhere if (bare := links.unsigned(link)) != link}
     stand_ins = {}

@@ -30,6 +30,7 @@ _MOST_EXPANSION = 20  # times, past that
 _MOST_CODINGS = 3
 _ZLIB_CODINGS = ("gzip", "x-gzip", "deflate")
 _LIVE_TYPES = ("text/event-stream", "application/x-ndjson", "application/jsonl")
+_NOT_BEFORE_A_VALUE = bytes(range(256)).translate(None, b",{[")
 _STRONG_ETAG = re.compile(r'"[!#-~]*"')
 
 
@@ -99,7 +100,7 @@ def inspectable(raw: bytes, content_encoding: str) -> bytes | None:
     if content is None or len(content) <= MOST_VALUES:
         return content
     # Parsed, each value takes up to a hundred times the space of its text.
-    values = content.count(b",") + content.count(b"{") + content.count(b"[")
+    values = len(content.translate(None, _NOT_BEFORE_A_VALUE))
     return content if values <= MOST_VALUES else None
 
 
