@@ -11,23 +11,26 @@ from functools import partial
 from typing import NamedTuple
 
 from ..support import positive
-from .callers import Pipeline, Service
+from .callers import Film, Pipeline, Service
 from .oracle import Oracle, Violation
 from .processes import simulated
 from .schedule import MIXED, Schedule
 
-SETTINGS = {  # by whether it is a replay, and its `resume`
-    (False, False): "default",
-    (False, True): "resume",
-    (False, MIXED): "mixed",
-    (True, False): "replay",
-    (True, True): "+resume",
+PROGRAMS = {"service": Service, "pipeline": Pipeline, "film": Film}
+SETTINGS = {  # by the program, and its `resume`
+    ("service", False): "default",
+    ("service", True): "resume",
+    ("service", MIXED): "mixed",
+    ("pipeline", False): "replay",
+    ("pipeline", True): "+resume",
+    ("film", False): "steps",
+    ("film", True): "+resume",
 }
 
 
 class Verdict(NamedTuple):
     seed: int
-    setting: str  # its column in the counts
+    setting: tuple  # its column in the counts
     broken: str | None  # the rule
     excuses: Counter
     story: str
@@ -40,7 +43,7 @@ def play(seed, likeliest=False, **fixed):
     logging.disable(logging.WARNING)  # every takeover is one
     try:
         with simulated():
-            (Pipeline if schedule.replays else Service)(schedule, oracle).start()
+            PROGRAMS[schedule.program](schedule, oracle).start()
             schedule.loop.run()
         excuses = oracle.audit()
     except Violation as violation:
@@ -51,7 +54,7 @@ def play(seed, likeliest=False, **fixed):
         schedule.story.append(traceback.format_exc())
     finally:
         logging.disable(logging.NOTSET)
-    setting = SETTINGS[schedule.replays, schedule.resume]
+    setting = schedule.program, schedule.resume
     return Verdict(seed, setting, broken, excuses, "\n".join(schedule.story))
 
 
@@ -61,8 +64,10 @@ def main():
     parser.add_argument("--seed", type=int, help="replay one schedule")
     parser.add_argument("--likeliest", action="store_true", help="take Sume's likeliest readings")
     parser.add_argument("--processes", type=positive, help="one for each core, unless given")
+    parser.add_argument("--program", choices=PROGRAMS, help="play only this one")
     arguments = parser.parse_args()
-    play_one = partial(play, likeliest=arguments.likeliest)
+    fixed = {"program": arguments.program} if arguments.program else {}
+    play_one = partial(play, likeliest=arguments.likeliest, **fixed)
     if arguments.seed is not None:
         verdict = play_one(arguments.seed)
         print(verdict.story, *(f"excused: {excuse}" for excuse in verdict.excuses), sep="\n")
@@ -85,7 +90,7 @@ def main():
         print(f"{verdicts[0].story}\n{len(verdicts)} broke {rule!r}; the shortest: {seeds}\n")
     print(*(f"{setting:>7}" for setting in SETTINGS.values()))
     for name, counts in [("schedules", played), *sorted(excuses.items())]:
-        print(*(f"{counts[setting]:7}" for setting in SETTINGS.values()), "", name)
+        print(*(f"{counts[setting]:7}" for setting in SETTINGS), "", name)
     broken = sum(map(len, failures.values()))
     seconds = time.monotonic() - began
     print(f"{arguments.count} schedules, {excused} excused, {broken} broken, {seconds:.0f} s")

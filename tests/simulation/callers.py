@@ -1,17 +1,21 @@
-"""Programs that try until they have what they want: a service, and a replayed pipeline."""
+"""Programs that try until they have what they want: a service, a pipeline and a film."""
 
 import itertools
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 
 import sume_transport as sume
+from sume_transport.testing import Sandbox
 
 from .client import Cancelled, Client, NotJSON
 from .loop import sleep
 from .oracle import require, status_in
 from .processes import Died, Process, Store, new_run
-from .schedule import MIXED, PASSING_FAILURES, PHOTOS, VIDEO, Order, Take
+from .schedule import MIXED, PASSING_FAILURES, PHOTOS, VIDEO, Order, Slot, Take
 from .wire import API, MEDIA, Request
 
+REPLAY = "film"
 MOST_TRIES = 40
 HASTY_TRIES = 4  # later ones give the library all the time that it needs
 TROUBLE = (Cancelled, sume.SumeError, ConnectionError, NotJSON)
@@ -42,6 +46,7 @@ class Program:
         """With a `job`, it goes on with that job's id and submits nothing."""
         # Only a name outlasts a change of credential.
         credential = "old" if take.unnamed else self._pick("old", "old", "old", "new")
+        credential = take.order.account or credential
         client = Client(take, host, credential, self._schedule, self._oracle)
         client.job, client.collects = job, job is not None
         return client
@@ -158,6 +163,8 @@ class Service(Program):
 
     def start(self):
         orders = [self._order(number) for number in range(self._pick(1, 1, 2))]
+        if orders[0].name and self._schedule.choose("two_accounts", False, False, True):
+            orders.append(orders[0]._replace(account=Sandbox.OTHER_API_KEY))
         for label in self._schedule.choose("callers", "A", "AB", "ABC", "ABCD"):
             take = self._caller(label, self._pick(*orders))
             self._oracle.wants(take)
@@ -248,31 +255,40 @@ class Pipeline(Program):
     def start(self):
         pick = self._pick
         path, mode = self._schedule.pick_path(), pick("async", "async", "sync")
-        photos = pick(PHOTOS[:1], PHOTOS[:1] * 2, PHOTOS[:1] * 2, (*PHOTOS, PHOTOS[0]))
-        self._products = [Order(path, "image", mode, photo) for photo in photos]
+        self._plan(Order(path, "image", mode))
         self._style = self._schedule.choose("style", "poll", "wait", "run")
-        self._key_kinds = [pick(None, None, "uuid")]  # which gives way to the take
-        self._schedule.loop.spawn(self._run_until_done(pick(1, 2)))
+        self._key_kinds = [pick(None, None, "uuid")]  # which gives way to the name
+        self._schedule.loop.spawn(self._run_until_done(self._successes))
+
+    def _plan(self, image):
+        photos = self._pick(PHOTOS[:1], PHOTOS[:1] * 2, PHOTOS[:1] * 2, (*PHOTOS, PHOTOS[0]))
+        self._products = [image._replace(photo=photo) for photo in photos]
+        self._successes = self._pick(1, 2)
+
+    def _next_run(self):
+        """Returns the run, and its pieces of work."""
+        products = zip("ABC", self._products, strict=False)
+        pieces = [partial(self._make, label, order) for label, order in products]
+        return new_run(REPLAY, self._schedule.loop.now()), pieces
 
     async def _run_until_done(self, successes):
         loop = self._schedule.loop
         for runs in range(MOST_TRIES):
-            run, made, hasty = new_run("catalogue", loop.now()), [], runs < HASTY_TRIES
             self._schedule.tell("", f"run {runs + 1} starts")
+            (run, pieces), made, hasty = self._next_run(), [], runs < HASTY_TRIES
             in_turn, tasks = self._pick(False, True), []
-            for label, order in zip("ABC", self._products, strict=False):
-                tasks.append(loop.spawn(self._make(label, order, run, made, hasty)))
+            for piece in pieces:
+                tasks.append(loop.spawn(self._work_on(piece, run, made, hasty)))
                 if in_turn:
                     await tasks[-1].join()
             for task in tasks:
                 await task.join()
-            succeeded = len(made) == len(self._products)
             self._end_run()
-            successes -= succeeded
+            successes -= len(made) == len(pieces)
             if not successes:
                 return
             await sleep(self._pick(*PAUSES) if hasty else 60)
-        require(False, "never served", f"the pipeline ran {MOST_TRIES} times")
+        require(False, "never served", f"the program ran {MOST_TRIES} times")
 
     def _end_run(self):
         in_a_notebook = self._pick(False, False, True)
@@ -282,19 +298,25 @@ class Pipeline(Program):
                 with suppress(Died):
                     host.exit()
 
-    async def _make(self, label, order, run, made, hasty):
+    async def _work_on(self, piece, run, made, hasty):
+        await sleep(self._pick(0, 0, 0, 1, 15))
         host = self._host()
         host.run = run
         with suppress(Died, GaveUp, *TROUBLE):
-            image = await self._stage(label, order, run, host, hasty)
-            if image:
-                clip = Order(VIDEO, f"clip of {MEDIA}/artifacts/{image.artifact_id}", "async")
-                await self._stage(label.lower(), clip, run, host, hasty)
-            made.append(label)
+            await piece(host, hasty)
+            made.append(piece)
 
-    async def _stage(self, label, order, run, host, hasty):
+    async def _make(self, label, order, host, hasty):
+        image = await self._stage(self._take_in(host, label, order), host, hasty)
+        if image:
+            await self._stage(self._take_in(host, label.lower(), _clip_of(image)), host, hasty)
+
+    def _take_in(self, host, label, order):
+        resume = self._schedule.resume
+        return self._take(label, order, self._style, resume, self._key_kinds, host.run)
+
+    async def _stage(self, take, host, hasty):
         """Returns the job, or None if it has failed. The program may retry before it gives up."""
-        take = self._take(label, order, self._style, self._schedule.resume, self._key_kinds, run)
         self._oracle.wants(take)
         job = cut_short = None
         for retries_left in reversed(range(self._pick(1, 1, 4))):
@@ -321,3 +343,72 @@ class Pipeline(Program):
                 return job
             await client.pause(self._pick(0, 1, 20), troubles=("death", "crash"))
         return None
+
+
+@dataclass
+class Scene:
+    name: str
+    order: Order
+    candidates: int
+    has_step: bool
+
+
+class Film(Pipeline):
+    """For each scene, make some candidates from one request, and a clip of the first.
+
+    A scene's step may be entered several times at once, as when a queue delivers a task twice.
+    Between runs a scene may be reworded, or given the step that it was made without.
+    """
+
+    def _plan(self, image):
+        pick = self._pick
+        self._began_with_steps = steps = self._schedule.choose("began_with_steps", False, True)
+        image = image._replace(photo=pick(None, None, PHOTOS[0]))
+        self._scenes = [Scene(name, image, pick(1, 2, 2, 3), steps) for name in pick("A", "AB")]
+        self._successes, self._is_first_run = pick(1, 2) + (not steps), True
+
+    def _next_run(self):
+        pick, pieces = self._pick, []
+        for scene in self._scenes:
+            if not self._is_first_run:
+                scene.has_step |= pick(False, True, True)
+                scene.order = scene.order._replace(prompt=pick(*["image"] * 4, "reworded"))
+            entries = self._schedule.choose("entries", 1, 1, 2, 3) if scene.has_step else 1
+            pieces += [partial(self._shoot, scene, entry) for entry in range(entries)]
+        self._schedule.random.shuffle(pieces)
+        self._is_first_run = False
+        # Only inside the replay can a new step adopt a take.
+        in_replay = not self._began_with_steps or pick(False, True)
+        return new_run(REPLAY, self._schedule.loop.now()) if in_replay else None, pieces
+
+    async def _shoot(self, scene, entry, host, hasty):
+        whole_name = f"{REPLAY}/{scene.name}"
+        spellings = [[whole_name], [REPLAY, scene.name], *[[scene.name]] * bool(host.run)]
+        blocks = self._pick(*spellings) if scene.has_step else []
+        on_request = blocks and self._schedule.choose("step_option", False, False, True)
+        option = blocks.pop() if on_request else None
+
+        takes = []
+
+        async def make(label, order):
+            take = self._take_in(host, f"{label}{len(takes) + 1}" + "'" * entry, order)
+            # After a failure that is worth a retry, the next identical request is that retry.
+            number = sum(earlier.order == order and earlier.is_served for earlier in takes)
+            if scene.has_step:
+                take.slot, take.step_option = Slot(scene.name, order, number), option
+            takes.append(take)
+            return await self._stage(take, host, hasty)
+
+        how = f"steps {blocks}, step={option}, {'in the' if host.run else 'with no'} replay"
+        self._schedule.tell(scene.name + "'" * entry + f"@{host.name}", f"begins: {how}")
+        with ExitStack() as stack:
+            for name in blocks:
+                stack.enter_context(sume.step(name))
+            count = 1 if option else scene.candidates  # each `step=` is an entry by itself
+            images = [await make(scene.name, scene.order) for _ in range(count)]
+            if images[0]:
+                await make(scene.name.lower(), _clip_of(images[0]))
+
+
+def _clip_of(image):
+    return Order(VIDEO, f"clip of {MEDIA}/artifacts/{image.artifact_id}", "async")

@@ -143,7 +143,10 @@ class Client:
         try:
             self.process.activate(self)
             connection = Connection(self, call, request, target, self._schedule, self._oracle)
-            return await _GUARD.serve(connection, {**settings, "resume": self.take.resume}, watch)
+            settings = {**settings, "resume": self.take.resume}
+            if call.is_submit and self.take.step_option:
+                settings["step"] = self.take.step_option
+            return await _GUARD.serve(connection, settings, watch)
         finally:
             self._oracle.call_ended(call)
 

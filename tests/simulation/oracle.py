@@ -34,6 +34,7 @@ class Oracle:
         self._jobs = {}  # by job id and by artifact id
         self._last_word = {}  # the job that each take heard of last
         self._holders = defaultdict(set)  # the takes that count each job as theirs
+        self._step_jobs = defaultdict(list)  # those that each slot has been served, in order
         self._other_bodies = 0  # how often a name gave the job of a body that was not asked for
         self._saw_an_end = defaultdict(lambda: -1)  # when each process last did
         self.custody = Custody()
@@ -120,8 +121,10 @@ class Oracle:
         if not (client.collects or client.any_body or self._same(job.body, client.body)):
             require(self._was_misled(client, job), "merged", f"{job.id[:8]} is another body's")
             self._other_bodies += 1
-        self._last_word[take] = job
-        self._holders[job.id, take.run].add(take.label)
+        self._last_word[take], take.is_served = job, True
+        self._holders[job.id, take.run].add(str(take.slot or take.label))
+        if take.slot and job not in self._step_jobs[take.slot]:
+            self._step_jobs[take.slot].append(job)
         self.custody.given(client, job)
         self.custody.stops(take)
 
@@ -156,6 +159,7 @@ class Oracle:
     def audit(self):
         """Every take has been served by now. Counts the excuse of each job that needs one."""
         self._schedule.sandbox.finish()
+        self._check_steps()
         needed = Counter(self._merges())
         for order in dict.fromkeys(take.order for take in self._takes):
             takes = [take for take in self._takes if take.order == order]
@@ -176,6 +180,16 @@ class Oracle:
                 for _ in range(extra):
                     yield f"merge: {excuses.pop(0)}"
 
+    def _check_steps(self):
+        """A slot has one job, which no other slot has. Only a refund lets it move on."""
+        slots = {}
+        for slot, jobs in self._step_jobs.items():
+            for job in jobs:
+                first = slots.setdefault(job.id, slot)
+                require(first == slot, "merged", f"{first} and {slot} share {job.id[:8]}")
+            kept = [job for job in jobs if not (job.refunded or job.inline)]
+            require(len(kept) <= 1, "step changed", f"{slot} had {[job.id[:8] for job in kept]}")
+
     def _unnamed_charges(self, takes, charged):
         """Each take accounts for the one job that it ended with."""
         wanted = {self._last_word[take].id for take in takes}
@@ -189,10 +203,23 @@ class Oracle:
                 yield f"charge: {excuses[job.key].pop(0)}"
 
     def _named_charges(self, takes, charged):
-        """A name wants one job, and a replay as many as one of its runs asks for."""
-        wanted = 1 if takes[0].order.name else max(Counter(take.run for take in takes).values())
+        wanted = 1 if takes[0].order.name else _most_wanted(takes)
         excuses = [self._repeats.excuses.get(job.id) for job in charged]
         ids = [job.id[:8] for job in charged]
         require(excuses.count(None) <= wanted, "second charge", f"{ids}, for {wanted} wanted")
         surplus = max(0, len(charged) - wanted)
         return [f"charge: {excuse}" for excuse in excuses if excuse][:surplus]
+
+
+def _most_wanted(takes):
+    """The most jobs that were wanted at once: one for each slot so far, and for each of the takes
+    in one run that have no step. So a step that is added to a take wants nothing new.
+    """
+    slots, unstepped, most = set(), Counter(), 0
+    for take in takes:
+        if take.slot:
+            slots.add(take.slot)
+        else:
+            unstepped[take.run] += 1
+        most = max(most, len(slots) + unstepped[take.run])
+    return most

@@ -12,7 +12,7 @@ from .loop import Loop
 
 VIDEO = "/v1/video-router/generate"  # of these three, the only one known to honour the key
 MUSIC = "/v1/music-router/generate"
-IMAGES = "/v1/images"  # answers with the result, and no job
+IMAGES = "/v1/images"  # may answer with the result, and no job
 
 MIXED = "mixed"  # callers with and without `resume=True` share a journal
 
@@ -37,6 +37,7 @@ SANDBOXES = {
     "queue_places": (None, None, 1, 2),
     "rate_limit": (None, None, 1, 3),
     "limit_headers": (False, True),
+    "inline_images": (False, True),
     "balance_usd": (None, None, None, 0, 1),
 }
 FAULTS = {
@@ -84,9 +85,21 @@ class Order(NamedTuple):
     mode: str
     photo: bytes | None = None  # uploaded at each try, for a new link
     name: str | None = None
+    account: str | None = None  # the credential of a second account, if that is who wants it
 
     def __str__(self):
         return " ".join(map(str, filter(None, self)))
+
+
+class Slot(NamedTuple):
+    """The nth identical request in a step. It wants one job, in every entry of that step."""
+
+    step: str
+    order: Order
+    number: int
+
+    def __str__(self):
+        return f"{self.step}#{self.number + 1}"
 
 
 @dataclass(eq=False)
@@ -98,10 +111,13 @@ class Take:
     run: object = None  # of the replay that it is in
     key_kind: str | None = None  # "uuid" or "other", if it sends a key of its own
     key: str | None = None  # which it has stored
+    slot: Slot | None = None
+    step_option: str | None = None  # `step=` on its request, in place of a block
+    is_served: bool = False  # it has its job, or has heard of a failure that is final
 
     @property
     def unnamed(self):
-        return not (self.order.name or self.run)
+        return not (self.order.name or self.run or self.slot)
 
     @property
     def may_trade(self):
@@ -117,13 +133,14 @@ class Schedule:
         readings, sume = {} if likeliest else self._draw(READINGS), self._draw(SANDBOXES)
         self.sandbox = Sandbox(readings=Readings(**readings), clock=self.loop, **sume)
         self.sandbox.poll_after = max(2, sume["job_seconds"] // 3)
-        self.replays = fixed.get("replays", self.random.random() < 0.2)
-        self.resume = self.choose("resume", False, False, True, True, *[MIXED] * (not self.replays))
+        self.program = self.choose("program", *["service"] * 4, "pipeline", "film")
+        is_service = self.program == "service"
+        self.resume = self.choose("resume", False, False, True, True, *[MIXED] * is_service)
         self.hosts = self.pick(1, 2, 3)
-        self.shared_journal = self.replays or self.random.random() < 0.85
+        self.shared_journal = not is_service or self.random.random() < 0.85
         self._chances = self._draw(CHANCES)
         self._troubles_left = self.pick(2, 4, 12)  # so that every take can be served in the end
-        setting = f"Seed {seed}, replay: {self.replays}, shared journal: {self.shared_journal}"
+        setting = f"Seed {seed}, a {self.program}, shared journal: {self.shared_journal}"
         self.story = [f"{setting}, resume: {self.resume}", str(readings), str(sume), LEGEND]
 
     def pick(self, *choices):

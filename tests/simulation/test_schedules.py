@@ -25,13 +25,13 @@ def test_a_seed_always_tells_the_same_story():
 
 
 # Where a rule is seldom put to the test, the search is told what kind of trouble to bring.
-CALM = {**dict.fromkeys(CHANCES, 0), "replays": False, "resume": False, "key": None}
+CALM = {**dict.fromkeys(CHANCES, 0), "program": "service", "resume": False, "key": None}
 DEATHS = {**CALM, "death": 0.06, "crash": 0.2}
 CANCELLATIONS = {**CALM, "cancel": 0.06}
 FAULTS = {**CALM, "fault": 0.5}
 KEYS_IGNORED = {**FAULTS, "dedupes_all_routes": False}
 CROWDED = {"resume": MIXED, "callers": "ABCD", "job_seconds": 200}
-OWN_KEYS = {"replays": False, "fault": 0.5, "death": 0.06}
+OWN_KEYS = {"program": "service", "fault": 0.5, "death": 0.06}
 
 SABOTAGES = {  # the rule that each must be seen to break, and in which schedules
     "open_a_left_job_by_default": ("merged", DEATHS),
@@ -50,7 +50,7 @@ SABOTAGES = {  # the rule that each must be seen to break, and in which schedule
     ),
     "give_a_callers_key_to_a_keyless_submit": ("merged", {**OWN_KEYS, "resume": False}),
     "take_any_key_for_a_random_uuid": ("merged", {**OWN_KEYS, "resume": True, "key": "other"}),
-    "guess_that_a_retry_in_a_replay_is_another_take": ("second charge", {**CALM, "replays": True}),
+    "guess_that_a_retry_in_a_replay_is_another_take": ("second charge", {**CALM, "program": "pipeline"}),
     "never_take_over": ("second charge", FAULTS),
     "rob_a_living_owner": ("merged", CALM),
     "let_a_refusal_close_a_key_of_unknown_outcome": (
