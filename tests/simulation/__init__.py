@@ -1,7 +1,7 @@
 """Seeded schedules of faults, played on the library and judged by the sandbox's ledger.
 
 schedule   what a seed decides: what is wanted, how Sume behaves, what goes wrong
-callers    programs that try until they have what they want: a service, and a replayed pipeline
+callers    programs that try until they have what they want: a service, a pipeline and a film
 client     the library's flows, run step by step
 wire       a request's trip to the sandbox
 processes  processes that can die, their writers, and a journal that can be away

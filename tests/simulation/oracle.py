@@ -159,8 +159,8 @@ class Oracle:
     def audit(self):
         """Every take has been served by now. Counts the excuse of each job that needs one."""
         self._schedule.sandbox.finish()
-        self._check_steps()
         needed = Counter(self._merges())
+        needed.update(self._changes_of_steps())
         for order in dict.fromkeys(take.order for take in self._takes):
             takes = [take for take in self._takes if take.order == order]
             jobs = [bought.job for bought in self._purchases.values() if bought.order == order]
@@ -180,15 +180,22 @@ class Oracle:
                 for _ in range(extra):
                     yield f"merge: {excuses.pop(0)}"
 
-    def _check_steps(self):
-        """A slot has one job, which no other slot has. Only a refund lets it move on."""
+    def _changes_of_steps(self):
+        """A slot has one job, which no other slot has. Only a refund lets it move on.
+
+        Steps have no excuse of their own. A slot can have had two jobs only where Sume has run its
+        key twice, while no journal could have had the first job's id.
+        """
         slots = {}
         for slot, jobs in self._step_jobs.items():
             for job in jobs:
                 first = slots.setdefault(job.id, slot)
                 require(first == slot, "merged", f"{first} and {slot} share {job.id[:8]}")
             kept = [job for job in jobs if not (job.refunded or job.inline)]
-            require(len(kept) <= 1, "step changed", f"{slot} had {[job.id[:8] for job in kept]}")
+            excuses = [self._repeats.excuses.get(job.id) for job in kept]
+            ids = [job.id[:8] for job in kept]
+            require(excuses.count(None) <= 1, "step changed", f"{slot} had {ids}")
+            yield from [f"step changed: {excuse}" for excuse in excuses if excuse][: len(kept) - 1]
 
     def _unnamed_charges(self, takes, charged):
         """Each take accounts for the one job that it ended with."""

@@ -2,7 +2,7 @@
 
 from sume_transport._calls import call, identify, inputs, recover
 from sume_transport._deadline import Deadline
-from sume_transport._keys import claims, identity, lifecycle, takes
+from sume_transport._keys import claims, identity, lifecycle, names, takes
 from sume_transport._keys.lifecycle import Event
 from sume_transport._retries import rules
 from sume_transport._sume.replies import JobView, Reply
@@ -88,6 +88,71 @@ def never_take_over(patch):
 
 def rob_a_living_owner(patch):
     patch.setattr(Store, "living", lambda *_: set())
+
+
+def share_a_names_record_between_accounts(patch):
+    patch.setattr(claims.NamedClaim, "_for_account", lambda _, record_id: record_id)
+
+
+# Steps
+
+
+def _leave_out_of_a_steps_id(patch, **constants):
+    def changed(origin, path, step, request, number):
+        parts = {"step": step, "request": request, "number": number}
+        return step_id(origin, path, **parts | constants)
+
+    step_id = identity.step_id
+    patch.setattr(identity, "step_id", changed)
+
+
+def ignore_a_steps_name(patch):
+    _leave_out_of_a_steps_id(patch, step="")
+    patch.setattr(claims, "printable", lambda _: "")
+
+
+def let_a_step_ignore_its_content(patch):
+    _leave_out_of_a_steps_id(patch, request="")
+
+
+def give_a_steps_alike_requests_one_number(patch):
+    _leave_out_of_a_steps_id(patch, number=0)
+
+
+def count_all_entries_of_a_step_together(patch):
+    of = takes.StepCounts.of
+    patch.setattr(takes.StepCounts, "of", lambda *a: takes.Count(of(*a).scratch, "all"))
+
+
+def tell_every_entry_what_one_has_heard(patch):
+    report_job = takes.report_job
+    patch.setattr(takes, "report_job", lambda *arguments, **_: report_job(*arguments[:3]))
+
+
+def let_two_entries_send_at_once(patch):
+    row = lifecycle.Row(Event.CLAIMED, lifecycle.IN_A_CALL, lifecycle._by_name, "sending")
+    patch.setitem(lifecycle._ROWS, Event.CLAIMED, [*lifecycle._ROWS[Event.CLAIMED], row])
+
+
+def ignore_the_step_of_one_request(patch):
+    current_step = names.current_step
+    patch.setattr(names, "current_step", lambda _, replay: current_step(None, replay))
+
+
+def leave_the_replay_out_of_a_steps_name(patch):
+    current_step = names.current_step
+    patch.setattr(names, "current_step", lambda step, _: current_step(step, None))
+
+
+def never_adopt_a_take(patch):
+    patch.setattr(claims.StepClaim, "_adopt", lambda *_: None)
+
+
+def let_every_step_adopt_the_first_take(patch):
+    def adopt(claim, tx, run, *_):
+        return claim._stored_take(tx, run, 0)
+
+    patch.setattr(claims.StepClaim, "_adopt", adopt)
 
 
 # Recovery, uploads and retries

@@ -32,6 +32,8 @@ FAULTS = {**CALM, "fault": 0.5}
 KEYS_IGNORED = {**FAULTS, "dedupes_all_routes": False}
 CROWDED = {"resume": MIXED, "callers": "ABCD", "job_seconds": 200}
 OWN_KEYS = {"program": "service", "fault": 0.5, "death": 0.06}
+STEPS = {**CALM, "program": "film", "began_with_steps": True, "inline_images": False}
+ADDED_STEPS = {**STEPS, "began_with_steps": False}
 
 SABOTAGES = {  # the rule that each must be seen to break, and in which schedules
     "open_a_left_job_by_default": ("merged", DEATHS),
@@ -50,9 +52,23 @@ SABOTAGES = {  # the rule that each must be seen to break, and in which schedule
     ),
     "give_a_callers_key_to_a_keyless_submit": ("merged", {**OWN_KEYS, "resume": False}),
     "take_any_key_for_a_random_uuid": ("merged", {**OWN_KEYS, "resume": True, "key": "other"}),
-    "guess_that_a_retry_in_a_replay_is_another_take": ("second charge", {**CALM, "program": "pipeline"}),
+    "guess_that_a_retry_in_a_replay_is_another_take": (
+        "second charge",
+        {**CALM, "program": "pipeline"},
+    ),
     "never_take_over": ("second charge", FAULTS),
     "rob_a_living_owner": ("merged", CALM),
+    "share_a_names_record_between_accounts": ("never served", {**CALM, "two_accounts": True}),
+    "ignore_a_steps_name": ("merged", STEPS),
+    "let_a_step_ignore_its_content": ("merged", STEPS),
+    "give_a_steps_alike_requests_one_number": ("merged", STEPS),
+    "count_all_entries_of_a_step_together": ("step changed", STEPS),
+    "tell_every_entry_what_one_has_heard": ("step changed", {**STEPS, "entries": 3}),
+    "let_two_entries_send_at_once": ("second charge", {**STEPS, "dedupes_all_routes": False}),
+    "ignore_the_step_of_one_request": ("step changed", STEPS),
+    "leave_the_replay_out_of_a_steps_name": ("step changed", STEPS),
+    "never_adopt_a_take": ("second charge", ADDED_STEPS),
+    "let_every_step_adopt_the_first_take": ("merged", ADDED_STEPS),
     "let_a_refusal_close_a_key_of_unknown_outcome": (
         "second charge",
         {**FAULTS, "faults": ["reply dropped", "unauthorized"]},
@@ -75,6 +91,11 @@ SABOTAGES = {  # the rule that each must be seen to break, and in which schedule
     "retry_a_402": ("402 resent", {}),
     "resend_with_a_new_key": ("resend differs", {}),
 }
+# Where a long search may as well begin. If the schedules change, it goes on from there.
+FIRST_SEEDS = {
+    "open_a_resumed_job_after_a_cancellation": 585,
+    "tell_every_entry_what_one_has_heard": 284,
+}
 
 
 @pytest.mark.slow
@@ -82,9 +103,10 @@ SABOTAGES = {  # the rule that each must be seen to break, and in which schedule
 def test_a_broken_rule_is_caught(sabotage, monkeypatch):
     rule, focus = SABOTAGES[sabotage]
     play_one = partial(play, **focus)
+    seeds = range(FIRST_SEEDS.get(sabotage, 0), MOST_SEEDS)
     with monkeypatch.context() as patch:
         getattr(sabotages, sabotage)(patch)
-        caught = next((v for v in map(play_one, range(MOST_SEEDS)) if v.broken == rule), None)
+        caught = next((v for v in map(play_one, seeds) if v.broken == rule), None)
 
     assert caught
     assert not play_one(caught.seed).broken, "the schedule fails without the sabotage too"

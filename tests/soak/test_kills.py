@@ -3,6 +3,8 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
+
 from . import kills as real
 
 KILLS = 15
@@ -20,17 +22,17 @@ def test_kills_on_sqlite_buy_no_job_twice(journal_path):
     assert (report.landed.total(), report.faults) == (KILLS, [])
 
 
-def test_kills_on_redis_buy_no_job_twice(empty_redis):
-    report = soak(KILLS, empty_redis.url)
+@pytest.mark.slow
+@pytest.mark.parametrize("server", ["empty_redis", "empty_postgres"])
+def test_kills_on_a_server_buy_no_job_twice(server, request):
+    report = soak(KILLS, request.getfixturevalue(server).url)
 
     assert (report.landed.total(), report.faults) == (KILLS, [])
 
 
-def test_kills_on_postgres_buy_no_job_twice(empty_postgres):
-    report = soak(KILLS, empty_postgres.url)
-
-    assert (report.landed.total(), report.faults) == (KILLS, [])
-
-
-def test_a_journal_that_dies_with_its_process_is_caught():
-    assert soak(KILLS, "memory", protections=["resume"]).faults
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("protection", "fault"), [("resume", "did not end with it"), ("replay+step", "changed image")]
+)
+def test_a_journal_that_dies_with_its_process_is_caught(protection, fault):
+    assert fault in str(soak(KILLS, "memory", protections=[protection]).faults)
