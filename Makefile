@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto
 # ddtrace's plugin would start a tracer in pytest itself, which reports to its default address.
 NO_PLUGINS := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test lint matrix backends bench simulate soak
+.PHONY: demo test lint matrix backends frameworks bench simulate soak
 
 demo: $(VENV)/.demo
 	@$(BIN)/sume-transport demo
@@ -43,6 +43,10 @@ backends: $(VENV)/.dev $(addprefix $(VENV)/,logfire ddtrace langfuse sentry-2 pr
 	$(NO_PLUGINS) tests/telemetry/test_backends.py -k sentry
 	PYTHONPATH=$(abspath $(VENV))/prometheus $(NO_PLUGINS) tests/telemetry/test_alerts.py
 
+# The recipes in docs/steps.md, each on its real framework. None may be skipped here.
+frameworks: $(VENV)/.dev $(VENV)/frameworks
+	SUME_TEST_FRAMEWORKS=1 PYTHONPATH=$(abspath $(VENV))/frameworks $(NO_PLUGINS) tests/frameworks
+
 bench: $(VENV)/.dev
 	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[bench]'
 	$(BIN)/python -m benchmarks
@@ -77,6 +81,11 @@ $(VENV)/import-linter $(VENV)/rich: $(VENV)/%: | $(BIN)/python
 $(VENV)/ddtrace: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ \
 		ddtrace 'opentelemetry-api==1.45.*'
+
+$(VENV)/frameworks: | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-warn-conflicts --target $@ \
+		tenacity joblib ipykernel jupyter-client prefect langgraph langgraph-checkpoint-sqlite \
+		'opentelemetry-api==1.45.*'
 
 $(VENV)/langfuse: | $(BIN)/python
 	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $@ langfuse backoff

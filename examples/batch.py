@@ -4,7 +4,8 @@
     python examples/batch.py photos videos --prompt "The camera slowly pushes in"
 
 Stop it in any way and run it again. It starts from the top, and gets back the jobs that it has
-already bought. Only a new photo, a new prompt or a new --take is paid for.
+already bought. Each photo is a step with its file's name, so only a photo that is new, changed or
+renamed is paid for, or else a new prompt or --take.
 """
 
 import argparse
@@ -21,7 +22,8 @@ import sume_transport
 async def animate(client, photo, prompt, video):
     link = await sume_transport.upload_async(client, photo)
     body = {"model": "seedance-2.5", "prompt": prompt, "image_url": link}
-    job = await sume_transport.run_async(client, "/v1/video-router/generate", json=body)
+    with sume_transport.step(photo.name):
+        job = await sume_transport.run_async(client, "/v1/video-router/generate", json=body)
     await sume_transport.download_async(client, job, video)
 
 

@@ -112,11 +112,11 @@ def test_a_cut_download_is_mended_at_once_and_an_empty_balance_by_a_rerun(sandbo
 def test_only_a_new_image_prompt_or_take_is_a_new_job(sandbox, batch, photos):
     fill(photos, "a.jpg")
     batch.run(photos)
-    (photos / "a.jpg").rename(photos / "renamed.jpg")
-    batch.run(photos)
+    batch.run(photos.rename(photos.with_name("moved")))
     assert sandbox.charges == 1
 
-    (photos / "renamed.jpg").write_bytes(b"retouched")
+    fill(photos)
+    (photos / "a.jpg").write_bytes(b"retouched")
     batch.run(photos)
     assert sandbox.charges == 2
 
@@ -125,6 +125,19 @@ def test_only_a_new_image_prompt_or_take_is_a_new_job(sandbox, batch, photos):
 
     batch.run(photos, "--take", "2")
     assert sandbox.charges == 4
+
+
+def test_a_copy_that_is_added_gets_its_own_video_and_the_original_keeps_its(sandbox, batch, photos):
+    fill(photos, "b.jpg")
+    batch.run(photos)
+    original = (batch.videos / "b.jpg.mp4").read_bytes()
+
+    (photos / "a.jpg").write_bytes((photos / "b.jpg").read_bytes())
+    batch.run(photos)
+
+    a, b = ((batch.videos / name).read_bytes() for name in batch.saved())
+    assert a != b == original
+    assert sandbox.charges == 2
 
 
 def test_the_key_stays_off_the_store_and_the_apis_url_may_end_in_v1(sandbox, url, batch, photos):

@@ -12,7 +12,7 @@ import pytest
 from sume_transport import replay
 
 from ..support import PATIENCE, Scripts, until
-from . import film
+from . import film, page
 from .film import JOBS_IN_A_SCENE, screenplay
 
 JOBS = 12 * JOBS_IN_A_SCENE
@@ -153,3 +153,14 @@ def test_a_week_of_edits_buys_only_what_is_new(sandbox, studio, how, store):
     assert reworded.items() <= longer.items()
     assert len(set(every_job(longer))) == JOBS + JOBS_IN_A_SCENE
     assert sandbox.charges == JOBS + 2 * JOBS_IN_A_SCENE
+
+
+def test_the_film_in_the_docs_is_free_to_run_again(sandbox, scripts, tmp_path, monkeypatch):
+    page.write_files(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    sandbox.poll_after, videos = 0, []
+    for _ in range(2):
+        assert scripts.python("film.py").stderr == ""
+        videos.append([(tmp_path / f"{scene}.mp4").read_bytes() for scene in ("s01", "s02")])
+    assert videos[0] == videos[1] != videos[1][::-1]
+    assert sandbox.charges == 8
