@@ -1,54 +1,148 @@
 """The live line that a run shows on a terminal or in a notebook.
 
-tqdm formats the line. Left to itself it would also print it at the cursor, where the next log line
-would tear it, and no patch of ours could reach what a child process prints. So the line gets a
-place where nothing else writes: a terminal's bottom row, or an output of its own in a notebook.
+On a terminal, tqdm draws the line at the cursor. Each process of the run draws it when one of its
+own calls changes the counts, before that call returns, so it never lands on a prompt that the
+program is showing. While it is there, what the program writes to `sys.stdout` and `sys.stderr`
+goes above it, as with `tqdm.write`.
+
+A notebook gets an output of its own, which only the kernel can update, so a thread there reads the
+counts.
 """
 
+import atexit
+import io
 import os
-import subprocess
 import sys
 import threading
-import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
 
+from .. import _process
 from .._redaction.text import printable
 from .spending import Spending, Totals
 from .writer import Refusal
 
-REFRESH_SECONDS = 0.25
+NOTEBOOK_REFRESH_SECONDS = 0.25
+WRAP_MARGIN = 1 if sys.platform == "win32" else 0  # its console wraps as soon as a row is full
 LONGEST_NAME = 24  # characters, which leaves room for the counts
 
 
-class Place(Protocol):
-    def show(self, line: str) -> None: ...
-
-    def close(self, line: str) -> None:
-        """Leave this as the last word."""
-
-
-def find_place() -> Place | None:
-    """Returns None for a pipe or a file."""
+def open_line(name: str, spending: Spending, folder: Path) -> Callable[[Totals], None] | None:
+    """For the process that began the run. Returns what closes the line, if there is one."""
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        return _NotebookOutput(ipython)
-    # stderr may be None, closed, or an object with no descriptor.
-    with suppress(AttributeError, ValueError, OSError):
-        has_rows = os.get_terminal_size(sys.stderr.fileno()).lines > 1
-        if has_rows and os.environ.get("TERM") != "dumb":
-            return _AtCursor() if sys.platform == "win32" else _BottomRow()
+        return _NotebookLine(ipython, name, spending).close
+    if terminal := join_line(name, spending, folder):
+        terminal.make_way()
+        return lambda totals: terminal.close(_describe(name, totals))
     return None
 
 
-class ProgressLine:
-    """It reads the run's own records, so it counts the work of child processes too."""
+def join_line(name: str, spending: Spending, folder: Path) -> "_Terminal | None":
+    """For each process of the run. Nothing is ever written to a pipe or a file."""
+    if not _is_terminal(sys.stderr):
+        return None
+    terminal = _process.current().instance_of(_Terminal)
+    spending.on_change = lambda totals: terminal.show(_describe(name, totals), folder)
+    return terminal
 
-    def __init__(self, name: str, spending: Spending, place: Place) -> None:
-        self._name = printable(name, LONGEST_NAME)
+
+def _describe(name: str, totals: Totals) -> str:
+    statuses = totals.statuses
+    return (
+        f"{printable(name, LONGEST_NAME)}: {totals.replayed} replayed, {totals.done} done,"
+        f" {statuses['running']} running, {statuses['waiting']} waiting,"
+        f" {statuses['failed']} failed, {totals.usd} USD"
+    )
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    is_open = isinstance(stream, io.TextIOWrapper) and not stream.closed
+    return bool(is_open and stream and stream.isatty() and os.environ.get("TERM") != "dumb")
+
+
+class _Terminal:
+    """One process's side of the line. A forked child makes its own, with its own lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._line = ""
+        self._folder: Path | None = None  # the run's, which is there for as long as the run is
+        self._is_mid_line = False  # the program has written a part of a line
+        self._streams: list[TextIO] = []
+
+    def make_way(self) -> None:
+        """From now on, take the line away before the program writes."""
+        with self._lock:
+            for stream in (sys.stdout, sys.stderr):
+                if _is_terminal(stream) and "write" not in vars(stream):
+                    vars(stream)["write"] = partial(_write_above, stream)
+                    self._streams.append(stream)
+
+    def show(self, line: str, folder: Path) -> None:
+        with self._lock:
+            self.make_way()
+            self._line, self._folder = line, folder
+            self._redraw()
+
+    def write(self, stream: TextIO, text: str) -> int:
+        with self._lock:
+            self._draw("")  # another process may have drawn it
+            written = type(stream).write(stream, text)
+            stream.flush()
+            self._is_mid_line = not text.endswith("\n")
+            self._redraw()
+            return written
+
+    def close(self, last_line: str = "") -> None:
+        with self._lock:
+            if last_line or self._line:
+                self._draw("")
+            while self._streams:
+                vars(self._streams.pop()).pop("write", None)
+            if last_line and _is_terminal(sys.stderr):
+                with suppress(OSError):
+                    print("\n" * self._is_mid_line + last_line, file=sys.stderr)
+            self._line, self._folder, self._is_mid_line = "", None, False
+
+    def _redraw(self) -> None:
+        if self._folder and self._folder.exists():
+            self._draw(self._line)
+
+    def _draw(self, line: str) -> None:
+        """The line fills its row, so output that we cannot see coming begins on the next one."""
+        # An instance of tqdm would take its lock, which fixes multiprocessing's start method.
+        from tqdm import tqdm
+
+        if self._is_mid_line or not _is_terminal(sys.stderr):
+            return
+        descriptor = sys.stderr.fileno()
+        with suppress(OSError), open(descriptor, "w", errors="replace", closefd=False) as screen:
+            width = (os.get_terminal_size(descriptor).columns or 80) - WRAP_MARGIN
+            row = tqdm.format_meter(0, 0, 0, width, line, bar_format="{desc}{bar}")
+            tqdm.status_printer(screen)(row if line else " " * width + "\r")
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    _process.current().instance_of(_Terminal).close()
+
+
+def _write_above(stream: TextIO, text: str) -> int:
+    return _process.current().instance_of(_Terminal).write(stream, text) if text else 0
+
+
+class _NotebookLine:
+    """It is replaced in place, and needs no widgets."""
+
+    def __init__(self, ipython: Any, name: str, spending: Spending) -> None:
+        self._output = ipython.display.display({"text/plain": ""}, raw=True, display_id=True)
+        self._name = name
         self._spending = spending
-        self._place = place
-        self._began = time.monotonic()
+        self._shown = ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._refresh, name="sume-progress", daemon=True)
         self._thread.start()
@@ -56,133 +150,16 @@ class ProgressLine:
     def close(self, totals: Totals) -> None:
         self._closing.set()
         self._thread.join()
-        with suppress(OSError):
-            self._place.close(self._line(totals))
+        self._show(totals)
 
     def _refresh(self) -> None:
-        shown = None
-        with suppress(Refusal, OSError):  # the run's files are gone, or the terminal is
+        with suppress(Refusal):  # the run's files are gone
             while not self._closing.is_set():
-                line = self._line(self._spending.totals())
-                if line != shown:
-                    self._place.show(shown := line)
-                self._closing.wait(REFRESH_SECONDS)
+                self._show(self._spending.totals())
+                self._closing.wait(NOTEBOOK_REFRESH_SECONDS)
 
-    def _line(self, totals: Totals) -> str:
-        from tqdm import tqdm
-
-        statuses = totals.statuses
-        counts = (
-            f"{self._name}: {totals.replayed} replayed, {totals.done} done,"
-            f" {statuses['running']} running, {statuses['waiting']} waiting,"
-            f" {statuses['failed']} failed, {totals.usd} USD"
-        )
-        # With no instance of tqdm, we take none of its locks, and move none of the program's bars.
-        elapsed, layout = time.monotonic() - self._began, "{desc} [{elapsed}]"
-        return tqdm.format_meter(0, 0, elapsed, prefix=counts, bar_format=layout)
-
-
-class _NotebookOutput:
-    """It is replaced in place, and needs no widgets."""
-
-    def __init__(self, ipython: Any) -> None:
-        self._output = ipython.display.display({"text/plain": ""}, raw=True, display_id=True)
-
-    def show(self, line: str) -> None:
-        self._output.update({"text/plain": line}, raw=True)
-
-    close = show
-
-
-class _AtCursor:
-    """For Windows, whose console may not know the codes below."""
-
-    def __init__(self) -> None:
-        from tqdm import tqdm
-
-        self._print = tqdm.status_printer(sys.stderr)
-
-    def show(self, line: str) -> None:
-        self._print(line)
-
-    def close(self, line: str) -> None:
-        self._print(f"{line}\n")
-
-
-# The VT100's codes. Each sequence puts the cursor back where the program had it.
-_SAVE, _RESTORE, _DOWN, _UP = "\x1b7", "\x1b8", "\x1bD", "\x1b[A"
-_CLEAR_BELOW, _LAST_ROW, _SCROLL_ALL = "\r\x1b[J", "\x1b[9999;1H\x1b[2K", "\x1b[r"
-_GIVE_BACK = f"{_SAVE}{_SCROLL_ALL}{_LAST_ROW}{_RESTORE}"
-
-# It prints its argument if its input ends with no line, as when we are killed. It is put in the
-# background so that the program has no new child to wait for.
-_JANITOR = 'exec 3<&0; (read -r _ <&3 || printf %s "$0") &'
-_janitors_inputs: set[int] = set()
-
-
-class _BottomRow:
-    """Only the rows above it scroll, as under apt's progress bar."""
-
-    def __init__(self) -> None:
-        self._encoding = sys.stderr.encoding
-        # Unbuffered, so a fork finds no lock held. A copy, since the program may redirect its own.
-        self._terminal = os.dup(sys.stderr.fileno())
-        self._size: os.terminal_size | None = None  # of the terminal, while we have its last row
-        self._janitor = self._start_janitor()
-
-    def show(self, line: str) -> None:
-        from tqdm.utils import disp_trim
-
-        if self._is_in_background():
-            self._give_back()
-            return
-        size, codes = os.get_terminal_size(self._terminal), ""
-        if size != self._size:  # make room below the cursor, and clear any line left by a resize
-            scroll_above = f"\x1b[1;{size.lines - 1}r"
-            codes = f"{_DOWN}{_SAVE}{_CLEAR_BELOW}{scroll_above}{_RESTORE}{_UP}"
-        self._size = size
-        self._write(f"{codes}{_SAVE}{_LAST_ROW}{disp_trim(line, size.columns - 1)}{_RESTORE}")
-
-    def close(self, line: str) -> None:
-        try:
-            self._give_back()
-            self._write(f"{line}\n")
-            os.write(self._janitor, b"\n")
-        finally:
-            _janitors_inputs.discard(self._janitor)
-            os.close(self._janitor)
-            os.close(self._terminal)
-
-    def _give_back(self) -> None:
-        if self._size:
-            self._size = None
-            self._write(_GIVE_BACK)
-
-    def _start_janitor(self) -> int:
-        """Returns the pipe to a shell that gives the row back if this process dies."""
-        its_end, our_end = os.pipe()
-        _janitors_inputs.add(our_end)
-        streams: dict[str, Any] = {"stdin": its_end, "stdout": self._terminal}
-        with suppress(OSError):
-            command = ["/bin/sh", "-c", _JANITOR, _GIVE_BACK]
-            subprocess.run(command, **streams, env={}, start_new_session=True)
-        os.close(its_end)
-        return our_end
-
-    def _is_in_background(self) -> bool:
-        with suppress(OSError):  # it is not the terminal that controls this process
-            return os.tcgetpgrp(self._terminal) != os.getpgrp()
-        return False
-
-    def _write(self, text: str) -> None:
-        os.write(self._terminal, text.encode(self._encoding, "replace"))
-
-
-def _after_fork() -> None:
-    """A worker that outlived its parent would otherwise keep the janitor waiting."""
-    while _janitors_inputs:
-        os.close(_janitors_inputs.pop())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    def _show(self, totals: Totals) -> None:
+        line = _describe(self._name, totals)
+        if line != self._shown:
+            self._output.update({"text/plain": line}, raw=True)
+            self._shown = line

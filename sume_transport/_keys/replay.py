@@ -1,7 +1,7 @@
 """`replay`: the block around a whole program, and what it says when it ends."""
 
 import atexit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from uuid import UUID
@@ -12,7 +12,7 @@ from .._log import logger
 from .._redaction.text import printable
 from .._settings import amount, count, flag, name_text
 from . import plan, runs, writer
-from .progress import ProgressLine, find_place
+from .progress import open_line
 from .runs import Run, Terms
 from .spending import Cap, Totals
 from .writer import Refusal
@@ -24,7 +24,7 @@ class Replay:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._totals = run.spending.totals()
-        self._line: ProgressLine | None = None
+        self._close_line: Callable[[Totals], None] | None = None
 
     def __repr__(self) -> str:
         totals = self._current_totals()
@@ -57,8 +57,9 @@ class Replay:
             self._totals = run.spending.totals()
 
     def _show_progress(self) -> None:
-        if place := find_place():
-            self._line = ProgressLine(self._run.name, self._run.spending, place)
+        run = self._run
+        if run.terms.shows_progress and run.folder:
+            self._close_line = open_line(run.name, run.spending, run.folder)
 
     def _end(self, *, finished: bool) -> None:
         run = self._run
@@ -69,8 +70,8 @@ class Replay:
             writer.catch_up(_process.current())
         finally:  # a second Ctrl-C must not leave the terminal changed, or the jobs unmentioned
             self._count(run)
-            if self._line:
-                self._line.close(self._totals)
+            if self._close_line:
+                self._close_line(self._totals)
             with suppress(Refusal):
                 _say_last_words(run, self._totals, finished=finished)
             runs.discard(run)
@@ -111,9 +112,10 @@ def replay(
         None if max_usd is None else amount("max_usd", max_usd),
         None if max_jobs is None else count("max_jobs", max_jobs, least=0),
     )
-    shows_progress = progress is None or flag("progress", progress)
+    dry = flag("dry_run", dry_run)
+    shows_progress = (progress is None or flag("progress", progress)) and not dry
     text, now = name_text("A replay's name", name), _process.current().clock.now()
-    run = runs.begin(Terms(text, now, cap, flag("dry_run", dry_run)))
+    run = runs.begin(Terms(text, now, cap, dry, shows_progress))
     handle, finished = Replay(run), False
     interrupt: KeyboardInterrupt | None = None
 
@@ -122,8 +124,7 @@ def replay(
 
     atexit.register(end)  # a block that is never left must end while Python still can
     try:
-        if shows_progress and not dry_run:
-            handle._show_progress()
+        handle._show_progress()
         yield handle
         finished = True
     except SystemExit as exiting:

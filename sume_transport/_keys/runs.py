@@ -30,6 +30,7 @@ from weakref import WeakSet
 
 from .. import _process
 from .._errors import explain
+from .progress import join_line
 from .scratch import Scratch
 from .spending import Cap, Spending
 from .takes import Count
@@ -44,6 +45,7 @@ class Terms(NamedTuple):
     began: float
     cap: Cap = Cap()
     dry: bool = False
+    shows_progress: bool = False
 
 
 class Run:
@@ -279,6 +281,8 @@ def _read(text: bytes) -> _Notice:
         usd, jobs = facts.pop("cap")
         cap = Cap(None if usd is None else Decimal(usd), jobs)
         run = Run(Terms(**facts, cap=cap), Path(folder))
+        if run.terms.shows_progress:
+            join_line(run.name, run.spending, Path(folder))
     # Two threads must not each open the run's files, since closing one would drop the other's lock.
     notice = _Notice(run, facts["name"], facts.get("children", []), facts.get("was_limited", False))
     notice = _parents.setdefault(text, notice)

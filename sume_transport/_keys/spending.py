@@ -15,7 +15,8 @@ The tables are defined in `scratch`.
 
 import sqlite3
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from decimal import ROUND_CEILING, Decimal
 from typing import Literal, NamedTuple
 
@@ -74,13 +75,14 @@ class _Tally(NamedTuple):
 class Spending:
     def __init__(self, scratch: Scratch, cap: Cap) -> None:
         self.cap = cap
+        self.on_change: Callable[[Totals], None] | None = None  # for this process's changes
         self._scratch = scratch
 
     # A submit
 
     def reserve(self, key: str, estimate: Decimal | None, *, may_wait: bool = False) -> bool:
         """Returns False if the submit must wait for others. Refuses one that passes the cap."""
-        with self._scratch.transaction() as db:
+        with self._changing() as db:
             me = self._scratch.owners().me
             retry = "UPDATE purchases SET status = 'waiting', owner = ?, unheard = 1 WHERE id = ?"
             if db.execute(retry, (me, key)).rowcount:
@@ -95,7 +97,7 @@ class Spending:
 
     def release(self, key: str, *, may_exist: bool) -> None:
         """For a submit that has ended with no job."""
-        with self._scratch.transaction() as db:
+        with self._changing() as db:
             if not may_exist:
                 db.execute("DELETE FROM purchases WHERE id = ? AND NOT unheard", [key])
             db.execute(
@@ -104,12 +106,12 @@ class Spending:
 
     def void(self, key: str) -> None:
         """For a key that Sume has shown to cost nothing, whatever was sent with it."""
-        with self._scratch.transaction() as db:
+        with self._changing() as db:
             db.execute("DELETE FROM purchases WHERE id = ?", [key])
 
     def add(self, key: str, job: JobView, hold: Decimal | None, *, is_new: bool) -> None:
         """For a submit that has its job. One that is not new may answer an earlier try of ours."""
-        with self._scratch.transaction() as db:
+        with self._changing() as db:
             # A row that is still waiting, and not ours, is that of a process that died sending it.
             reserved, unheard = db.execute(
                 "SELECT cents, unheard OR owner != ? FROM purchases WHERE id = ?",
@@ -164,7 +166,7 @@ class Spending:
 
     def update(self, job: JobView) -> None:
         """For a job that has been seen to end. A refund gives its share of the cap back."""
-        with self._scratch.transaction() as db:
+        with self._changing() as db:
             _note_end(db, job)
 
     def unsure_refunds(self) -> list[str]:
@@ -237,6 +239,13 @@ class Spending:
         replayed = [each for each in paid if not each.bought]
         done = sum(each.jobs for each in bought if each.status == "completed")
         return Totals(*_sum(bought), *_sum(replayed), done, statuses)
+
+    @contextmanager
+    def _changing(self) -> Iterator[sqlite3.Connection]:
+        with self._scratch.transaction() as db:
+            yield db
+        if self.on_change:
+            self.on_change(self.totals())
 
 
 def rounded_up(usd: Decimal | None) -> Decimal | None:

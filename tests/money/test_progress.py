@@ -5,7 +5,6 @@ import fcntl
 import math
 import os
 import pty
-import re
 import select
 import signal
 import struct
@@ -50,9 +49,9 @@ class Terminal:
             self._stream.feed(chunk)
 
     def shows(self, text):
-        """Whether the bottom row has it."""
+        """Whether the cursor's row has it."""
         self.read()
-        return text in self.screen.display[-1]
+        return text in self.screen.display[self.screen.cursor.y]
 
     def has_ended(self):
         has_ended = self.process.poll() is not None
@@ -60,13 +59,10 @@ class Terminal:
         return has_ended
 
     def lines(self):
-        """All that a person could scroll back to, less the line's clock."""
+        """All that a person could scroll back to, less the blank rows."""
         gone = ["".join(row[x].data for x in range(COLUMNS)) for row in self.screen.history.top]
         lines = (line.rstrip() for line in (*gone, *self.screen.display))
-        return [re.sub(r" \[\d\d:\d\d\]$", "", line) for line in lines if line]
-
-    def scrolls_as_usual(self):
-        return self.screen.margins in (None, (0, ROWS - 1))
+        return [line for line in lines if line]
 
 
 @pytest.fixture
@@ -107,40 +103,55 @@ def script(code):
 def test_it_counts_the_work_of_children_and_tears_nobodys_lines(sandbox, on_terminal):
     program = script("""
         logging.basicConfig(format="%(message)s")
-        set_up = lambda: (sys.stdout, sys.stderr, [vars(it).copy() for it in logging.root.handlers])
+        outputs = (sys.stdout, sys.stderr, *logging.root.handlers)
+        set_up = lambda: [vars(output).copy() for output in outputs]
         before = set_up()
         with sume_transport.replay("film"):
             assert multiprocessing.get_start_method(allow_none=True) is None
-            assert set_up() == before
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.map(make, ["a", "b"])
-            for number in range(4):
+            for number in range(3):
                 logging.warning("log %s", number)
                 print("half", end="", flush=True)
-                time.sleep(0.2)
+                make(f"take {number}")
                 print(" and half")
-                subprocess.run(["echo", "child"])
             if os.fork() == 0:
+                print("a fork")
                 sys.exit()
             os.wait()
-            input("go on? ")
+        assert set_up() == before
         print("after")
         """)
     sandbox.job_seconds = math.inf
     with on_terminal("-Wignore", *program) as terminal:
         until(lambda: terminal.shows("film: 0 replayed, 0 done, 2 running, 0 waiting, 0 failed"))
+        sandbox.job_seconds = 0
         sandbox.finish()
-        until(lambda: terminal.shows("2 done, 0 running") and "go on?" in terminal.lines())
-        terminal.type("yes\n")
         until(terminal.has_ended)
 
     assert terminal.lines() == [
-        *(line for number in range(4) for line in (f"log {number}", "half and half", "child")),
-        "go on? yes",
-        "film: 0 replayed, 2 done, 0 running, 0 waiting, 0 failed, 1.98 USD",
+        *(line for number in range(3) for line in (f"log {number}", "half and half")),
+        "a fork",
+        "film: 0 replayed, 5 done, 0 running, 0 waiting, 0 failed, 4.95 USD",
         "after",
     ]
-    assert terminal.scrolls_as_usual()
+
+
+def test_a_prompt_and_another_programs_output_get_rows_of_their_own(on_terminal):
+    program = script("""
+        with sume_transport.replay("film"):
+            make("a")
+            subprocess.run(["echo", "child"])
+            make("b")
+            input("go on? ")
+        """)
+    with on_terminal(*program) as terminal:
+        until(lambda: terminal.shows("go on?"))
+        terminal.type("yes\n")
+        until(terminal.has_ended)
+
+    others = [line for line in terminal.lines() if not line.endswith(" USD")]
+    assert others == ["child", "go on? yes"]
 
 
 def test_ctrl_c_under_the_command_says_what_is_still_billing(sandbox, on_terminal):
@@ -152,31 +163,11 @@ def test_ctrl_c_under_the_command_says_what_is_still_billing(sandbox, on_termina
         until(terminal.has_ended)
 
     assert terminal.process.returncode == -signal.SIGINT
-    assert sum("1 running" in line for line in terminal.lines()) == 1
     assert terminal.received.decode().endswith(
         "Replay 'my film' ended with 1 job still running and billing. Run it again to get them back"
         " at no charge, or stop those that have not started with:"
         " sume-transport cancel 'my film'\r\n"
     )
-    assert terminal.scrolls_as_usual()
-
-
-def test_a_program_that_is_killed_leaves_the_terminal_as_it_was(on_terminal):
-    program = script("""
-        import signal
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        with sume_transport.replay("film"):
-            if os.fork() == 0:
-                print("a worker that outlives it")
-            time.sleep(600)
-        """)
-    with on_terminal("-Wignore", *program) as terminal:
-        until(lambda: terminal.shows("film: 0 replayed") and len(terminal.lines()) == 2)
-        assert not terminal.scrolls_as_usual()
-        terminal.process.kill()
-        until(lambda: not terminal.shows("film"))
-    assert terminal.lines() == ["a worker that outlives it"]
-    assert terminal.scrolls_as_usual()
 
 
 def test_nothing_is_drawn_if_it_is_switched_off_or_stderr_is_no_terminal(on_terminal, tmp_path):
