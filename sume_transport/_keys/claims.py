@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from .._errors import explain
 from .._errors.kinds import JournalError
 from .._redaction.text import printable
-from ..journals._records import AliasRecord, KeyRecord, Record, State
+from ..journals._records import AliasRecord, KeyRecord, State
 from . import identity, lifecycle
 from .identity import Fingerprint, Submission
 from .lifecycle import Cause, Event
@@ -456,7 +456,7 @@ class NumberedClaim(NamedClaim):
             tx, self._take_id(run, request, number), self._take_id(run, literal, number)
         )
 
-    def _draw_take(self, tx: Transaction, run: Run, adopter: str | None) -> Drawn | Take | None:
+    def _draw_take(self, tx: Transaction, run: Run) -> Drawn | Take | None:
         """The run's next number for this request, past any take that a step has adopted."""
         request = self.submission.fingerprint.request
         if self.submission.files.hashes and not run.count.knows(request):
@@ -467,7 +467,7 @@ class NumberedClaim(NamedClaim):
             except BaseException:
                 run.count.put_back(drawn)  # the claim does not have it yet, so cannot free it
                 raise
-            if key is None or key.adopted_by in (None, adopter):
+            if key is None or key.adopted_by is None:
                 break
             run.count.retire(drawn, key.adopted_by)
         return drawn
@@ -509,7 +509,7 @@ class TakeClaim(NumberedClaim):
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
         run = self._run
-        self.drawn = self.drawn or self._drawn_or_refused(self._draw_take(tx, run, None))
+        self.drawn = self.drawn or self._drawn_or_refused(self._draw_take(tx, run))
         if self.drawn is None:
             return None
         number = self.drawn.take.number
@@ -540,8 +540,7 @@ class StepClaim(NumberedClaim):
         self.count, self._run = count, run
 
     def query(self) -> Query:
-        takes = self._page(self._run, 0, 1) if self._run else []
-        return Query([*self._ids(0), f"{self._ids(0)[0]}.1", *takes])
+        return Query([*self._ids(0), f"{self._ids(0)[0]}.1"])
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
         if self.count:
@@ -564,20 +563,14 @@ class StepClaim(NumberedClaim):
 
     def _adopt(self, tx: Transaction, run: Run, own_id: str) -> KeyRecord | None:
         """The take that this request would have got with no step, if that take exists."""
-        tx.read(Query(self._first_page(run)))
-        if not any(tx.get(each, Record) for each in self._first_page(run)):
-            return None  # as for most new steps, which need then draw nothing
-        number = run.count.retired_for(self.submission.fingerprint.request, own_id)
-        if number is None:
-            drawn = self._draw_take(tx, run, own_id)
-            if not isinstance(drawn, Drawn):
-                return None
-            number = drawn.take.number
-            if not (drawn.is_first_use and self._stored_take(tx, run, number)):
-                run.count.put_back(drawn)
-                return None
-            run.count.retire(drawn, own_id)
-        key = self._stored_take(tx, run, number)
+        request, takes = self.submission.fingerprint.request, self._earlier_takes(tx, run)
+        numbers = [key.take or 0 for key in takes if key.adopted_by in (None, own_id)]
+        if not numbers:
+            return None
+        if self.submission.files.hashes:
+            run.count.learn(request, takes)
+        number = run.count.adopt(request, self.submission.files, numbers, own_id)
+        key = None if number is None else self._stored_take(tx, run, number)
         if key is None or key.adopted_by not in (None, own_id):
             return None
         self.only_reads = False  # its job's record must be given the step's name too

@@ -161,17 +161,26 @@ class Count:
                 db.execute(_SAVE, after._replace(job_id=job_id or after.job_id))
 
     def retire(self, drawn: Drawn, adopter: str) -> None:
-        """Nobody is to draw this number again, for a step adopts its take."""
-        request, number = drawn.take.request, drawn.take.number
-        retired = Take(self.entry, request, number, "closed", caller=adopter, rank=None)
+        """Nobody is to draw this number again, for a step has adopted its take."""
         with self.scratch.transaction() as db:
-            db.execute(_SAVE, retired)
+            db.execute(_SAVE, _retired(drawn.take, adopter))
 
-    def retired_for(self, request: str, adopter: str) -> int | None:
-        """The number that a step has chosen to adopt, which the journal may never have heard."""
+    def adopt(self, request: str, files: Files, numbers: list[int], adopter: str) -> int | None:
+        """Retire for a step the one of these numbers that it would draw, of those not yet used.
+
+        A step that asks again gets the same one. Its entries may ask at once, and the journal may
+        never have heard of the first answer.
+        """
         with self.scratch.transaction() as db:
             take = self._first(db, request, "caller = ?", adopter)
-        return take.number if take else None
+            if take is None and not files.hashes:  # then `learn` has not made their rows
+                rows = (Take(self.entry, request, each) for each in range(max(numbers) + 1))
+                db.executemany(_SAVE.replace("REPLACE", "IGNORE"), rows)
+            unused = f"rank >= 0 AND rank = {NOT_USED} AND number IN ({str(numbers)[1:-1]})"
+            take = take or self._best(db, request, files, unused)
+            if take:
+                db.execute(_SAVE, _retired(take, adopter))
+            return take.number if take else None
 
     def put_back(self, drawn: Drawn) -> None:
         with self.scratch.transaction() as db:
@@ -189,17 +198,23 @@ class Count:
                 return own
         _note_deaths(db, owners)
         free = "rank >= 0" if wish.resumes else f"rank >= 0 AND rank != {OWNER_GONE}"
+        return self._best(db, request, wish.files, free)
+
+    def _best(self, db: sqlite3.Connection, request: str, files: Files, free: str) -> Take | None:
+        """`free` is the condition, in SQL, on the numbers that may be drawn."""
         same_files = f"files_digest = ? AND {free} ORDER BY rank, number"
-        own = self._first(db, request, same_files, wish.files.digest, index="free_takes")
-        if own or not wish.files.hashes:
+        own = self._first(db, request, same_files, files.digest, index="free_takes")
+        if own or not files.hashes:
             return own
         others = self._select(db, request, f"{free} ORDER BY rank, number", index="free_takes")
-        return self._borrow(db, wish, others) if others else None
+        return self._borrow(db, request, files, others) if others else None
 
-    def _borrow(self, db: sqlite3.Connection, wish: Wish, others: list[Take]) -> Take | None:
+    def _borrow(
+        self, db: sqlite3.Connection, request: str, files: Files, others: list[Take]
+    ) -> Take | None:
         """Another name's take, for a name that has no free one of its own."""
-        ours = wish.files.digest
-        past = self._select(db, wish.request, "? IN (files_digest, former_files_digest)", ours)
+        ours = files.digest
+        past = self._select(db, request, "? IN (files_digest, former_files_digest)", ours)
         if past:
             # It has had takes, so it is no stranger's file under a new name. It may only have
             # those of the name that it has moved from, or that it is moving back to.
@@ -209,7 +224,7 @@ class Count:
                 for take in others
                 if take.files_digest in former or take.former_files_digest == ours
             ]
-        return _best_to_borrow(others, wish.files)
+        return _best_to_borrow(others, files)
 
     def _is_own(self, take: Take, wish: Wish) -> bool:
         by_key = wish.callers_key is not None and take.callers_key == wish.callers_key
@@ -284,6 +299,10 @@ def _after(take: Take, cause: Cause, owners: Owners, before: Take | None = None)
         return before
     owner = owners.me if row.to in lifecycle.AFTER_DEATH else None
     return take._replace(state=row.to, owner=owner, caller=cause.caller, rank=_RANKS.get(row.to))
+
+
+def _retired(take: Take, adopter: str) -> Take:
+    return Take(take.entry, take.request, take.number, "closed", caller=adopter, rank=None)
 
 
 def _note_deaths(db: sqlite3.Connection, owners: Owners) -> None:
