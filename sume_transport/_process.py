@@ -28,6 +28,7 @@ class KnownJob:
     reported: object = None  # the end that its key's record need not be told of again
     recorded: object = None  # likewise, the status and cost that its own record has
     failure_counted: bool = False
+    has_lone_holder: bool = False  # a request with `step=` has it, and so has no number to tell
 
 
 class Process:

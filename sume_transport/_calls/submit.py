@@ -20,7 +20,7 @@ from .._errors import explain
 from .._errors.kinds import BudgetExceeded, JournalError
 from .._io import ASYNC, Wakeup, stagger
 from .._keys import lifecycle, names, runs
-from .._keys.claims import Claim, NamedClaim, OperationClaim
+from .._keys.claims import Claim, NamedClaim, OperationClaim, StepClaim
 from .._keys.lifecycle import Event
 from .._keys.runs import Run
 from .._log import logger
@@ -339,6 +339,7 @@ class _Submit:
             known.key, known.looked_up, known.reported, known.recorded = key, True, None, None
             known.submit_request_id = request_id
             known.pacer = call.pacer
+            known.has_lone_holder |= isinstance(claim, StepClaim) and claim.count is None
             known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)
 
 

@@ -144,6 +144,8 @@ class Ledger:
         """Apply an event to the job's key and takes. The result is the key, as it was found."""
         run, counts = runs.current(), self._process.instance_of(takes.StepCounts)
         entries = [block.id for block in names.open_steps()]
+        known = self._process.jobs.get(job_id)
+        or_any = not (known and known.has_lone_holder)
 
         def apply(tx: Transaction) -> KeyRecord | None:
             keys = tx.keys_of(job_id)
@@ -156,7 +158,7 @@ class Ledger:
                 if run:
                     takes.report_job(run.scratch, job_id, cause)
             if counts.in_use:
-                takes.report_job(counts.scratch, job_id, cause, entries)
+                takes.report_job(counts.scratch, job_id, cause, entries, or_any=or_any)
             return keys[-1] if keys else None
 
         return self.tell(apply, Query(job_ids=[job_id]))

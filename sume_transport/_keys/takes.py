@@ -269,16 +269,25 @@ class StepCounts:
         return Count(self.scratch, block.id, self._finished)
 
 
-def report_job(scratch: Scratch, job_id: str, cause: Cause, entries: Collection[str] = ()) -> None:
+def report_job(
+    scratch: Scratch,
+    job_id: str,
+    cause: Cause,
+    entries: Collection[str] = (),
+    *,
+    or_any: bool = True,
+) -> None:
     """Apply what has happened to a job to the numbers that have it.
 
     Two entries of one step may share a job, and what one hears the other has not. So the event goes
-    to those of `entries`, which its caller is inside, if any of them has the job.
+    to those of `entries`, which its caller is inside, if any of them has the job. If none has, the
+    wait is taken to be outside its block, unless it may be that of a request with `step=`.
     """
     with scratch.transaction() as db:
         rows = db.execute(f"SELECT {_COLUMNS} FROM takes WHERE job_id = ?", [job_id])
         takes = [Take(*row) for row in rows]
-        for take in [take for take in takes if take.entry in entries] or takes:
+        own = [take for take in takes if take.entry in entries]
+        for take in own or (takes if or_any else ()):
             if after := _after(take, cause, scratch.owners()):
                 db.execute("INSERT OR IGNORE INTO owners VALUES (?)", [scratch.owners().me])
                 db.execute(_SAVE, after)
