@@ -1,11 +1,12 @@
 """What the simulation has found, and rules that it cannot see, each as one direct story."""
 
+from contextvars import Context
 from random import Random
 from uuid import uuid4
 
 import pytest
 
-from sume_transport import IdempotencyConflict, _process, enable, replay, run
+from sume_transport import IdempotencyConflict, WaitTimeout, _process, enable, replay, run, step
 from sume_transport.testing import Readings, faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id
@@ -124,3 +125,28 @@ def test_calls_that_fail_alike_do_not_come_back_together(sandbox, caller):
 
     assert max(last_pauses) - min(last_pauses) > 1
     assert sandbox.charges == 6
+
+
+def test_a_new_step_adopts_a_take_behind_one_that_is_free_for_a_retry(sandbox, caller):
+    with replay("film"):
+        caller.run()
+        second = caller.run()
+
+    with replay("film"):
+        sandbox.play(faults.drop_reply(), on="any")
+        with pytest.raises(http.TransportError):
+            caller.submit(max_attempts=1)
+        assert caller.run(step="scene").id == second.id
+
+    assert sandbox.charges == 2
+
+
+def test_a_request_with_step_does_not_end_the_wait_of_a_block(sandbox, connect):
+    caller, sandbox.job_seconds = connect(resume=True), 60
+    with step("scene"):
+        with pytest.raises(WaitTimeout):
+            caller.run(timeout=5)
+        elsewhere = Context().run(caller.run, step="scene")
+
+        assert caller.run().id == elsewhere.id
+    assert sandbox.charges == 1
