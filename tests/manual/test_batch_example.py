@@ -51,16 +51,17 @@ def test_300_images_killed_near_job_170_and_rerun_from_the_top_cost_300(sandbox,
     with batch.started(photos):
         until(lambda: len(sandbox.ledger) >= 170)
     assert len(batch.saved()) < len(sandbox.ledger) < 300
-    first_run = len(sandbox.requests)
 
     done = batch.run(photos)
 
     assert done.stdout.count(": saved") == 300
     uploads = [request.path for request in sandbox.requests if request.kind == "upload"]
-    assert len(set(uploads)) == len(uploads) >= 170 + 300
-    downloads = [each.path for each in sandbox.requests[first_run:] if each.kind == "download"]
-    assert {path.split("/")[2] for path in downloads} == {job.artifact_id for job in sandbox.ledger}
+    assert 300 <= len(uploads) <= 300 + 8  # only those that were under way are sent again
+    downloads = [each.path for each in sandbox.requests if each.kind == "download"]
+    results = [path for path in downloads if "/asset_" not in path]  # a reused link is checked
+    assert {path.split("/")[2] for path in results} == {job.artifact_id for job in sandbox.ledger}
     assert batch.saved() == [f"{name}.mp4" for name in names]
+    assert len({video.read_bytes() for video in batch.videos.iterdir()}) == 300
     assert {video.stat().st_size for video in batch.videos.iterdir()} == {sandbox.media_bytes}
     assert sandbox.charges == 300
 
