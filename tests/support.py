@@ -179,3 +179,12 @@ def readings(**unknowns):
         indirect=True,
         ids=lambda chosen: "-".join(map(str, chosen.values())),
     )
+
+
+def slow(*values, **options):
+    """One case of a parametrized test that `make test` leaves to `make slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+# For a decision that is written once, where an event loop would add nothing to the test.
+sync_only = pytest.mark.parametrize("portal", ["sync"], indirect=True)

@@ -76,6 +76,7 @@ def client_that_hears(script):
     return sume_transport.enable(client, max_wait=60, max_attempts=2)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(replies, min_size=1, max_size=3))
 def test_any_reply_gives_a_response_or_one_of_our_errors(script):

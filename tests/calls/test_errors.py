@@ -10,7 +10,7 @@ import sume_transport
 from sume_transport import APIError, JobFailed, SumeError, next_step
 from sume_transport.testing import Sandbox, faults
 
-from ..support import BOTH, http, job_id, readings
+from ..support import BOTH, http, job_id, readings, sync_only
 
 ACTIONS = {
     "validation": "fix_input",
@@ -52,6 +52,7 @@ def test_next_step(error, action):
 
 @readings(status_has_job=BOTH)
 @pytest.mark.parametrize("place", ["submit", "", "/status", "/result"])
+@sync_only
 def test_each_category_raises_wherever_it_shows(sandbox, connect, spans, place):
     caller = connect(tracer_provider=spans.provider)
     for category, remedy in ACTIONS.items():

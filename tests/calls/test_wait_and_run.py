@@ -23,6 +23,7 @@ from ..support import (
     now,
     readings,
     states,
+    sync_only,
     until,
 )
 
@@ -198,6 +199,7 @@ def test_run_resubmits_where_that_is_worth_it(sandbox, caller, category, pause):
     ids=str,
 )
 @pytest.mark.parametrize("started", BOTH)
+@sync_only
 def test_run_gives_up_on_the_rest_with_the_events(sandbox, caller, failure, started):
     fields = dict(failure)
     sandbox.fail_next(fields.pop("category"), at_once=not started, **fields)

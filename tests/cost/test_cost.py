@@ -12,7 +12,7 @@ import sume_transport
 from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import Readings, Sandbox, faults, isolated
 
-from ..support import API, AUTH, BOTH, FOX, ROOT, VIDEO, http, job_id, readings, skip
+from ..support import API, AUTH, BOTH, FOX, ROOT, VIDEO, http, job_id, readings, skip, slow
 from .meter import Meter, costs
 
 PRICE = Decimal("0.99")
@@ -193,7 +193,7 @@ def test_the_counter_agrees_with_the_ledger_whatever_happens(seed, journal_path,
     assert meter.usd == sandbox.spent_usd > 0
 
 
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
+@pytest.mark.parametrize("store", ["sqlite", slow("redis")])
 def test_processes_that_see_the_same_jobs_at_once_count_each_once(request, sandbox, scripts, store):
     if store == "redis":
         scripts.environment["SUME_TRANSPORT_JOURNAL"] = request.getfixturevalue("empty_redis").url

@@ -42,13 +42,14 @@ def switch_over(sentinel):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old_primary", "may_run_info"),
     [
         ("is killed", True),
         ("hangs", True),
         ("goes on serving", True),
-        pytest.param("hangs", False, marks=pytest.mark.slow),
+        ("hangs", False),
     ],
 )
 def test_a_failover_keeps_keys_and_spares_the_living(

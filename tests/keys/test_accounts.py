@@ -60,7 +60,6 @@ def test_a_rotated_key_finds_its_own_accounts_job(sandbox, make):
 
 
 @readings(key_lifetime=(DAY,))
-@pytest.mark.xfail(strict=True, reason="the other account takes its unanswered record")
 def test_an_account_that_lost_its_reply_keeps_its_job_too(sandbox, caller, make, name):
     with name():
         lose_a_submit(sandbox, caller, **using(ANN))

@@ -42,6 +42,7 @@ def connected(sandbox, journal, transport=None, kind=http.Client, **settings):
     return enable(client, journal=journal, **settings)
 
 
+@pytest.mark.slow
 def test_three_workers_race_for_a_killed_workers_five_jobs(sandbox, fleet):
     racer = """
         sume_transport.enable(client, resume=True)

@@ -10,10 +10,10 @@ from sume_transport import JournalError, _deadline, enable, pending
 from sume_transport.testing import faults, isolated
 
 from ..own_store import OwnStore
-from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
+from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, slow, until
 
 IN_PROCESS = """
-import random, signal
+import random, signal, traceback
 from sume_transport.testing import Sandbox
 sandbox = Sandbox(job_seconds=1e9)
 client = sume_transport.enable(sandbox.client(), base_url="https://api.sume.com")
@@ -24,8 +24,9 @@ def interrupted(call):
     began = time.perf_counter()
     call()
     signal.setitimer(signal.ITIMER_REAL, (time.perf_counter() - began) * chance.random() + 1e-5)
-    for _ in range(1000):
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
         call()
+    call()
 """
 
 
@@ -34,13 +35,23 @@ def anywhere(url, place):
     return Scripts(url, place)
 
 
-@pytest.mark.parametrize("base", ["Exception", "KeyboardInterrupt"])
+@pytest.mark.parametrize(
+    ("place", "base"),
+    [
+        ("sqlite", "Exception"),
+        *(slow(place, "KeyboardInterrupt") for place in ("sqlite", "redis", "postgres")),
+        *(slow(place, "Exception") for place in ("redis", "postgres")),
+    ],
+    indirect=["place"],
+)
 def test_a_signal_handlers_exception_arrives_as_itself(anywhere, base):
     script = f"""
 class TimeLimit({base}):
     pass
 
-def handler(*_):
+def handler(_, frame):
+    global landed
+    landed = traceback.extract_stack(frame, limit=4)
     raise TimeLimit
 
 # Python itself drops an exception that lands in a finalizer.
@@ -50,11 +61,12 @@ arrived = 0
 for n in range(400):
     try:
         interrupted(lambda: client.post(VIDEO, json=n))
+        print("swallowed at", landed)
     except TimeLimit:
         arrived += 1
 print(arrived, client.post(VIDEO, json="the last").status_code)
 """
-    assert anywhere.run(IN_PROCESS + script).stdout.split() == ["400", "202"]
+    assert anywhere.run(IN_PROCESS + script).stdout == "400 202\n"
 
 
 def test_a_signal_handler_may_cancel_a_job_in_the_middle_of_a_submit(sandbox, anywhere):

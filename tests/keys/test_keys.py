@@ -29,6 +29,7 @@ from ..support import (
     readings,
     skip,
     states,
+    sync_only,
     until,
 )
 
@@ -238,6 +239,7 @@ def test_the_same_request_succeeds_after_a_top_up(sandbox, caller, key_was_open)
 
 @readings(failed_key_reruns=BOTH, status_has_job=BOTH)
 @pytest.mark.parametrize("category", ["queue", "runtime_unavailable", "worker_timeout"])
+@sync_only
 def test_a_job_worth_a_retry_is_bought_again_once(sandbox, caller, category):
     sandbox.fail_next(category)
     with pytest.raises(JobFailed):

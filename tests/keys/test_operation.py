@@ -16,7 +16,19 @@ from sume_transport import (
 )
 from sume_transport.testing import faults, isolated
 
-from ..support import BOTH, FOX, MUSIC, VIDEO, http, job_id, keys_sent, readings, skip, until
+from ..support import (
+    BOTH,
+    FOX,
+    MUSIC,
+    VIDEO,
+    http,
+    job_id,
+    keys_sent,
+    readings,
+    skip,
+    sync_only,
+    until,
+)
 
 WOLF = {"prompt": "a wolf"}
 
@@ -24,6 +36,15 @@ WOLF = {"prompt": "a wolf"}
 def order(caller, name="order-42", any_body=False, **options):
     with operation(name, any_body=any_body):
         return caller.submit(**options)
+
+
+@pytest.mark.parametrize("portal", ["asyncio", "trio"], indirect=True)
+def test_a_task_waits_for_another_that_is_sending_its_name(sandbox, connect_in_real_time):
+    caller = connect_in_real_time()
+    sandbox.latency = 0.05
+    with ThreadPoolExecutor(2) as pool:
+        jobs = set(pool.map(lambda _: job_id(order(caller)), range(2)))
+    assert len(jobs) == len(sandbox.submits) == 1
 
 
 def test_run_twice_with_no_shared_journal_is_one_charge(sandbox, caller):
@@ -90,6 +111,7 @@ def test_after_a_402_and_a_top_up_there_is_one_charge(sandbox, caller, refusals)
     assert sandbox.charges == 1
 
 
+@sync_only
 @readings(failed_key_reruns=BOTH, overlap=("replay", "conflict", "duplicate"))
 def test_eight_retries_at_once_of_a_failed_job_make_one_new_job(sandbox, connect_in_real_time):
     caller = connect_in_real_time()
@@ -203,7 +225,7 @@ def test_an_end_that_sticks_says_how_to_get_past_it(sandbox, caller):
             call()
     sandbox.job_seconds = 100
     caller.post(f"/v1/jobs/{job_id(order(caller))}/cancel")
-    with operation("order-42"), pytest.raises(JobCanceled, match="new operation name"):
+    with operation("order-42"), pytest.raises(JobCanceled, match="redo.*new name"):
         caller.run()
     assert len(sandbox.ledger) == 2
 

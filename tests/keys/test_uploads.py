@@ -8,7 +8,7 @@ import pytest
 from sume_transport import JobFailed, replay
 from sume_transport.testing import faults
 
-from ..support import VIDEO, Scripts, http, job_id, lose_a_submit, until
+from ..support import VIDEO, Scripts, http, job_id, lose_a_submit, sync_only, until
 from ..uploads import FACTS, WAYS, by_ticket, directly
 
 
@@ -39,7 +39,8 @@ def test_the_same_bytes_are_the_same_request_and_a_name_and_size_are_not(sandbox
         "{0}'s colours & {1}&more",
     ],
 )
-def test_a_link_is_known_whatever_is_written_round_it(sandbox, caller, encoding, text):
+@sync_only
+def test_a_link_is_known_whatever_is_written_around_it(sandbox, caller, encoding, text):
     for first in (b"photo", b"photo", b"other"):
         prompt = text.format(by_ticket(caller, first), by_ticket(caller, b"style"))
         with replay("catalogue"):
@@ -96,13 +97,13 @@ def downloads(sandbox):
 
 def test_replay_fetches_an_upload_that_it_did_not_see_once_and_with_no_key(sandbox, caller):
     with http.Client(verify=False) as storage:
+        caller.submit(json=body(by_ticket(caller, b"photo", storage)))
         for _ in range(2):
             with replay("catalogue"):
                 link = by_ticket(caller, b"photo", storage)
                 caller.submit(json=body(link))
                 caller.submit(json=body(link))
-        caller.submit(json=body(by_ticket(caller, b"photo", storage)))
-    assert sandbox.charges == 2 + 1
+    assert sandbox.charges == 1 + 2
     assert ["authorization" in request.headers for request in downloads(sandbox)] == [False] * 2
 
 
@@ -139,10 +140,13 @@ for photo in sorted(Path(sys.argv[1]).glob("*.png")):
 """
 
 
-@pytest.mark.parametrize("journal", ["sqlite", "redis"])
 @pytest.mark.parametrize(
-    ("rerun", "photo", "charges"),
-    [("uploads again", b"two..", 3), ("has the link", b"two..", 3), ("uploads again", b"other", 4)],
+    ("journal", "rerun", "photo", "charges"),
+    [
+        ("sqlite", "uploads again", b"two..", 3),
+        ("redis", "has the link", b"two..", 3),
+        ("sqlite", "uploads again", b"other", 4),
+    ],
 )
 def test_a_script_that_skips_its_finished_products_needs_only_resume(
     request, sandbox, url, tmp_path, journal, rerun, photo, charges

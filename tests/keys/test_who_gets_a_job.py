@@ -23,6 +23,7 @@ from ..support import (
     keys_sent,
     lose_a_submit,
     states,
+    sync_only,
     until,
 )
 
@@ -36,7 +37,6 @@ WAIT = "sume_transport.wait(client, job)\n"
 RUN = "sume_transport.run(client, VIDEO, json=FOX)\n"
 LINGER = "input()\n"
 
-sync_only = pytest.mark.parametrize("portal", ["sync"], indirect=True)
 either_setting = pytest.mark.parametrize("resume", BOTH, ids=["default", "resume"])
 
 
