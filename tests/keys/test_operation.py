@@ -225,7 +225,7 @@ def test_an_end_that_sticks_says_how_to_get_past_it(sandbox, caller):
             call()
     sandbox.job_seconds = 100
     caller.post(f"/v1/jobs/{job_id(order(caller))}/cancel")
-    with operation("order-42"), pytest.raises(JobCanceled, match="redo.*new name"):
+    with operation("order-42"), pytest.raises(JobCanceled, match=r"redo.*new name"):
         caller.run()
     assert len(sandbox.ledger) == 2
 
