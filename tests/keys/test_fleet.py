@@ -15,7 +15,7 @@ from sume_transport.testing import faults
 
 from ..postgres_server import PostgresServer
 from ..redis_server import RedisServer
-from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, until
+from ..support import API, AUTH, FOX, VIDEO, Scripts, http, job_id, slow, until
 
 HOLD_FIVE = """
 jobs = [client.post(VIDEO, json=FOX).json()["data"]["status_url"] for _ in range(5)]
@@ -63,6 +63,7 @@ def test_three_workers_race_for_a_killed_workers_five_jobs(sandbox, fleet):
     assert sandbox.charges == 5 + 1
 
 
+@pytest.mark.parametrize("place", ["sqlite", slow("redis"), slow("postgres")], indirect=True)
 def test_a_worker_is_not_robbed_after_its_child_has_come_and_gone(sandbox, fleet):
     with fleet.started(HOLD_FIVE, "fork") as worker:
         assert worker.stdout.readline() == "waiting\n"

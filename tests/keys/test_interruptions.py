@@ -69,6 +69,7 @@ print(arrived, client.post(VIDEO, json="the last").status_code)
     assert anywhere.run(IN_PROCESS + script).stdout == "400 202\n"
 
 
+@pytest.mark.parametrize("place", ["sqlite", slow("redis"), slow("postgres")], indirect=True)
 def test_a_signal_handler_may_cancel_a_job_in_the_middle_of_a_submit(sandbox, anywhere):
     script = """
         import signal, threading
@@ -118,7 +119,7 @@ def connected(sandbox, journal, kind=http.Client, **settings):
     return enable(client, journal=journal, **settings)
 
 
-@pytest.mark.parametrize("kind", ["redis_server", "postgres_server"])
+@pytest.mark.parametrize("kind", ["redis_server", slow("postgres_server")])
 def test_max_wait_bounds_the_wait_for_a_frozen_server(sandbox, request, kind):
     server = request.getfixturevalue(kind)
     client = connected(sandbox, server.url, max_wait=0.1)
