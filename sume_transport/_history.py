@@ -403,8 +403,8 @@ def _exists(journal: Where) -> bool:
 def _owners(journal: Where, keys: list[KeyRecord]) -> Owners:
     names = {key.owner for key in keys if key.owner}
     if not names:
-        return Owners("", ())
-    return _read(journal, lambda store: Owners(store.owner(), store.living(names)))
+        return Owners("")
+    return _read(journal, lambda store: Owners(store.owner(), store.living(names).__contains__))
 
 
 def _read(journal: Where, reading: Callable[[ListingJournal], T]) -> T:

@@ -20,7 +20,8 @@ from .._errors import explain
 from .._errors.kinds import BudgetExceeded, JournalError
 from .._io import ASYNC, Wakeup, stagger
 from .._keys import lifecycle, names, runs
-from .._keys.claims import Claim, NamedClaim, OperationClaim, StepClaim
+from .._keys.claims import Claim, NamedClaim, OperationClaim, StepClaim, next_key
+from .._keys.identity import generation_of, stem_of
 from .._keys.lifecycle import Event
 from .._keys.runs import Run
 from .._log import logger
@@ -146,7 +147,7 @@ class _Submit:
             self._learned = recovery.learned
             result = await recovery.answer()
             if isinstance(result, Reclaim):
-                claim.only_reads, passed = False, claim.key
+                claim.must_write, passed = True, claim.key
                 if isinstance(claim, NamedClaim) and result is Reclaim.FOR_ANOTHER_ACCOUNT:
                     claim.for_another_account()
                 if not await self._take_claim():
@@ -161,7 +162,7 @@ class _Submit:
             is_402 = isinstance(result.answer, Reply) and result.answer.out_of_funds
             if (is_402 and self._has_tried_a_spare) or not keys_left:
                 return result.answer
-            next_recovery = await (self._pass_402() if is_402 else self._replace_key())
+            next_recovery = await (self._pass_402() if is_402 else self._try_next_key())
             if next_recovery is None:
                 return result.answer
             recovery = next_recovery
@@ -173,19 +174,24 @@ class _Submit:
         self._announce()
         return True
 
-    async def _replace_key(self, generation: int | None = None) -> Recovery | None:
+    async def _try_next_key(self) -> Recovery | None:
         """Move on from a spent key. Returns None if it is for the next call to send the new one."""
+        call, claim = self._call, self._claim
+        assert claim.key
+        await self._replace_key(claim.key.generation + 1)
+        if call.attempts and not (call.resendable and call.deadline.left):
+            return None
+        return Recovery(call, claim, self._run, is_first=False)
+
+    async def _replace_key(self, generation: int) -> None:
         call, claim = self._call, self._claim
         assert claim.key
         call.trace.spent(claim.key.key)
         call.outcome_unknown, self._learned = False, {}
         if self._run:
             budget.void(call, self._run, claim.key.key)
-        await self._ledger.resend(claim, claim.next_key(generation or claim.key.generation + 1))
+        await self._ledger.resend(claim, next_key(claim.key, generation))
         claim.previous = claim.previous_state = None
-        if call.attempts and not (call.resendable and (call.deadline.left or generation)):
-            return None
-        return Recovery(call, claim, self._run, is_first=False)
 
     async def _pass_402(self) -> Recovery | None:
         """Sume may remember a 402 with its key after a top-up, so try a spare key once.
@@ -197,26 +203,28 @@ class _Submit:
         call, claim = self._call, self._claim
         refused = claim.key
         assert refused
-        stem = refused.key.rpartition("-")[0]
+        stem = stem_of(refused.key)
         if isinstance(claim, OperationClaim):
             job = await search_list(
-                call, lambda key: (_generation(key, stem) or 0) > refused.generation, since=0
+                call, lambda key: generation_of(key, stem) > refused.generation, since=0
             )
             if job is False:
                 return None
             if isinstance(job, JobView) and job.id:
-                await self._replace_key(_generation(job.raw["idempotency_key"], stem))
+                await self._replace_key(generation_of(job.raw["idempotency_key"], stem))
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
         self._has_tried_a_spare = True
         if not claim.is_named:
-            return await self._replace_key()
+            return await self._try_next_key()
         # A name's generations only ever rise, so those up to the refused one are all spent.
         leap = 10**6 + call.process.random.getrandbits(40)
-        recovery = await self._replace_key(refused.generation + leap)
-        if recovery:  # if the spare buys nothing either, the record goes back to this
-            claim.previous = refused.replace(state="refused", owner=None)
-            claim.previous_state = "refused"
-        return recovery
+        await self._replace_key(refused.generation + leap)
+        if call.attempts and not call.resendable:
+            return None
+        # If the spare buys nothing either, the record goes back to this.
+        claim.previous = refused.replace(state="refused", owner=None)
+        claim.previous_state = "refused"
+        return Recovery(call, claim, self._run, is_first=False)
 
     def _announce(self) -> None:
         """Tell the trace and the log whose key this is."""
@@ -345,10 +353,3 @@ class _Submit:
 
 def _in_use() -> Reply:
     return synthetic_replies.gave_up("idempotency_conflict", explain.OPERATION_IN_USE)
-
-
-def _generation(key: str, stem: str) -> int | None:
-    """Which of a name's keys this is, or None if it is not one of them."""
-    its_stem, _, number = key.rpartition("-")
-    is_number = number.isascii() and number.isdigit() and len(number) < 18
-    return int(number) if its_stem == stem and is_number else None

@@ -59,8 +59,8 @@ class Claim(ABC):
         self.previous: KeyRecord | None = None  # what the claim replaced
         self.previous_state: State | None = None
         self.passed_over: KeyRecord | None = None  # an identical request's key that it may not have
-        # True if the key is left as it is, for its job is only to be read. False rules that out.
-        self.only_reads: bool | None = None
+        self.only_reads = False  # the key is left as it is, since its job is only to be read
+        self.must_write = False  # which rules that out, the next time that the claim is taken
         self.count: Count | None = None
         self.drawn: Drawn | None = None  # its number in `count`
 
@@ -105,7 +105,7 @@ class Claim(ABC):
         if found.revision:
             self.previous, self.previous_state = found, lifecycle.state_of(found, tx.owners)
         facts = {**self._facts(), "stands_for": self._replaced_key_id() or ""}
-        self.only_reads = self.only_reads is not False and _is_settled(found, facts, tx.now)
+        self.only_reads = not self.must_write and _is_settled(found, facts, tx.now)
         if self.only_reads:
             self.key = found
             return True
@@ -126,11 +126,6 @@ class Claim(ABC):
         anew = {"job_id": None, "request_id": None, "created": tx.now, "trace": draft.trace}
         facts = {**anew, "fingerprint": draft.fingerprint, **facts}
         self.key = self._report_key(tx, Event.RESENDING, facts) or self.key
-
-    def next_key(self, generation: int) -> dict[str, Any]:
-        """The facts that replace a key which can only bring back the same bad answer."""
-        assert self.key
-        return next_key(self.key, generation)
 
     def _report_key(self, tx: Transaction, event: Event, facts: dict[str, Any]) -> KeyRecord | None:
         key = None if self.only_reads else self.key and tx.get(self.key.id, KeyRecord)
@@ -190,8 +185,9 @@ def bound_key(tx: Transaction, alias_id: str | None) -> KeyRecord | None:
 
 
 def next_key(key: KeyRecord, generation: int) -> dict[str, Any]:
+    """The facts that replace a key which can only bring back the same answer."""
     # A name's key may have another stem than its record's id, and must keep it.
-    stem = key.key.rpartition("-")[0] if key.name else key.id
+    stem = identity.stem_of(key.key) if key.name else key.id
     facts = {"key": identity.numbered_key(stem, generation), "generation": generation}
     source = key.source if key.name else "random"
     return {**facts, "source": source, "job_id": None, "request_id": None}
@@ -573,7 +569,7 @@ class StepClaim(NumberedClaim):
         key = None if number is None else self._stored_take(tx, run, number)
         if key is None or key.adopted_by not in (None, own_id):
             return None
-        self.only_reads = False  # its job's record must be given the step's name too
+        self.must_write = True  # its job's record must be given the step's name too
         return tx.put(key.replace(adopted_by=own_id, source="step", name=printable(self.name)))
 
     def _ids(self, number: int) -> tuple[str, str]:

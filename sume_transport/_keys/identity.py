@@ -125,6 +125,17 @@ def numbered_key(stem: str, generation: int) -> str:
     return f"{stem}-{generation}"
 
 
+def stem_of(key: str) -> str:
+    return key.rpartition("-")[0]
+
+
+def generation_of(key: str, stem: str) -> int:
+    """Which of a name's keys this is. It is -1 for a key that is not one of them."""
+    number = key.removeprefix(f"{stem}-")
+    is_number = number != key and number.isascii() and number.isdigit() and len(number) < 18
+    return int(number) if is_number else -1
+
+
 # The ids of records
 
 

@@ -24,7 +24,7 @@ changes nothing, so it is safe to report one late, or twice. The numbers of take
 table, which is why a number is free again exactly when a key would be.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -87,10 +87,10 @@ class Owners(NamedTuple):
     """The processes that own records."""
 
     me: str
-    living: Container[str]
+    is_alive: Callable[[str], bool] = lambda _: False
 
     def are_gone(self, owner: str | None) -> bool:
-        return owner is None or (owner != self.me and owner not in self.living)
+        return owner is None or (owner != self.me and not self.is_alive(owner))
 
 
 class Cause(NamedTuple):

@@ -101,9 +101,10 @@ class Scratch:
             raise Refusal(reason) from error
 
     def owners(self) -> Owners:
-        if self._local_owners is None:
-            return Owners("", ())
-        return Owners(self._local_owners.me(), _Living(self._local_owners))
+        local = self._local_owners
+        if local is None:
+            return Owners("")
+        return Owners(local.me(), lambda owner: bool(local.living([owner])))
 
     def is_first(self, db: sqlite3.Connection, subject: str) -> bool:
         """True for the first of the run's calls that asks about this subject."""
@@ -146,14 +147,6 @@ def files_are_gone(folder: Path | None) -> JournalError:
         " nothing was sent. Keep whatever cleans that folder away from it, or set TMPDIR to"
         " another, and run the program again."
     )
-
-
-class _Living:
-    def __init__(self, owners: LocalOwners) -> None:
-        self._owners = owners
-
-    def __contains__(self, name: object) -> bool:
-        return bool(self._owners.living([str(name)]))
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:

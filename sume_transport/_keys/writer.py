@@ -7,6 +7,9 @@ another process is run again. So a crowd of submits shares one read, and one syn
 
 Callers only enqueue, which never blocks and takes no lock. That is why a cancellation or a signal
 can interrupt them anywhere, and why neither can land in the middle of a write.
+
+An entry may also change a run's scratch database. That is not undone if the batch then fails or
+loses a race, so such an entry has to be safe to run twice.
 """
 
 import atexit
@@ -80,7 +83,7 @@ class Transaction:
 
     @property
     def owners(self) -> Owners:
-        self._owners = self._owners or Owners(self._store.owner(), _Living(self))
+        self._owners = self._owners or Owners(self._store.owner(), self.is_alive)
         return self._owners
 
     def is_alive(self, owner: str) -> bool:
@@ -171,14 +174,6 @@ class Transaction:
         view = Transaction(self._store, self.now, self._new_revision)
         view._stored, view._orphans = self._stored, self._orphans
         return view
-
-
-class _Living:
-    def __init__(self, transaction: Transaction) -> None:
-        self._transaction = transaction
-
-    def __contains__(self, owner: object) -> bool:
-        return self._transaction.is_alive(str(owner))
 
 
 class Refusal(Exception):

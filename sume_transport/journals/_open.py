@@ -62,13 +62,6 @@ def open_journal(where: Where) -> Store:
     raise TypeError(f"journal must be {_CHOICES}, not {type(where).__name__}.")
 
 
-def close_journal(path: Path) -> None:
-    """Let go of a file that this process will not use again."""
-    journal = _journals.pop(Path(os.path.realpath(path)), None)
-    if journal:
-        journal.close()
-
-
 def close_all() -> None:
     """Leave each journal file whole by itself. Call it at exit, after the last writes.
 

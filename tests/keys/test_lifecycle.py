@@ -22,7 +22,7 @@ from sume_transport._keys.lifecycle import (
 )
 from sume_transport.journals._records import KeyRecord, State
 
-OWNERS = Owners("me", living={"living"})
+OWNERS = Owners("me", is_alive=lambda owner: owner == "living")
 KEY = KeyRecord(
     id="id",
     key="key",
@@ -186,7 +186,7 @@ def test_a_key_has_an_owner_only_while_a_process_is_using_it():
 def test_a_key_has_a_label_exactly_if_a_submit_could_take_it_once_its_owner_is_dead():
     for state in ANY:
         key = move(KEY.replace(label=LABELS.left), state)
-        assert (key.label in LABELS) == (state_of(key, Owners("other", ())) in OPEN + LEFT)
+        assert (key.label in LABELS) == (state_of(key, Owners("other")) in OPEN + LEFT)
 
 
 @pytest.mark.parametrize(

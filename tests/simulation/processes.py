@@ -63,7 +63,8 @@ class Scratch(scratch.Scratch):
 
     def owners(self):
         host = _current_host()
-        return Owners(host.name, host.store.living(user.name for user in host.store.users))
+        living = host.store.living(user.name for user in host.store.users)
+        return Owners(host.name, lambda owner: owner in living)
 
 
 def new_run(name, began):
