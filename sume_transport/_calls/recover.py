@@ -125,6 +125,7 @@ class Recovery:
                 else None
             )
         if job and job.failed and job.refunded and self._claim.sends_callers_key:
+            self._refunded_job_id = job_id
             return None
         if job and job.failed and self._is_spent_by(job) and not self._differs_from(job):
             self._refunded_job_id = job_id  # Sume asks for the same key, and may run it again
@@ -244,6 +245,10 @@ class Recovery:
             self._learn_of(job.id, self._submission.fingerprint.request)
             self._is_ours = True  # on Sume's own word
         if self._claim.sends_callers_key:
+            # An identical submit that resumed this key may have sent it with other bytes.
+            if result.conflict and (job_id := self._refunded_job_id):
+                is_that_job = result.named_job_id == job_id
+                return await self._after_conflict(result, job_id) if is_that_job else result
             return result
         if result.out_of_funds:
             # With no record of it here, an operation's key may have been refused elsewhere.
@@ -264,6 +269,8 @@ class Recovery:
             return conflict
         self._learn_of(job_id, self._senders.request)
         read = await self._read(job_id)
+        if _is_gone(read):  # on record, it would look like another account's to a new credential
+            self.learned.clear()
         # Nobody can have that result. An operation still buys no other: one name, one job.
         may_buy_again = self._is_ours and not isinstance(self._claim, OperationClaim)
         if _is_gone(read) and may_buy_again and self._may_be_spent:

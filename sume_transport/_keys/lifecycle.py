@@ -64,7 +64,7 @@ class Event(Enum):
     WAIT_CUT_SHORT = auto()  # and the caller has the job's id
     FAILED = auto()  # in a way worth a retry, and the caller is told
     ENDED = auto()  # the caller is told of any other end
-    UNHEARD = auto()  # the read that showed that end was interrupted
+    UNHEARD = auto()  # the read that showed either end was interrupted
     # What people do
     FORGOTTEN = auto()
     REDONE = auto()
@@ -140,7 +140,7 @@ class Row(NamedTuple):
 
 
 _NOT_YET_FAILED = tuple(state for state in RUNNING if state != "failed")
-_AFTER_RUN: tuple[State, ...] = ("waiting", "accepted", "closed")
+_AFTER_RUN: tuple[State, ...] = ("waiting", "accepted", "abandoned", "closed")
 
 # The first row that matches applies.
 # fmt: off
@@ -169,7 +169,7 @@ TABLE = (
     Row(Event.INTERRUPTED,    _AFTER_RUN,                   _took_back,      "abandoned"),
     Row(Event.INTERRUPTED,    _AFTER_RUN,                   _its_caller,     "interrupted"),
     Row(Event.WAIT_CUT_SHORT, ("closed",),                  _its_caller,     "abandoned"),
-    Row(Event.UNHEARD,        ("closed",),                  _its_caller,     "accepted"),
+    Row(Event.UNHEARD,        ("closed", "failed"),         _its_caller,     "accepted"),
 
     Row(Event.WAIT_STARTED,   RUNNING,                      _anyone,         "accepted"),
     Row(Event.WAIT_CUT_SHORT, RUNNING,                      _no_other_owner, "abandoned"),

@@ -6,7 +6,16 @@ from uuid import uuid4
 
 import pytest
 
-from sume_transport import IdempotencyConflict, WaitTimeout, _process, enable, replay, run, step
+from sume_transport import (
+    IdempotencyConflict,
+    JobFailed,
+    WaitTimeout,
+    _process,
+    enable,
+    replay,
+    run,
+    step,
+)
 from sume_transport.testing import Readings, faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, job_id
@@ -150,3 +159,35 @@ def test_a_request_with_step_does_not_end_the_wait_of_a_block(sandbox, connect):
 
         assert caller.run().id == elsewhere.id
     assert sandbox.charges == 1
+
+
+@pytest.mark.parametrize("sandbox", [{"remembers_402": True}], indirect=True)
+def test_a_result_with_no_job_is_not_taken_for_another_accounts(sandbox, caller):
+    def submit(prompt, credential):
+        headers = {"authorization": f"Bearer {credential}"}
+        return caller.submit(IMAGES, {"prompt": prompt}, headers, operation="order-42")
+
+    sandbox.balance_usd = 0
+    assert submit("a fox", "old").status_code == 402
+    sandbox.top_up(100)
+    assert submit("a fox", "old").status_code == 200
+    assert submit("an owl", "old").status_code == 409
+
+    assert submit("a fox", "new").is_success
+    assert sandbox.charges == 1
+
+
+@pytest.mark.parametrize("sandbox", [{"compares_bytes": True}], indirect=True)
+def test_a_stored_uuid_hears_of_the_failure_of_a_submit_that_resumed_it(sandbox, connect):
+    caller, own_key = connect(resume=True, max_attempts=1), {"idempotency-key": str(uuid4())}
+    body = {"prompt": "a fox", "duration": 5}
+    sandbox.play(faults.drop_request())
+    with pytest.raises(http.TransportError):
+        caller.submit(json=body, headers=own_key)
+    sandbox.fail_next("queue")
+    with pytest.raises(JobFailed):
+        caller.wait(caller.submit(json=dict(reversed(body.items()))))
+
+    with pytest.raises(JobFailed):
+        caller.wait(caller.submit(json=body, headers=own_key))
+    assert len(sandbox.ledger) == 1
