@@ -52,7 +52,7 @@ backends: $(VENV)/.dev $(addprefix $(VENV)/,logfire ddtrace langfuse sentry-2 pr
 	$(NO_PLUGINS) tests/telemetry/test_backends.py -k sentry
 	PYTHONPATH=$(abspath $(VENV))/prometheus $(NO_PLUGINS) tests/telemetry/test_alerts.py
 
-# The recipes in docs/steps.md, each on its real framework. None may be skipped here.
+# The frameworks' recipes in docs/recipes.md, each on its real framework. None may be skipped here.
 frameworks: $(VENV)/.dev $(VENV)/frameworks
 	SUME_TEST_FRAMEWORKS=1 PYTHONPATH=$(abspath $(VENV))/frameworks $(NO_PLUGINS) tests/frameworks
 

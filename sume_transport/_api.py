@@ -44,7 +44,7 @@ def enable(client: C, **settings: Unpack[Options]) -> C:
 
     Args:
         client: An httpx or httpx2 `Client` or `AsyncClient`, or a `requests.Session`.
-        settings: Such as `journal`, `max_wait` and `raise_on`. See docs/settings.md.
+        settings: Such as `journal`, `max_wait` and `raise_on`. See docs/reference.md.
 
     Raises:
         TypeError: The client is of another kind, or a setting is unknown or has the wrong type.

@@ -1,4 +1,4 @@
-"""The recipes in docs/steps.md, each on its real framework. `make frameworks` installs them."""
+"""Recipes in docs/recipes.md, each on its real framework. `make frameworks` installs them."""
 
 import ast
 import importlib.util

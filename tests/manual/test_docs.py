@@ -1,6 +1,10 @@
 """The docs' code runs, and their links lead somewhere."""
 
+import inspect
+import math
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -8,9 +12,9 @@ import sume_transport
 from sume_transport import journals, testing
 from sume_transport._settings import Options
 
-from ..support import ROOT
+from ..support import ROOT, until
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def python_in(page):
@@ -40,6 +44,36 @@ def test_the_readme_reports_a_failed_job(sandbox, readme):
     assert "cat.png fix_input req_" in readme()
 
 
+def test_the_tutorial_prints_what_its_page_shows(sandbox, scripts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/tutorial.md").read_text()
+    shown = re.findall(r"^\$ python film.py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    [program] = python_in("docs/tutorial.md")
+    sandbox.poll_after, sandbox.job_seconds = 0, math.inf
+
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, env=scripts.environment) as first:
+        try:
+            until(lambda: len(sandbox.ledger) == 1)
+            sandbox.finish(sandbox.ledger[0].id)
+            until(lambda: len(sandbox.ledger) == 2)
+        finally:
+            first.kill()
+    sandbox.job_seconds = 0
+    sandbox.finish()
+
+    printed = [scripts.run_plain(program).stdout]
+    program = program.replace("a lighthouse", "a lighthouse at night")
+    printed.append(scripts.run_plain(program).stdout)
+    assert (
+        scripts.python("-m", "sume_transport", "redo", "film/s02").stdout.splitlines()[-1] in page
+    )
+    printed += [scripts.run_plain(program).stdout for _ in range(2)]
+
+    assert printed == shown
+    assert sandbox.charges == 5
+
+
 @pytest.mark.parametrize("module", [sume_transport, journals, testing], ids=lambda m: m.__name__)
 def test_every_public_name_is_in_the_reference_and_has_a_docstring(module):
     words = re.findall(r"\w+", (ROOT / "docs/reference.md").read_text())
@@ -55,8 +89,18 @@ def test_the_testing_page_runs(pytester):
     pytester.runpytest_subprocess(timeout=60).assert_outcomes(passed=1)
 
 
-def test_every_setting_is_on_the_settings_page():
-    page = (ROOT / "docs/settings.md").read_text()
+def test_the_references_signatures_are_the_real_ones():
+    page = (ROOT / "docs/reference.md").read_text()
+    written = dict(re.findall(r"^\| `(\w+)(\(.*?\))`", page, re.MULTILINE))
+    assert len(written) > 15
+    for name, signature in written.items():
+        real = inspect.signature(getattr(sume_transport, name)).parameters.values()
+        bare = inspect.Signature([each.replace(annotation=each.empty) for each in real])
+        assert signature == str(bare).replace("Ellipsis", "...")
+
+
+def test_every_setting_is_in_the_reference():
+    page = (ROOT / "docs/reference.md").read_text()
     assert [name for name in Options.__annotations__ if f"`{name}`" not in page] == []
 
 

@@ -1,14 +1,15 @@
 """The code in docs/recipes.md, taken from the page and run against the sandbox."""
 
+import datetime
 import importlib
 import math
 import os
 import pickle
 import re
+import runpy
 import signal
 import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,20 +24,13 @@ PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(python|diff)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
-def one_side(diff, without):
-    return "".join(line[1:] or "\n" for line in diff.splitlines(True) if line[0] != without)
+def new_side(diff):
+    return "".join(line[1:] or "\n" for line in diff.splitlines(True) if line[0] != "-")
 
 
-def files_on_the_page():
-    """Each block that starts with a file's name. A diff also gives its old side, as before_*."""
-    for language, code in BLOCKS:
-        if named := re.match(r" ?# (\w+)\.py\n", code):
-            yield named[1], one_side(code, without="-") if language == "diff" else code
-            if language == "diff":
-                yield f"before_{named[1]}", one_side(code, without="+")
-
-
-FILES = dict(files_on_the_page())
+# Each block starts with its file's name. tests/steps and tests/frameworks run those with steps.
+PROGRAMS = [new_side(code) if language == "diff" else code for language, code in BLOCKS]
+FILES = {re.match(r"# (\w+)\.py\n", code)[1]: code for code in PROGRAMS}
 
 
 class Programs(Scripts):
@@ -104,14 +98,26 @@ def test_the_script_buys_a_second_take_once_it_has_finished(programs, sandbox):
     assert len(takes) == sandbox.charges == 2
 
 
-# A batch
+# Cron
 
 
-def test_the_one_block_that_is_no_file_is_quoted_from_the_batch_example():
-    [quoted] = [code for _, code in BLOCKS if not code.lstrip().startswith("# ")]
+def test_the_daily_job_buys_once_each_day(skipping, sandbox, monkeypatch, tmp_path):
+    monkeypatch.setattr(datetime, "date", Calendar)
+    for day in (1, 1, 2):
+        monkeypatch.setattr(Calendar, "day_of_month", day)
+        runpy.run_path("daily.py")
+    sys.modules["studio"].client.close()
 
-    example = (ROOT / "examples" / "batch.py").read_text(encoding="utf-8")
-    assert textwrap.indent(quoted, " " * 4) in example
+    assert sorted(file.stem for file in tmp_path.glob("*.png")) == ["2027-01-01", "2027-01-02"]
+    assert sandbox.charges == 2
+
+
+class Calendar(datetime.date):
+    day_of_month = 1
+
+    @classmethod
+    def today(cls):
+        return cls(2027, 1, cls.day_of_month)
 
 
 # FastAPI
@@ -296,18 +302,3 @@ def test_the_old_poll_loop_raises_for_a_failed_job(skipping, sandbox):
         importlib.import_module("from_requests")
 
     assert sandbox.charges == 0
-
-
-# Coming from a uuid4() key
-
-
-@pytest.mark.parametrize(("program", "charges"), [("before_from_uuid", 2), ("from_uuid", 1)])
-def test_a_crash_in_mid_submit_costs_twice_only_with_uuid4(programs, sandbox, program, charges):
-    sandbox.play(faults.hang())
-    with programs.started(program):
-        until(lambda: sandbox.ledger)
-
-    rerun = programs.run(program)
-
-    assert rerun.stdout.strip() == sandbox.ledger[-1].id
-    assert sandbox.charges == charges

@@ -1,10 +1,10 @@
-"""The programs in docs/steps.md, each of which starts with its file's name."""
+"""The programs in docs/recipes.md, each of which starts with its file's name."""
 
 import re
 
 from ..support import ROOT
 
-_TEXT = (ROOT / "docs" / "steps.md").read_text(encoding="utf-8")
+_TEXT = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"^```python\n# (\w+\.py)\n(.*?)^```", _TEXT, re.DOTALL | re.MULTILINE))
 
 
