@@ -147,7 +147,10 @@ def _open_server(text: str) -> Store:
     if separator and _POSTGRES_SCHEME.fullmatch(scheme):
         return _open_postgres(f"postgresql://{rest}")
     if "cluster" in scheme:
-        raise ValueError("journal must name one Redis server, or Sentinels: Cluster does not work.")
+        raise ValueError(
+            "journal has no scheme for Redis Cluster. A cluster of one shard works: give its"
+            " primary as a redis:// URL."
+        )
     if separator and scheme.lower() in _REDIS_SCHEMES:
         return _open_redis(f"{_REDIS_SCHEMES[scheme.lower()]}://{rest}")
     raise ValueError(

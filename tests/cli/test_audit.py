@@ -76,7 +76,7 @@ def test_it_totals_the_account_and_finds_what_was_bought_twice(sandbox, buy, aud
     assert [job["key"] for job in found["groups"][0]["jobs"]] == ["first", "second", None]
     assert {request.method for request in sandbox.requests[before:]} == {"GET"}
     assert not journal_path.exists()
-    page = (ROOT / "docs/on-call.md").read_text()
+    page = (ROOT / "docs/deployment.md").read_text()
     assert [field for field in found if f"`{field}`" not in page] == []
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-import re
+import runpy
 from contextlib import ExitStack, suppress
 from decimal import Decimal
 
@@ -221,10 +221,10 @@ def test_processes_that_see_the_same_jobs_at_once_count_each_once(request, sandb
     assert counted == sandbox.spent_usd == 30 * PRICE
 
 
-def test_the_page_sums_the_spend_of_each_tenant(sandbox, skipping, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cost.md").read_text(), re.DOTALL)
+def test_the_example_sums_the_spend_of_each_tenant(sandbox, skipping, capsys):
+    example = runpy.run_path(ROOT / "examples/spend_by_tenant.py")
     sandbox.job_seconds = 10
     with sandbox.client() as client:
-        exec(example, {"client": client})
-    assert capsys.readouterr().out == example.rpartition("# ")[2]
+        example["main"](client)
+    assert capsys.readouterr().out == "{'acme': 1.98, 'zenith': 0.99}\n"
     assert sandbox.spent_usd == 3 * PRICE

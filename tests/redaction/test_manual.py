@@ -1,4 +1,4 @@
-"""Runs the very lines that docs/redaction.md shows, against the real packages."""
+"""Runs the very lines that docs/observability.md shows, against the real packages."""
 
 import doctest
 import io
@@ -15,7 +15,7 @@ import sume_transport
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "redaction.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "observability.md").read_text(encoding="utf-8")
 
 
 def hook(library):
@@ -33,14 +33,14 @@ def test_the_table_of_what_is_hidden():
 
 
 def test_the_examples_of_what_stays():
-    section = PAGE.partition("## What stays")[2].partition("\n## ")[0]
+    section = PAGE.partition("### What stays")[2].partition("\n## ")[0]
     examples = re.findall(r"^\| .+ \| (`.+`) \|$", section, re.MULTILINE)
     assert len(examples) == 4
     assert sume_transport.redact(examples) == examples
 
 
 def test_the_example_of_redact():
-    example = doctest.DocTestParser().get_doctest(PAGE, globals(), "redaction.md", None, 0)
+    example = doctest.DocTestParser().get_doctest(PAGE, globals(), "observability.md", None, 0)
     assert doctest.DocTestRunner().run(example) == (0, 1)
 
 

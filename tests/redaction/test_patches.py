@@ -1,4 +1,4 @@
-"""The list of process-wide patches in docs/redaction.md is the whole list, and no more."""
+"""The list of process-wide patches in docs/observability.md is the whole list, and no more."""
 
 import ast
 import json
@@ -43,8 +43,8 @@ def assert_the_page_lists(printed, expected):
     patches = json.loads(printed)
     expected = {name for name in expected if not name.startswith(NOT_INSTALLED)}
     unlisted = [names for names in patches if expected.isdisjoint(names)]
-    assert not unlisted, "add these to docs/redaction.md"
-    assert not expected.difference(*patches), "take these out of docs/redaction.md"
+    assert not unlisted, "add these to docs/observability.md"
+    assert not expected.difference(*patches), "take these out of docs/observability.md"
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_each_first_failure_fires_and_each_query_in_the_docs_has_an_answer(
 
     until(lambda: len(firing()) == 4)
     assert firing() == ALERTS
-    page = (ROOT / "docs/tracing.md").read_text()
+    page = (ROOT / "docs/observability.md").read_text()
     queries = re.findall(r"^\|.*\?.*`((?:sum|histogram_quantile)\b.*)` \|$", page, re.MULTILINE)
     assert len(queries) >= 5
     until(lambda: query("count_over_time(sume_journal_errors_total[1m]) > 1"))  # as rate() needs

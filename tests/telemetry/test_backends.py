@@ -48,8 +48,8 @@ class Span(NamedTuple):
 
 
 def set_up_of(backend):
-    """The code that the tracing page gives."""
-    page = (ROOT / "docs/tracing.md").read_text()
+    """The code that the manual gives."""
+    page = (ROOT / "docs/observability.md").read_text()
     return re.search(rf"### {backend}\n.*?```\w+\n(.*?)```", page, re.DOTALL)[1]
 
 

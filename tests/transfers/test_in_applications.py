@@ -17,7 +17,7 @@ from ..support import AUTH, ROOT
 
 
 def test_the_manuals_example_runs_in_process(sandbox, skipping, folder, monkeypatch):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transfers.md").read_text(), re.S)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/jobs.md").read_text(), re.S)
     monkeypatch.chdir(folder)
     (folder / "photo.png").write_bytes(b"a photo")
 

@@ -1,9 +1,8 @@
-"""The service in docs/webhooks.md, under uvicorn with two workers and Redis."""
+"""The service in examples/studio.py, under uvicorn with two workers and Redis."""
 
 import json
 import math
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -18,8 +17,7 @@ from sume_transport.testing import Sandbox
 from ..redis_server import RedisServer, free_port
 from ..support import PATIENCE, ROOT, until
 
-PAGE = (ROOT / "docs/webhooks.md").read_text()
-(RECIPE,) = re.findall(r"```python\n(# studio.py\n.*?)```", PAGE, re.DOTALL)
+RECIPE = (ROOT / "examples/studio.py").read_text()
 
 # The recipe as it is, with an exporter that writes each worker's spans to a file of its own.
 WATCHED = """
