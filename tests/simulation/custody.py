@@ -34,6 +34,7 @@ class Custody:
         self.claimers = defaultdict(list)  # by key
         self.given_twice = []  # the claims that broke the default rule
         self._keys = defaultdict(Key)
+        self._first_keys = {}  # by their place in the journal
         self._held = {}  # the key that each take is using, or will come back for
         self._unsaved = defaultdict(list)  # what each process knows, and has had no way to write
         self._saved = set()
@@ -48,8 +49,12 @@ class Custody:
 
     # A key changes hands
 
-    def claimed(self, client, text):
-        take, key = client.take, self._keys[text]
+    def claimed(self, client, text, place):
+        """A key that replaces a spent one has its `place`, so a stored UUID stands for it."""
+        take, key, first = client.take, self._keys[text], self._first_keys.setdefault(place, text)
+        if first != text and self._keys[first].stored_by:
+            key.stored_by = self._keys[first].stored_by
+            self.for_merging[text] = self.for_merging[first]
         self.claimers[text].append(client)
         if not take.unnamed or key.client is client:
             return

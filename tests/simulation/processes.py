@@ -229,7 +229,7 @@ class Connection:
         host = self.host
         self._schedule.tell(host.name, f"  journal: {record.key[-6:]} {record.state}")
         if record.state in CLAIMED and record.owner == host.name:
-            host.custody.claimed(host.callers[record.caller], record.key)
+            host.custody.claimed(host.callers[record.caller], record.key, record.id)
         elif record.state == LEFT:
             host.custody.gives_up(host, record.key)
 
