@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--journal", help=f"{places} (default: {default})")
         return sub
 
-    run.add_arguments(command("run", run.run))
+    run.add_arguments(command("run", run.run, journal=True))
     show = command("show", jobs.show, journal=True)
     show.add_argument("name", nargs="?", metavar=_NAME)
     show.add_argument("--json", action="store_true", dest="as_json", help="print JSON")

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from .._redaction.text import printable
 from ..journals._open import missing_file, open_journal
+from ..journals._store import RowJournal
 
 
 class Failure(Exception):
@@ -19,7 +20,10 @@ class Failure(Exception):
 def require_journal(journal: str | None) -> None:
     if path := missing_file(journal):
         raise Failure(f"There is no journal at {path}. See --journal.", 2)
-    if open_journal(journal) is open_journal("memory"):
+    store = open_journal(journal)
+    if isinstance(store, RowJournal):
+        store.create_nothing()
+    if store is open_journal("memory"):
         raise Failure("A memory journal can be read only in its own process. See --journal.", 2)
 
 

@@ -37,7 +37,7 @@ def pending(journal: str | None, as_json: bool, check: bool) -> None:
 
 
 def forget(journal: str | None, key: str) -> None:
-    """Close an open key, so that the same submit buys a new job.
+    """Close an open key, so that the same submit, if it has no name, buys a new job.
 
     The job that the key may have is not canceled. For a job that has a name, use redo.
     """

@@ -17,6 +17,7 @@ from .._keys.spending import Cap
 from .._log import logger
 from .._redaction.text import printable
 from .._settings import amount
+from ..journals._open import choose_for_children
 from .console import Failure
 from .supervise import exit_as, supervise
 
@@ -32,8 +33,8 @@ _CAP_WITHOUT_REPLAY = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [-h] [--resume] [--replay NAME [--max-usd N] [--max-jobs N]]"
-        " -- COMMAND [ARGS ...]"
+        "%(prog)s [-h] [--journal JOURNAL] [--resume]"
+        " [--replay NAME [--max-usd N] [--max-jobs N]] -- COMMAND [ARGS ...]"
     )
     parser.epilog = (
         "The exit code is the command's own, or 127 if it is not found, 126 if it cannot be run,"
@@ -68,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(
     words: list[str],
+    journal: str | None,
     replay_name: str | None,
     resume: bool,
     max_usd: str | None,
@@ -83,6 +85,8 @@ def run(
     cap = _read_cap(max_usd, max_jobs)
     if cap != Cap() and replay_name is None:
         raise Failure(_CAP_WITHOUT_REPLAY, 2)
+    if journal:
+        choose_for_children(journal)
     show_log()
     with ExitStack() as stack:
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sume-run-")))

@@ -20,7 +20,7 @@ _ADVICE: dict[Action, str] = {
     "fix_auth": "check the API key and its scopes",
     "top_up": "add funds or raise the key's spend limit, then send the request again",
     "retry_later": "send the same request again later",
-    "retry_slowly": "wait a minute or more, then send the same request again",
+    "retry_slowly": "send the same request again, but leave long gaps between tries",
     "poll_first": "read the job again before you resubmit, because it may still finish",
     "read_events": "read the job's events to see where it stopped, then change the input",
     "support": "send error.report() to Sume's support",
@@ -215,7 +215,7 @@ def takeover(key: str, state: str | None, job_id: str | None, operation: str | N
         "failed": f"whose job failed ({job_id})",
         "abandoned": f"that stopped before its job ended ({job_id})",
         "interrupted": f"that was interrupted while it waited ({job_id})",
-    }.get(state or "", "that got no answer")
+    }.get(state or "", "that got no job back")
     submit = f"a submit of {operation!r}" if operation else "an identical submit"
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
 

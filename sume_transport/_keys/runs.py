@@ -36,6 +36,7 @@ from .spending import Cap, Spending
 from .takes import Count
 
 VARIABLE = "SUME_TRANSPORT_RUN"
+_FIRST_PROCESS = "sume_transport.first_process"  # its pid, for the workers of its workers
 
 
 class Terms(NamedTuple):
@@ -255,7 +256,10 @@ def _ancestors() -> list[int]:
     """The processes whose run a worker of multiprocessing is in, nearest first."""
     module = sys.modules.get("multiprocessing.process")
     parent = module and module.parent_process()
-    return list(dict.fromkeys([parent.pid, *_forked_from])) if parent else []
+    if not parent:
+        return []
+    first = _inherited_by_workers().get(_FIRST_PROCESS, parent.pid)
+    return list(dict.fromkeys([parent.pid, *_forked_from, first]))
 
 
 def _is_worker_of_a_run() -> bool:
@@ -298,7 +302,9 @@ def _after_fork() -> None:
     _began_in.set(None)
     _beginning.clear()
     _forked_from.insert(0, os.getppid())
+    _inherited_by_workers()[_FIRST_PROCESS] = os.getpid()  # a worker then gets its parent's copy
 
 
+_inherited_by_workers().setdefault(_FIRST_PROCESS, os.getpid())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

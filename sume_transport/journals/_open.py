@@ -78,6 +78,13 @@ def missing_file(where: Where) -> Path | None:
     return path if path and not os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
 
 
+def choose_for_children(text: str) -> None:
+    """Make this the default journal of the processes that we start, whatever their folder."""
+    open_journal(text)  # which refuses a mistyped one
+    place = _located(text)
+    os.environ[VARIABLE] = str(place.absolute() if isinstance(place, Path) else place)
+
+
 def default_location() -> str | Path:
     """Where keys go when no journal is given: a Path for a file, a str for a URL or "memory"."""
     if configured := _configured():
@@ -161,12 +168,17 @@ def _open_server(text: str) -> Store:
 
 def _open_postgres(conninfo: str) -> Store:
     try:
-        import psycopg  # noqa: F401
+        import psycopg
     except ImportError:  # which it also raises if it finds no libpq
         raise ValueError(
             "journal names a Postgres database, which needs psycopg 3:"
             " pip install 'sume-transport[postgres]'"
         ) from None
+    if [int(part) for part in psycopg.__version__.split(".")[:2]] < [3, 3]:
+        raise ValueError(
+            f"journal needs psycopg 3.3 or later, since {psycopg.__version__} waits for ever on a"
+            " silent server: pip install --upgrade 'sume-transport[postgres]'"
+        )
     from ._postgres import PostgresJournal
 
     return _shared(conninfo, PostgresJournal)

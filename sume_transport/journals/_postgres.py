@@ -19,6 +19,7 @@ from urllib.parse import unquote
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.sql import SQL, Identifier
+from psycopg.types.json import JsonLoader
 
 from .._errors.kinds import JournalError
 from .._redaction.text import MASK, printable
@@ -88,6 +89,9 @@ class PostgresJournal(SQLJournal):
 
     def at_exit(self) -> None:
         self._server.disconnect()
+
+    def create_nothing(self) -> None:
+        self._server.may_make_tables = False
 
     def _query(self, statement: str, **parameters: str | float) -> list[Any]:
         return self._server.query(statement, **parameters)
@@ -234,7 +238,8 @@ class _Connection(psycopg.Connection[tuple[Any, ...]]):
 
     def run(self, statement: str, **parameters: object) -> list[Any]:
         """The statement's one row, or an empty list. It is prepared once it has run a few times."""
-        cursor = self.execute(_with_placeholders(statement), parameters)
+        # A tracer replaces the connection's own cursor, and would make a trace of each ping.
+        cursor = psycopg.Cursor(self).execute(_with_placeholders(statement), parameters)
         return list(cursor.fetchone() or ()) if cursor.rownumber is not None else []
 
     def apply(self, settings: dict[str, str]) -> None:
@@ -276,6 +281,7 @@ class _Server:
     def __init__(self, conninfo: str) -> None:
         self._options, self._schema = _parse(conninfo)
         self.address = _address(self._options, self._schema)
+        self.may_make_tables = True  # until they are found: a new one would buy every name again
         self._db: _Connection | None = None
         self._turn = threading.Lock()  # no fork waits for it, since a reply may take seconds
         self._on_fork = ForkLock(in_child=self._start_afresh)
@@ -299,7 +305,9 @@ class _Server:
 
     def connect(self) -> _Connection:
         options: dict[str, Any] = _DEFAULT_OPTIONS | self._options | {"client_encoding": "UTF8"}
-        return _Connection.connect(autocommit=True, **options)
+        db = _Connection.connect(autocommit=True, **options)
+        db.adapters.register_loader("json", JsonLoader)  # the program may have changed the default
+        return db
 
     def disconnect(self) -> None:
         with self._turn:
@@ -319,6 +327,7 @@ class _Server:
         db.apply(_SESSION | path)
         db.run(_COMMIT_DURABLY)
         self._find_or_make_tables(db)
+        self.may_make_tables = False
         db.run(_NOTE_START)
         return db
 
@@ -344,6 +353,8 @@ class _Server:
             return db.run(f"SELECT to_regclass('{TABLE}') IS NULL") == [True]
 
         if is_missing():
+            if not self.may_make_tables:
+                raise self.refusal(f"it has no table {TABLE}", _NO_TABLE)
             # Outside the transaction, which would not see the tables of a process that was first.
             # After an error, closing the connection frees the lock.
             db.run("SELECT pg_advisory_lock(:lock)", lock=_lock_of(TABLE))
@@ -414,13 +425,14 @@ _READ_ONLY = (
 )
 _LOGIN = "Check the user and the password. In a URL, percent-encode both."
 _FORBIDDEN = (
-    f"Grant this role USAGE and CREATE on the schema, or if {TABLE} and {_STARTS} exist, SELECT,"
-    " INSERT, UPDATE and DELETE on both. Or name a schema of its own with schema=."
+    "Grant this role USAGE and CREATE on the schema, after making it if it is missing. Or if"
+    f" {TABLE} and {_STARTS} exist, grant USAGE, and SELECT, INSERT, UPDATE and DELETE on both."
 )
 _NOT_OURS = (
     f"The table {TABLE} or {_STARTS} has been dropped or changed, or is another program's. Restore"
     " it, or name another schema with schema=."
 )
+_NO_TABLE = "Check the database and the schema. If the table has been dropped, restore it."
 _BLOCKED = (
     f"Postgres is overloaded, or another session is holding a lock on {TABLE}. Find it in"
     " pg_stat_activity, and end its transaction."
@@ -445,6 +457,7 @@ _SIGNS = {  # libpq gives no SQLSTATE for a failure to connect
     r"pg_hba\.conf": "Allow this host and user in pg_hba.conf, or set the sslmode that it wants.",
     r"too many (clients|connections)|connection slots|no more connections": _TOO_MANY,
     r"read-only": _READ_ONLY,
+    r"invalid \w+ value|bad value for": "Correct that option of the journal's URL.",
     r"SSL|certificate": "Check sslmode and sslrootcert against the server's TLS settings.",
 }
 
@@ -466,6 +479,7 @@ def _parse(conninfo: str) -> tuple[dict[str, str], str | None]:
     has_spilled = (
         re.search(r"[@=]", options.get("host", "") + options.get("dbname", ""))
         or "=" in options.get("user", "")
+        or any("password=" in options[name] for name in options if "password" not in name)
         or not re.fullmatch(r"[\d,]*", options.get("port", ""))
     )
     if not is_sound or has_spilled:

@@ -9,6 +9,7 @@ thread, the keeper, connects again at once, and others believe an absence only a
 which a living owner would have come back.
 """
 
+import math
 import secrets
 import threading
 import time
@@ -25,9 +26,9 @@ VERDICT_SECONDS = 5.0  # after it was last seen absent, for which a dead owner g
 APPEAR_SECONDS = 2.0  # for this process to show itself for the first time
 POLL_SECONDS = 0.02
 MOST_WATCHED = 500  # owners that share a grace without having been asked about
-# Both are well within a restart's grace. Pings are needed since a reboot closes no connection.
-PING_SECONDS = 1.0
-MAX_RECONNECT_SECONDS = 0.5
+PING_SECONDS = 1.0  # well within a restart's grace, since a reboot closes no connection
+# Well within the shortest grace, which is all that a process that saw no outage gives.
+MAX_RECONNECT_SECONDS = 0.1
 
 
 class Absence(NamedTuple):
@@ -130,13 +131,18 @@ class Presence(ABC):
         watched = suspects.union(self._some_owners(MOST_WATCHED))
         absent, grace = self._absence(watched)
         start = time.monotonic()
-        waited = 0.0
-        while absent & suspects and waited < grace:
+        waited, least_grace = 0.0, self._grace_after_outage()
+        while absent & suspects and waited < max(grace, least_grace):
             time.sleep(POLL_SECONDS)
             waited = time.monotonic() - start
             absent, grace = self._absence_again(absent)
         self._note_the_present(watched - absent)
         return absent if absent & suspects else set()
+
+    def _grace_after_outage(self) -> float:
+        """A pooler or proxy that was down has kept the others out too, though the server is old."""
+        keeper = self._keeper
+        return keeper.shut_out_at + RESTART_SECONDS - time.monotonic() if keeper else 0.0
 
     def _note_the_present(self, owners: set[str]) -> None:
         """An owner that has come back gets a new grace when it is next absent."""
@@ -163,6 +169,7 @@ class Keeper:
         self.beacon = beacon
         self.confirmed = False  # the server shows our name, as far as we know
         self.problem = "no reply"  # why it last failed
+        self.shut_out_at = -math.inf  # when it last failed to connect
         self._no_fork = no_fork
         self._ended = threading.Event()
         threading.Thread(target=self._keep, name="sume-transport-presence", daemon=True).start()
@@ -177,6 +184,8 @@ class Keeper:
                 self._show_and_watch()
             except self.beacon.failures as error:
                 self.problem = str(error)
+                if not self.confirmed:
+                    self.shut_out_at = time.monotonic()
             pause = 0.0 if self.confirmed else min(2 * pause or POLL_SECONDS, MAX_RECONNECT_SECONDS)
             self.confirmed = False
             self.beacon.disconnect()

@@ -379,6 +379,9 @@ class RowJournal(ABC):
     def at_exit(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Called after the process's last writes. It raises nothing, and the store stays usable."""
 
+    def create_nothing(self) -> None:  # noqa: B027 (only a database has tables to make)
+        """Makes a missing table an error, or a mistyped place would look like an empty one."""
+
     @abstractmethod
     def _fetch(self, ids: list[str], job_ids: list[str], orphans: list[Orphans]) -> Rows: ...
 

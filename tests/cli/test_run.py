@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import sume_transport
 from sume_transport._bootstrap.launch import HOOK, why_unprotected
 from sume_transport.testing import faults
 
@@ -263,6 +264,15 @@ def test_a_python_without_the_library_says_so_and_buys_nothing(sandbox, run, tmp
     assert sandbox.requests == []
 
 
+def test_a_journal_is_found_from_whatever_folder_the_script_moves_to(sandbox, run, tmp_path):
+    (tmp_path / "below").mkdir()
+    moving = ("sh", "-c", 'cd below && "$@"', "sh", *ONE_VIDEO)
+    run("--journal", "mine.db", *REPLAY, *moving, cwd=tmp_path)
+    assert (
+        len(sume_transport.jobs("catalogue", journal=tmp_path / "mine.db")) == sandbox.charges == 1
+    )
+
+
 def test_a_journal_that_cannot_be_used_buys_nothing(sandbox, run):
     run.environment["SUME_TRANSPORT_JOURNAL"] = "nonsense://journal"
     _, said = run(*ONE_VIDEO, exit_code=1)
@@ -361,4 +371,4 @@ def test_replays_do_not_nest(run):
 
 def test_help(run):
     out, _ = run("--help")
-    assert "run [-h] [--resume] [--replay NAME [--max-usd N] [--max-jobs N]]" in out
+    assert "[--resume] [--replay NAME [--max-usd N] [--max-jobs N]]" in out

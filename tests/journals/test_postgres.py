@@ -13,6 +13,7 @@ import psycopg
 import pytest
 
 from sume_transport import JournalError
+from sume_transport._cli import main
 from sume_transport.journals import _postgres
 from sume_transport.journals._open import open_journal
 
@@ -68,6 +69,50 @@ def test_many_processes_make_one_new_table_at_once(place, journal, start_worker)
     written = set(chain(*at_once([start_worker(place) for _ in range(6)], claim)))
     assert len(written) == 6
     assert set(journal.records()) == written
+
+
+def test_a_table_that_is_dropped_under_a_process_is_not_made_again(server):
+    place = f"host=127.0.0.1 port={server.port} user=postgres password={PASSWORD} schema=dropped"
+    claim(open_journal(place))
+    server.sql("DROP SCHEMA dropped CASCADE")
+    assert "Restore it" in refusal(place)
+    assert "restore it" in refusal(place)
+
+
+def test_a_command_does_not_take_a_mistyped_schema_for_an_empty_journal(server, capsys):
+    place = f"host=127.0.0.1 port={server.port} user=postgres password={PASSWORD} schema=typo"
+    assert main(["pending", "--journal", place]) == 2
+    assert "Check the database and the schema" in capsys.readouterr().err
+
+
+def test_the_programs_own_adapters_and_cursors_do_not_reach_the_journal(place, monkeypatch):
+    adapters = psycopg.adapt.AdaptersMap(psycopg.adapters)
+    adapters.register_loader("json", psycopg.types.string.TextLoader)
+    monkeypatch.setattr(psycopg.postgres, "adapters", adapters)
+    traced, execute = [], psycopg.Connection.execute
+
+    def trace(db, statement, *arguments, **options):
+        traced.append(statement)
+        return execute(db, statement, *arguments, **options)
+
+    journal = _postgres.PostgresJournal(place)
+    journal.owner(), list(journal.records())
+    monkeypatch.setattr(psycopg.Connection, "execute", trace)
+    assert claim(journal) == list(journal.records())
+    journal.close()
+    assert traced == []
+
+
+def test_a_password_that_has_spilled_into_another_option_is_not_shown():
+    with pytest.raises(ValueError, match="not a valid Postgres URL") as raised:
+        open_journal(f"host=127.0.0.1 sslmode=disable;password={PASSWORD}")
+    assert PASSWORD not in str(raised.value)
+
+
+def test_an_old_psycopg_is_refused(monkeypatch):
+    monkeypatch.setattr(psycopg, "__version__", "3.2.9")
+    with pytest.raises(ValueError, match=r"needs psycopg 3\.3 or later"):
+        open_journal("host=127.0.0.1 dbname=old")
 
 
 def test_each_schema_is_a_journal_of_its_own_whatever_its_name(server):
@@ -296,6 +341,21 @@ def test_a_pooler_in_session_mode_shows_life_and_death(empty_postgres, server, s
         assert eventually(lambda: take_over(journal) == [left_open.id])
 
 
+def test_a_poolers_restart_gives_the_living_time_to_come_back(empty_postgres, server, start_worker):
+    with PgBouncer(server, "session") as pooler:
+        place = f"{pooler.url}?schema={empty_postgres.name}"
+        journal, slow = open_journal(place), start_worker(place)
+        slow.do(claim), claim(journal)
+
+        slow.send_signal(signal.SIGSTOP)
+        pooler.kill()
+        assert eventually(lambda: "refused" in journal._presence._keeper.problem)
+        pooler.start()
+
+        threading.Timer(0.7, slow.send_signal, [signal.SIGCONT]).start()  # after an ordinary grace
+        assert take_over(journal) == []
+
+
 # Remedies
 
 
@@ -305,6 +365,7 @@ def test_each_failure_to_connect_has_its_remedy(server):
     assert "Check the user and the password" in refusal(server.url_for(password=f"{PASSWORD}x"))
     assert "Check the user and the password" in refusal(server.url_for(PASSWORD))
     assert "Create that database" in refusal(server.url_for(database="missing"))
+    assert "Correct that option" in refusal(f"{server.url}?sslmode=off")
     assert "Check sslmode" in refusal(f"{server.url}?sslmode=require")
     assert "Grant this role" in refusal(f"{server.url_for(new_role(server))}?schema=forbidden")
 

@@ -285,10 +285,7 @@ def program(scripts, tmp_path):
     return run
 
 
-MISSES_THE_RUN = pytest.mark.xfail(strict=True, reason="it knows only of its own parent")
-
-
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=MISSES_THE_RUN)])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_of_a_worker_is_in_the_run(sandbox, program, method):
     done = program(f"""
         if __name__ == "__main__":
