@@ -251,6 +251,8 @@ class Call:
                     return result or _not_sent(hold, self.clock.monotonic())
                 if still_needed and not await still_needed():
                     return None
+                if result and still_needed and not self.deadline.left:  # asking took the time
+                    return result
                 if result:
                     self.trace.retried(reason_for(result, verdict))
                 result, verdict = await self._attempt(send, resends, key_used)

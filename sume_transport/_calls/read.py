@@ -53,8 +53,7 @@ async def _report_end(call: Call, job_id: str, job: JobView, known: KnownJob) ->
         report = ledger.report_job(job_id, cause)
         await ledger.flush()
     except BaseException:
-        if event is Event.ENDED:  # which the caller will now never hear of
-            ledger.report_job(job_id, cause._replace(event=Event.UNHEARD))
+        ledger.report_job(job_id, cause._replace(event=Event.UNHEARD))
         raise
     known.key, known.looked_up, known.reported = report.result or known.key, True, event
 

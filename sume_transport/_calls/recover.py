@@ -80,12 +80,10 @@ class Recovery:
         self._is_ours = self._is_our_request(self._senders.request)  # of the key's job
         self._earlier_attempts = call.attempts  # with other keys
         self._searched = False
+        self._missed_the_list = False
         self._refunded_job_id: str | None = None  # for which the key went again
         if job_id:
             self._learn_of(job_id, maker="")
-
-    def suspect_a_job(self, since: float) -> None:
-        self._unanswered, self._created = True, since
 
     async def answer(self) -> Result | Spent | Reclaim:
         await self._search_if_in_doubt()
@@ -195,6 +193,7 @@ class Recovery:
             return True
         self._searched = True
         job = await search_list(call, self._key.__eq__, self._created - CLOCK_MARGIN)
+        self._missed_the_list = job is False
         if not (isinstance(job, JobView) and job.id and await self._is_keys_first_request()):
             return True
         ours = self._submission.fingerprint
@@ -253,7 +252,8 @@ class Recovery:
         if result.out_of_funds:
             # With no record of it here, an operation's key may have been refused elsewhere.
             may_be_remembered = self._inherited or isinstance(self._claim, OperationClaim)
-            return Spent(result) if may_be_remembered and not self._call.outcome_unknown else result
+            may_have_job = self._call.outcome_unknown or self._missed_the_list
+            return Spent(result) if may_be_remembered and not may_have_job else result
         if result.conflict and result.named_job_id:
             return await self._after_conflict(result, result.named_job_id)
         if job and job.id and job.status in ("failed", "canceled"):

@@ -147,15 +147,13 @@ class _Submit:
             self._learned = recovery.learned
             result = await recovery.answer()
             if isinstance(result, Reclaim):
-                claim.must_write, passed = True, claim.key
+                claim.must_write = True
                 if isinstance(claim, NamedClaim) and result is Reclaim.FOR_ANOTHER_ACCOUNT:
+                    self._ledger.release(claim)
                     claim.for_another_account()
                 if not await self._take_claim():
                     break
                 recovery = Recovery(call, claim, self._run, is_first=True)
-                if passed and claim.previous is None:
-                    # We may have sent the key unanswered, before the other account took its record.
-                    recovery.suspect_a_job(since=passed.created)
                 continue
             if not isinstance(result, Spent):
                 return result

@@ -97,7 +97,7 @@ class Claim(ABC):
         if held and found and held.id == found.id:
             return True
         if held:
-            self._report_key(tx, Event.REFUSED, {})
+            self.release(tx)
         self.key = self.previous = self.previous_state = None
         row = found and lifecycle.row_for(found, self._cause(Event.CLAIMED), tx.owners)
         if not (found and row):
@@ -119,6 +119,9 @@ class Claim(ABC):
         self._report_key(tx, event, facts)
         if self.count and self.drawn:
             self.count.report(self.drawn, self._cause(event), facts.get("job_id"))
+
+    def release(self, tx: Transaction) -> None:
+        self._report_key(tx, Event.REFUSED, {})
 
     def resend(self, tx: Transaction, facts: dict[str, Any]) -> None:
         """The key is about to buy a job, whatever it had before."""
@@ -322,10 +325,12 @@ class NamedClaim(Claim):
         super().__init__(claimant)
         self.name = name
         self._account = 0
+        self._passed: KeyRecord | None = None  # the last record that proved another account's
 
     def for_another_account(self) -> None:
         """The name's job is another account's, so look at the name's next record from now on."""
         self._account += 1
+        self._passed = self.key
 
     def _go_to_own_account(self, tx: Transaction, record_id: str) -> None:
         """Start from a later record of the name, if this very credential has made one."""
@@ -341,15 +346,24 @@ class NamedClaim(Claim):
     def _for_account(self, record_id: str) -> str:
         return f"{record_id}.{self._account}" if self._account else record_id
 
-    def _new(self, record_id: str, stem: str, lifetime: float, **facts: Any) -> KeyRecord:
+    def _new(
+        self, tx: Transaction, record_id: str, stem: str, lifetime: float, **facts: Any
+    ) -> KeyRecord:
         draft = self.claimant.draft
-        return draft.replace(
+        key = draft.replace(
             id=self._for_account(record_id),
             key=identity.numbered_key(stem, 0),
             name=printable(self.name),
             expires=draft.updated + max(lifetime, self._window),
             **facts,
         )
+        if self._passed is None:
+            return key
+        # This account may have sent the key unanswered, with any request, before the other account
+        # took its record. That doubt must outlast this call.
+        senders = str(Fingerprint(credential="", request="unknown"))
+        created = self._passed.created
+        return tx.put(key.replace(state="unanswered", fingerprint=senders, created=created))
 
 
 class OperationClaim(NamedClaim):
@@ -375,7 +389,9 @@ class OperationClaim(NamedClaim):
         for record_id in self._ids:
             if key := self._stored(tx, self._for_account(record_id)):
                 return key
-        return self._new(self._whole_path_id, self._ids[0], OPERATION_LIFETIME, source="operation")
+        return self._new(
+            tx, self._whole_path_id, self._ids[0], OPERATION_LIFETIME, source="operation"
+        )
 
 
 def _spellings(name: str) -> Iterator[tuple[str, ...]]:
@@ -513,7 +529,9 @@ class TakeClaim(NumberedClaim):
         record_id = self._take_id(run, self.submission.fingerprint.request, number)
         self._go_to_own_account(tx, record_id)
         key = self._stored_take(tx, run, number)
-        key = key or self._new(record_id, record_id, REPLAY_LIFETIME, source="take", take=number)
+        key = key or self._new(
+            tx, record_id, record_id, REPLAY_LIFETIME, source="take", take=number
+        )
         literal_id = self._take_id(run, self.submission.literal_request, number)
         self._lead_to(tx, key, record_id, literal_id)
         return key
@@ -553,7 +571,7 @@ class StepClaim(NumberedClaim):
             key = None  # the alias was written, and the adoption that went with it lost a race
         if key is None and self._run:
             key = self._adopt(tx, self._run, own_id)
-        key = key or self._new(record_id, record_id, REPLAY_LIFETIME, source="step")
+        key = key or self._new(tx, record_id, record_id, REPLAY_LIFETIME, source="step")
         self._lead_to(tx, key, record_id, literal_id)
         return key
 

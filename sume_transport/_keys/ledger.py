@@ -130,6 +130,10 @@ class Ledger:
         resend = _unless_dry(claim, partial(claim.resend, facts=facts))
         await self._commit(Write(resend, _key_of(claim)))
 
+    def release(self, claim: Claim) -> None:
+        """Give a key back before another is claimed. That claim may fail, and this must not."""
+        self.tell(_unless_dry(claim, claim.release), _key_of(claim))
+
     def report(self, claim: Claim, event: Event, facts: dict[str, Any] | None = None) -> None:
         if claim.only_reads and claim.drawn is None:
             return

@@ -1,6 +1,7 @@
 """What the simulation has found, and rules that it cannot see, each as one direct story."""
 
 from contextvars import Context
+from functools import partial
 from random import Random
 from uuid import uuid4
 
@@ -191,3 +192,34 @@ def test_a_stored_uuid_hears_of_the_failure_of_a_submit_that_resumed_it(sandbox,
     with pytest.raises(JobFailed):
         caller.wait(caller.submit(json=body, headers=own_key))
     assert len(sandbox.ledger) == 1
+
+
+@pytest.mark.parametrize("sandbox", [{"dedupes_all_routes": False}], indirect=True)
+def test_a_402_brings_no_spare_key_while_the_first_may_have_a_job(sandbox, caller):
+    submit = partial(caller.submit, MUSIC, operation="order-42", max_attempts=1)
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        submit()
+    sandbox.play(faults.error("internal_error"), faults.error("insufficient_credits"), on="any")
+
+    assert submit().status_code == 402
+    assert job_id(submit()) == sandbox.ledger[0].id
+    assert sandbox.charges == 1
+
+
+@pytest.mark.parametrize("sandbox", [{"key_scope": "credential"}], indirect=True)
+def test_a_second_account_finds_its_lost_job_after_a_refusal(sandbox, caller):
+    def submit(credential):
+        headers = {"authorization": f"Bearer {credential}"}
+        return caller.submit(headers=headers, operation="order-42", max_attempts=1)
+
+    sandbox.play(faults.drop_reply())
+    with pytest.raises(http.TransportError):
+        submit("old")
+    submit(sandbox.OTHER_API_KEY)
+    sandbox.play(faults.error("internal_error"), on="list")
+    sandbox.play(faults.error("invalid_request"))
+    assert submit("old").status_code == 400
+
+    assert job_id(submit("new")) == sandbox.ledger[0].id
+    assert sandbox.charges == 2
