@@ -107,7 +107,7 @@ def test_every_setting_is_in_the_reference():
 def test_every_type_on_the_architecture_page_exists():
     source = "".join(file.read_text() for file in ROOT.glob("sume_transport/**/*.py"))
     defined = re.findall(r"^(?:class )?([A-Z]\w+)", source, re.MULTILINE)
-    named = re.findall(r"`([A-Z]\w+)`", (ROOT / "docs/architecture.md").read_text())
+    named = re.findall(r"`([A-Z]\w+)`", (ROOT / "docs/maintainers/architecture.md").read_text())
     assert named
     assert [name for name in named if name not in defined] == []
 
