@@ -222,10 +222,10 @@ def takeover(key: str, state: str | None, job_id: str | None, operation: str | N
 
 def bought_beside(job_id: str) -> str:
     return (
-        f"This submit buys a new job, though an identical one was left unfinished ({job_id}). If"
-        " this program waits for each job that it submits, pass resume=True (or --resume to"
-        " `sume-transport run`) to get such a job back. Or name the work, with replay() or"
-        " operation()."
+        f"This submit buys a new job, though an identical one was left unfinished ({job_id}). In"
+        " a script that waits for each of its jobs, pass resume=True (or --resume to"
+        " `sume-transport run`) to get such a job back, or use replay(). Do not set resume in a"
+        " server, where one customer's job would go to the next: name each order with operation()."
     )
 
 

@@ -475,6 +475,7 @@ def test_buying_beside_a_left_job_gets_one_warning_with_the_job_and_both_remedie
     (warning,) = caplog.records
     assert warning.levelname == "WARNING"
     assert all(words in warning.message for words in (left, "resume=True", "replay()"))
+    assert "Do not set resume in a server" in warning.message
 
 
 def test_no_other_purchase_gets_it(caller, caplog):
