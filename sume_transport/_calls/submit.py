@@ -303,8 +303,10 @@ class _Submit:
             bought = ledger.job_bought(key, job, hold, self._model, new=is_new)
             if self._run and (is_new or job.failed):
                 reuse.note_job(call, claim.submission.files, job.id)
-        elif job is None and is_new and hold and reply.is_result:  # which is never seen again
-            call.trace.count_cost(hold, self._model, key.name)
+        elif job is None and is_new and reply.is_result:  # which is never seen again
+            call.trace.metrics.job_ended(self._model, JobView(None, "completed"))
+            if hold:
+                call.trace.count_cost(hold, self._model, key.name)
         if job is None and key.source in ("take", "step"):
             call.process.warn_once(explain.RESULT_WITH_NO_JOB)
         await ledger.flush()

@@ -83,6 +83,13 @@ def test_jobs_and_cost_are_counted_by_model(sandbox, caller, series):
     assert float(sandbox.spent_usd) == 5.99
 
 
+def test_a_result_that_comes_with_no_job_counts_as_a_completed_one(sandbox, caller, series):
+    """Or the failures of a model that answers at once would be all of its jobs."""
+    assert caller.run("/v1/images", json=KLING).id is None
+    caller.post("/v1/images", json=KLING)
+    assert (series["sume.jobs"], sandbox.charges) == ({"kling-4 completed none": 2}, 2)
+
+
 @readings(status_has_job=(False, True))
 @pytest.mark.parametrize("first", ["webhook", "status", "list", "wait"])
 def test_a_jobs_end_counts_once_however_it_is_seen(
