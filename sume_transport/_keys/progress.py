@@ -1,21 +1,22 @@
 """The live line that a run shows on a terminal or in a notebook.
 
 On a terminal, tqdm draws the line at the cursor. Each process of the run draws it when one of its
-own calls changes the counts, before that call returns, so it never lands on a prompt that the
-program is showing. While it is there, what the program writes to `sys.stdout` and `sys.stderr`
-goes above it, as with `tqdm.write`.
+own calls changes the counts, before that call returns. While it is there, what the program writes
+to `sys.stdout` and `sys.stderr` goes above it, as with `tqdm.write`. `input()` writes its prompt
+past those streams, so it is wrapped too, and no process draws until it has its answer.
 
 A notebook gets an output of its own, which only the kernel can update, so a thread there reads the
 counts.
 """
 
 import atexit
+import builtins
 import io
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -28,6 +29,7 @@ from .writer import Refusal
 NOTEBOOK_REFRESH_SECONDS = 0.25
 WRAP_MARGIN = 1 if sys.platform == "win32" else 0  # its console wraps as soon as a row is full
 LONGEST_NAME = 24  # characters, which leaves room for the counts
+ASKING = "asking"  # a file in the run's folder, while `input()` waits
 
 
 def open_line(name: str, spending: Spending, folder: Path) -> Callable[[Totals], None] | None:
@@ -36,7 +38,7 @@ def open_line(name: str, spending: Spending, folder: Path) -> Callable[[Totals],
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
         return _NotebookLine(ipython, name, spending).close
     if terminal := join_line(name, spending, folder):
-        terminal.make_way()
+        terminal.make_way(folder)
         return lambda totals: terminal.close(_describe(name, totals))
     return None
 
@@ -74,9 +76,12 @@ class _Terminal:
         self._is_mid_line = False  # the program has written a part of a line
         self._streams: list[TextIO] = []
 
-    def make_way(self) -> None:
-        """From now on, take the line away before the program writes."""
+    def make_way(self, folder: Path) -> None:
+        """From now on, take the line away before the program writes or asks."""
         with self._lock:
+            self._folder = folder
+            if not isinstance(builtins.input, _Input):
+                builtins.input = _Input(builtins.input)
             for stream in (sys.stdout, sys.stderr):
                 if _is_terminal(stream) and "write" not in vars(stream):
                     vars(stream)["write"] = partial(_write_above, stream)
@@ -84,8 +89,8 @@ class _Terminal:
 
     def show(self, line: str, folder: Path) -> None:
         with self._lock:
-            self.make_way()
-            self._line, self._folder = line, folder
+            self.make_way(folder)
+            self._line = line
             self._redraw()
 
     def write(self, stream: TextIO, text: str) -> int:
@@ -97,12 +102,27 @@ class _Terminal:
             self._redraw()
             return written
 
+    @contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        with self._lock, suppress(OSError):  # the run's folder may be gone
+            mark = self._folder and self._folder / ASKING
+            if mark:
+                self._draw("")
+                mark.touch()
+        try:
+            yield
+        finally:
+            if mark:
+                mark.unlink(missing_ok=True)
+
     def close(self, last_line: str = "") -> None:
         with self._lock:
             if last_line or self._line:
                 self._draw("")
             while self._streams:
                 vars(self._streams.pop()).pop("write", None)
+            if isinstance(builtins.input, _Input):
+                builtins.input = builtins.input.original
             if last_line and _is_terminal(sys.stderr):
                 with suppress(OSError):
                     print("\n" * self._is_mid_line + last_line, file=sys.stderr)
@@ -119,6 +139,8 @@ class _Terminal:
 
         if self._is_mid_line or not _is_terminal(sys.stderr):
             return
+        if self._folder and (self._folder / ASKING).exists():
+            return
         descriptor = sys.stderr.fileno()
         with suppress(OSError), open(descriptor, "w", errors="replace", closefd=False) as screen:
             width = (os.get_terminal_size(descriptor).columns or 80) - WRAP_MARGIN
@@ -133,6 +155,17 @@ def _close_at_exit() -> None:
 
 def _write_above(stream: TextIO, text: str) -> int:
     return _process.current().instance_of(_Terminal).write(stream, text) if text else 0
+
+
+class _Input:
+    """Stands in for `input` while the line is showing."""
+
+    def __init__(self, original: Callable[..., str]) -> None:
+        self.original = original
+
+    def __call__(self, prompt: object = "", /) -> str:
+        with _process.current().instance_of(_Terminal).stepping_aside():
+            return self.original(prompt)
 
 
 class _NotebookLine:

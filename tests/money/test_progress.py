@@ -154,6 +154,39 @@ def test_a_prompt_and_another_programs_output_get_rows_of_their_own(on_terminal)
     assert others == ["child", "go on? yes"]
 
 
+@pytest.mark.parametrize("pool", ["ThreadPoolExecutor", "ProcessPoolExecutor"])
+def test_a_job_that_ends_in_the_background_leaves_a_prompt_alone(
+    sandbox, on_terminal, tmp_path, pool
+):
+    program = script(f"""
+        import builtins, concurrent.futures, pathlib
+        before = builtins.input
+        with sume_transport.replay("film"), concurrent.futures.{pool}(1) as pool:
+            ended = pathlib.Path(sys.argv[1])
+            pool.submit(make, "a").add_done_callback(lambda _: ended.touch())
+            sys.stdin.readline()
+            print("picked", input("which? "))
+        assert builtins.input is before
+        """)
+    sandbox.job_seconds = math.inf
+    with on_terminal(*program, tmp_path / "ended") as terminal:
+        until(lambda: terminal.shows("1 running"))
+        terminal.type("\n")
+        until(lambda: terminal.shows("which?"))
+        terminal.type("1")
+        sandbox.finish()
+        until((tmp_path / "ended").exists)
+        terminal.type("2\n")
+        until(terminal.has_ended)
+
+    assert terminal.process.returncode == 0
+    assert terminal.lines()[-3:] == [
+        "which? 12",
+        "picked 12",
+        "film: 0 replayed, 1 done, 0 running, 0 waiting, 0 failed, 0.99 USD",
+    ]
+
+
 def test_ctrl_c_under_the_command_says_what_is_still_billing(sandbox, on_terminal):
     sandbox.job_seconds = math.inf
     command = ("-m", "sume_transport", "run", "--replay", "my film", "--", sys.executable)
