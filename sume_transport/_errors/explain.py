@@ -296,13 +296,15 @@ def unfinished_run(name: str, running: int, unanswered: int) -> str:
 
 
 def over_max_jobs(most: int) -> kinds.BudgetExceeded:
-    return _over_budget(f"This run has bought the {jobs(most)} that max_jobs allows", "max_jobs")
+    what = f"This run has bought the {jobs(most)} that max_jobs allows"
+    return _over_budget(what, "max_jobs", fits_next_run=most > 0)
 
 
 def over_max_usd(most: Decimal, spent: Decimal, estimate: Decimal | None) -> kinds.BudgetExceeded:
     price = "another job" if estimate is None else f"another of about {estimate:.2f} USD"
     what = f"This run has spent {spent} USD on jobs, and max_usd={most} has no room for {price}"
-    return _over_budget(what, "max_usd")
+    fits = most > 0 if estimate is None else estimate <= most
+    return _over_budget(what, "max_usd", fits_next_run=fits)
 
 
 def price_unknown(most: Decimal | None) -> kinds.BudgetExceeded:
@@ -310,7 +312,7 @@ def price_unknown(most: Decimal | None) -> kinds.BudgetExceeded:
         f"Sume gives no estimate for this job, and the price of an earlier one is still unknown, so"
         f" max_usd={most} cannot be kept"
     )
-    return _over_budget(what, "max_usd")
+    return _over_budget(what, "max_usd", fits_next_run=True)
 
 
 def stale_upload(*, answered: bool) -> kinds.SumeError:
@@ -328,9 +330,11 @@ def dry_submit() -> kinds.BudgetExceeded:
     return kinds.BudgetExceeded(_sentences(what, facts, advice), **facts)
 
 
-def _over_budget(what: str, setting: str) -> kinds.BudgetExceeded:
+def _over_budget(what: str, setting: str, *, fits_next_run: bool) -> kinds.BudgetExceeded:
     facts: dict[str, Any] = {"action": "stop"}
-    advice = f"run the program again to go on from here, or raise {setting}"
+    advice = f"raise {setting}"
+    if fits_next_run:
+        advice = f"run the program again to go on from here, or {advice}"
     return kinds.BudgetExceeded(_sentences(f"{what}. Nothing was sent", facts, advice), **facts)
 
 

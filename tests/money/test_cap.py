@@ -74,6 +74,14 @@ def test_a_cap_of_zero_replays_and_buys_nothing(sandbox, caller, cap):
     assert len(sandbox.submits) == 1
 
 
+@pytest.mark.parametrize("cap", [{"max_usd": 0}, {"max_usd": 0.5}, {"max_jobs": 0}], ids=str)
+def test_a_job_that_no_run_has_room_for_does_not_advise_a_rerun(sandbox, caller, cap):
+    with pytest.raises(BudgetExceeded) as caught, replay("film", **cap):
+        caller.run(json=clip())
+    assert str(caught.value).endswith(f"Next step, stop: raise {next(iter(cap))}.")
+    assert sandbox.charges == 0
+
+
 @pytest.mark.parametrize(
     "cap",
     [
