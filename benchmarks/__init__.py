@@ -1,1 +1,1 @@
-"""Measurements against the sandbox. docs/maintainers/benchmarks.md has the method and the figures."""
+"""Measurements. docs/maintainers/benchmarks.md has the methods and the figures."""

@@ -32,7 +32,7 @@ class Deadline:
     ) -> None:
         """Wait for a time that is known. With a `reason`, a long one is announced."""
         if reason and seconds > LONG_WAIT:
-            self._announce(f"Waiting {seconds:.0f} s", reason)
+            self._announce(f"Waiting up to {seconds:.0f} s", reason)
         await self.io.sleep(self._clock.real_wait(seconds), wakeup)
 
     async def wait_for_others(self, seconds: float, reason: str, wakeup: Wakeup) -> None:

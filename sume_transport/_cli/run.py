@@ -17,7 +17,7 @@ from .._keys.spending import Cap
 from .._log import logger
 from .._redaction.text import printable
 from .._settings import amount
-from ..journals._open import choose_for_children
+from ..journals._open import VARIABLE, full_location
 from .console import Failure
 from .supervise import exit_as, supervise
 
@@ -86,7 +86,7 @@ def run(
     if cap != Cap() and replay_name is None:
         raise Failure(_CAP_WITHOUT_REPLAY, 2)
     if journal:
-        choose_for_children(journal)
+        os.environ[VARIABLE] = full_location(journal)
     show_log()
     with ExitStack() as stack:
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sume-run-")))

@@ -215,7 +215,7 @@ def takeover(key: str, state: str | None, job_id: str | None, operation: str | N
         "failed": f"whose job failed ({job_id})",
         "abandoned": f"that stopped before its job ended ({job_id})",
         "interrupted": f"that was interrupted while it waited ({job_id})",
-    }.get(state or "", "that got no job back")
+    }.get(state if state and job_id else "", "that got no job back")
     submit = f"a submit of {operation!r}" if operation else "an identical submit"
     return f"Taking over Idempotency-Key {printable(key)} from {submit} {earlier}."
 

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import os
 import sys
+import unicodedata
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from types import FrameType
@@ -159,9 +160,11 @@ def current_step(for_request: str | None, replay: str | None) -> Step | None:
     parts += [for_request] if for_request else []
     if not parts:
         return None
-    name = "/".join(parts)
-    if replay and not name.startswith(f"{replay}/"):
-        name = f"{replay}/{name}"
+    # Steps are often named after files, and macOS spells an accent in a file's name its own way.
+    name = unicodedata.normalize("NFC", "/".join(parts))
+    if replay:
+        prefix = unicodedata.normalize("NFC", f"{replay}/")
+        name = f"{replay}/{name.removeprefix(prefix)}"
     return Step(name, None if for_request else blocks[0])
 
 

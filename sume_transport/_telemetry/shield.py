@@ -1,5 +1,7 @@
 """No fault in the application's OpenTelemetry SDK may fail a call to Sume."""
 
+import signal
+import traceback
 from typing import Any
 
 from .._log import logger
@@ -23,14 +25,18 @@ class Shield:
             try:
                 return getattr(self.real, name)(*args, **kwargs)
             except Exception as error:
-                warn_once(name, error)
+                absorb(name, error)
                 return getattr(self._no_op, name)(*args, **kwargs)
 
         setattr(self, name, method)  # so that the next use is an ordinary attribute
         return method
 
 
-def warn_once(method: str, error: Exception) -> None:
+def absorb(method: str, error: Exception) -> None:
+    """Warn once of an SDK's error. A signal handler's, such as a task's time limit, is raised."""
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
     if method not in _failed_methods:
         _failed_methods.add(method)
         logger.warning(

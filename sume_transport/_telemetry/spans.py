@@ -22,7 +22,7 @@ from .._sume.replies import JobView, Reply
 from .._sume.values import as_text
 from .._version import VERSION
 from .metrics import SCOPE, Metrics, is_a_models_name
-from .shield import Shield, warn_once
+from .shield import Shield, absorb
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -336,7 +336,7 @@ def _start_span(tracer: trace.Tracer, *args: Any, **kwargs: Any) -> Shield:
     try:
         span = tracer.start_span(*args, **kwargs)
     except Exception as error:
-        warn_once("start_span", error)
+        absorb("start_span", error)
         span = trace.INVALID_SPAN
     return Shield(span, trace.INVALID_SPAN)
 

@@ -78,11 +78,11 @@ def missing_file(where: Where) -> Path | None:
     return path if path and not os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
 
 
-def choose_for_children(text: str) -> None:
-    """Make this the default journal of the processes that we start, whatever their folder."""
-    open_journal(text)  # which refuses a mistyped one
+def full_location(text: str) -> str:
+    """The same journal, as a process in any folder would name it. Refuses a mistyped one."""
+    open_journal(text)
     place = _located(text)
-    os.environ[VARIABLE] = str(place.absolute() if isinstance(place, Path) else place)
+    return str(place.absolute() if isinstance(place, Path) else place)
 
 
 def default_location() -> str | Path:

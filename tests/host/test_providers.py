@@ -1,6 +1,8 @@
 """No oddity of the application's OpenTelemetry SDK may fail a call."""
 
+import signal
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry.sdk import metrics, trace
@@ -147,3 +149,19 @@ def test_logfire_gets_our_spans(scripts, sandbox):
 
     assert done.stdout.split() == ["POST", "sume.submit"] * 2 + ["sume.webhook"]
     assert (done.stderr, sandbox.charges) == ("", 2)
+
+
+def test_a_signal_handlers_exception_is_not_taken_for_the_sdks():
+    class TimeLimit(Exception):
+        pass
+
+    def handler(*_):
+        raise TimeLimit
+
+    span = SimpleNamespace(end=lambda: signal.raise_signal(signal.SIGUSR1))
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeLimit):
+            shield.Shield(span, no_op=None).end()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

@@ -405,3 +405,10 @@ def test_a_step_whose_first_read_is_refused_keeps_the_take_for_its_retry(sandbox
             caller.run(step="s01")
         assert enter(caller, "s01") + enter(caller, "s02") == first
     assert sandbox.charges == 2
+
+
+@in_a_run_or_not
+def test_a_name_is_one_step_however_its_accents_are_encoded(sandbox, caller, run):
+    with run():
+        assert enter(caller, "caf\u00e9.png") == enter(caller, "cafe\u0301.png")
+    assert sandbox.charges == 1
