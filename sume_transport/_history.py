@@ -7,6 +7,7 @@ It may be out of date by the time that anyone acts on it, so each change looks a
 import difflib
 import heapq
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -195,7 +196,8 @@ def listing(name: str | None, journal: Where) -> Listing:
         records = _listed(journal, lambda store: store.records())
         return Listing(_entries(records), _only(KeyRecord, records))
     # A shell that completes a folder of the same name adds a slash, and a paste adds spaces.
-    for spelling in dict.fromkeys([name, name.strip().rstrip("/") or name]):
+    tidied = name.strip().rstrip("/") or name
+    for spelling in dict.fromkeys([name, tidied, unicodedata.normalize("NFC", tidied)]):
         if records := _named(spelling, journal):
             return _listing_of_name(records, journal)
     return _listing_of_job(name.strip(), journal)

@@ -412,3 +412,8 @@ def test_a_name_is_one_step_however_its_accents_are_encoded(sandbox, caller, run
     with run():
         assert enter(caller, "caf\u00e9.png") == enter(caller, "cafe\u0301.png")
     assert sandbox.charges == 1
+
+
+def test_a_step_is_found_however_its_accents_are_encoded(caller):
+    [job] = enter(caller, "caf\u00e9.png")
+    assert [entry.job_id for entry in sume_transport.jobs("cafe\u0301.png")] == [job]
