@@ -35,7 +35,7 @@ async def clear(call: Call, run: Run, claim: Claim) -> Reply | None:
     if run.terms.dry:
         return await _plan(call, run, claim)
     if cap == Cap():
-        call.ledger.tell(lambda _: run.spending.reserve(key, None))
+        call.ledger.tell_scratch(lambda: run.spending.reserve(key, None))
         return None
     price = None if cap.usd is None else await _estimate(call, run, claim)
     try:
@@ -57,20 +57,20 @@ def record_job(
         return  # a placeholder, which is in the plan
     key, is_new = claim.key.key, not reply.replayed or call.outcome_unknown
     counted = job if job and job.id else JobView(f"result {call.process.new_id()}", "completed")
-    call.ledger.tell(lambda _: run.spending.add(key, counted, usd, is_new=is_new))
+    call.ledger.tell_scratch(lambda: run.spending.add(key, counted, usd, is_new=is_new))
     call.process.instance_of(_ForShares).wake_front()
 
 
 def release(call: Call, run: Run, key: str, *, has_job: bool = False) -> None:
     """For a submit whose caller gets no job. `has_job`: it was stopped just as it got one."""
     may_exist = call.outcome_unknown or has_job
-    call.ledger.tell(lambda _: run.spending.release(key, may_exist=may_exist))
+    call.ledger.tell_scratch(lambda: run.spending.release(key, may_exist=may_exist))
     call.process.instance_of(_ForShares).wake_front()
 
 
 def void(call: Call, run: Run, key: str) -> None:
     """For a key that is being replaced, because it has cost nothing."""
-    call.ledger.tell(lambda _: run.spending.void(key))
+    call.ledger.tell_scratch(lambda: run.spending.void(key))
 
 
 # Waiting in line
@@ -179,7 +179,7 @@ async def _estimate(call: Call, run: Run, claim: Claim) -> Decimal | None:
         found = found or run.spending.find_estimate(request)  # the writer may run this twice
         return found is not None
 
-    def keep(answer: Estimate, _: Transaction) -> None:
+    def keep(answer: Estimate) -> None:
         if found and not found.is_known:  # it was our turn to ask
             run.spending.keep_estimate(request, answer)
 
@@ -191,7 +191,7 @@ async def _estimate(call: Call, run: Run, claim: Claim) -> Decimal | None:
         answer = Estimate(await _ask_sume(call, model, fields), is_known=True)
         return answer.usd
     finally:
-        call.ledger.tell(partial(keep, answer))
+        call.ledger.tell_scratch(partial(keep, answer))
 
 
 async def _ask_sume(call: Call, model: str, fields: Mapping[str, Any]) -> Decimal | None:

@@ -160,7 +160,7 @@ async def _etag_in_this_run(call: Call, link: str, run: Run) -> str:
             [[value]] = db.execute("SELECT value FROM facts WHERE subject = ?", [subject])
             return str(value)
 
-    def give_up_turn(_: Transaction) -> None:
+    def give_up_turn() -> None:
         with run.scratch.transaction() as db:
             db.execute("DELETE FROM facts WHERE subject = ? AND value IS NULL", [subject])
 
@@ -171,7 +171,7 @@ async def _etag_in_this_run(call: Call, link: str, run: Run) -> str:
         etag = await _ask_for_etag(call, link)
         return await call.ledger.ask(settle)
     except BaseException:
-        call.ledger.tell(give_up_turn)  # or this call's own retry would wait for it
+        call.ledger.tell_scratch(give_up_turn)  # or this call's own retry would wait for it
         raise
 
 

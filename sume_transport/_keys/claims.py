@@ -114,23 +114,23 @@ class Claim(ABC):
         self._bind_replaced_key(tx, self.key)
         return True
 
-    def report(self, tx: Transaction, event: Event, facts: dict[str, Any]) -> None:
-        """Apply what has happened to the submit, to its key and to its number."""
-        self._report_key(tx, event, facts)
+    def report_number(self, event: Event, job_id: str | None) -> None:
+        """Apply what has happened to the submit to its number."""
         if self.count and self.drawn:
-            self.count.report(self.drawn, self._cause(event), facts.get("job_id"))
+            self.count.report(self.drawn, self._cause(event), job_id)
 
     def release(self, tx: Transaction) -> None:
-        self._report_key(tx, Event.REFUSED, {})
+        self.report(tx, Event.REFUSED, {})
 
     def resend(self, tx: Transaction, facts: dict[str, Any]) -> None:
         """The key is about to buy a job, whatever it had before."""
         draft = self.claimant.draft
         anew = {"job_id": None, "request_id": None, "created": tx.now, "trace": draft.trace}
         facts = {**anew, "fingerprint": draft.fingerprint, **facts}
-        self.key = self._report_key(tx, Event.RESENDING, facts) or self.key
+        self.key = self.report(tx, Event.RESENDING, facts) or self.key
 
-    def _report_key(self, tx: Transaction, event: Event, facts: dict[str, Any]) -> KeyRecord | None:
+    def report(self, tx: Transaction, event: Event, facts: dict[str, Any]) -> KeyRecord | None:
+        """Apply what has happened to the submit to its key."""
         key = None if self.only_reads else self.key and tx.get(self.key.id, KeyRecord)
         row = key and lifecycle.row_for(key, self._cause(event), tx.owners)
         if not (key and row):
@@ -211,14 +211,17 @@ def _claimed_facts(key: KeyRecord, draft: KeyRecord) -> dict[str, Any]:
     lifetime = draft.expires - draft.updated
     if key.name:
         lifetime = max(lifetime, key.expires - key.updated)
-    facts = {"machine": draft.machine, "expires": draft.updated + lifetime}
+    facts: dict[str, Any] = {"machine": draft.machine, "expires": draft.updated + lifetime}
     if key.state == "unused":
         return facts | {name: getattr(draft, name) for name in ("fingerprint", "trace", "created")}
     if key.name and key.job_id:  # the job belongs to the request that made it
         return facts
     fingerprint = Fingerprint.parse(draft.fingerprint)
     if key.name:
-        fingerprint |= Fingerprint.parse(key.fingerprint)
+        senders = Fingerprint.parse(key.fingerprint)
+        if senders.credential != fingerprint.credential and key.state != "refused":
+            facts["contested"] = key.key
+        fingerprint |= senders
     return facts | {"fingerprint": str(fingerprint), "trace": draft.trace}
 
 
@@ -359,8 +362,11 @@ class NamedClaim(Claim):
         )
         if self._passed is None:
             return key
-        # This account may have sent the key unanswered, with any request, before the other account
+        # This account may have sent a key unanswered, with any request, before the other account
         # took its record. That doubt must outlast this call.
+        if contested := self._passed.contested:
+            generation = identity.generation_of(contested, identity.stem_of(contested))
+            key = key.replace(key=contested, generation=generation)
         senders = str(Fingerprint(credential="", request="unknown"))
         created = self._passed.created
         return tx.put(key.replace(state="unanswered", fingerprint=senders, created=created))

@@ -24,7 +24,7 @@ from .claims import Claim
 from .identity import job_record_id
 from .jobs import JobNews
 from .lifecycle import Cause, Event
-from .writer import Entry, Query, Read, Refusal, Transaction, Write, Writer
+from .writer import Entry, Query, Read, Refusal, ScratchWrite, Transaction, Write, Writer
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -82,6 +82,10 @@ class Ledger:
         self._unflushed.append(entry)
         return entry
 
+    def tell_scratch(self, change: Callable[[], object]) -> None:
+        """News for a run's or a step's own database, and not for the journal."""
+        self._unflushed.append(self.writer.enqueue(ScratchWrite(lambda _: change(), _NOTHING)))
+
     async def flush(self) -> None:
         """Wait for the news that has been told, unless the journal is known to be unavailable."""
         entries, self._unflushed = self._unflushed, []
@@ -135,10 +139,12 @@ class Ledger:
         self.tell(_unless_dry(claim, claim.release), _key_of(claim))
 
     def report(self, claim: Claim, event: Event, facts: dict[str, Any] | None = None) -> None:
-        if claim.only_reads and claim.drawn is None:
-            return
-        report = partial(claim.report, event=event, facts=dict(facts or {}))
-        self.tell(_unless_dry(claim, report), _key_of(claim))
+        facts = dict(facts or {})
+        if claim.count:
+            self.tell_scratch(partial(claim.report_number, event, facts.get("job_id")))
+        if not claim.only_reads:
+            report = partial(claim.report, event=event, facts=facts)
+            self.tell(_unless_dry(claim, report), _key_of(claim))
 
     # A job
 
@@ -151,20 +157,26 @@ class Ledger:
         known = self._process.jobs.get(job_id)
         or_any = not (known and known.has_lone_holder)
 
-        def apply(tx: Transaction) -> KeyRecord | None:
-            keys = tx.keys_of(job_id)
-            if only_if_ours and not any(key.owner == tx.owners.me for key in keys):
-                return None
-            for key in () if run and run.terms.dry else keys:
-                if row := lifecycle.row_for(key, cause, tx.owners):
-                    tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
+        def report_numbers() -> None:
+            if counts.in_use:
+                takes.report_job(counts.scratch, job_id, cause, entries, or_any=or_any)
             with suppress(Refusal):  # the run's files are gone, and its next submit says so
                 if run:
                     takes.report_job(run.scratch, job_id, cause)
-            if counts.in_use:
-                takes.report_job(counts.scratch, job_id, cause, entries, or_any=or_any)
+
+        def apply(tx: Transaction) -> KeyRecord | None:
+            keys = tx.keys_of(job_id)
+            if only_if_ours:
+                if not any(key.owner == tx.owners.me for key in keys):
+                    return None
+                report_numbers()
+            for key in () if run and run.terms.dry else keys:
+                if row := lifecycle.row_for(key, cause, tx.owners):
+                    tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
             return keys[-1] if keys else None
 
+        if not only_if_ours and (run or counts.in_use):
+            self.tell_scratch(report_numbers)
         return self.tell(apply, Query(job_ids=[job_id]))
 
     def find_key(self, job_id: str) -> Entry[KeyRecord | None]:
@@ -187,7 +199,7 @@ class Ledger:
     ) -> Entry[JobNews | None]:
         run = runs.current() if job.ended else None
         if run:
-            self.tell(lambda _: run.spending.update(job))
+            self.tell_scratch(partial(run.spending.update, job))
         query = query or Query([job_record_id(str(job.id))])
         return self.tell(apply, query, partial(self._count, job))
 

@@ -8,8 +8,8 @@ another process is run again. So a crowd of submits shares one read, and one syn
 Callers only enqueue, which never blocks and takes no lock. That is why a cancellation or a signal
 can interrupt them anywhere, and why neither can land in the middle of a write.
 
-An entry may also change a run's scratch database. That is not undone if the batch then fails or
-loses a race, so such an entry has to be safe to run twice.
+A claim also changes a run's scratch database. That is not undone if the batch then fails or loses
+a race, so it has to be safe to run twice.
 """
 
 import atexit
@@ -18,6 +18,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .. import _process
@@ -227,6 +228,15 @@ class Read(Entry[T]):
     __slots__ = ()
 
 
+class ScratchWrite(Entry[T]):
+    """It changes only a scratch database, so it runs at once, even if the journal is unavailable.
+
+    Otherwise a run could give one of its takes to a second caller after an outage.
+    """
+
+    __slots__ = ()
+
+
 class Writer:
     """Writes go ahead of reads, so a retry always finds the key that its first try left open."""
 
@@ -313,8 +323,18 @@ class Writer:
     def _gather(self) -> bool:
         while self._inbox:
             entry = self._inbox.popleft()
-            (self._writes if isinstance(entry, Write) else self._reads).append(entry)
+            if isinstance(entry, ScratchWrite):
+                self._write_scratch(entry)
+            else:
+                (self._writes if isinstance(entry, Write) else self._reads).append(entry)
         return bool(self._writes or self._reads)
+
+    def _write_scratch(self, entry: ScratchWrite[Any]) -> None:
+        try:
+            with suppress(Refusal):  # the run's files are gone, and its next submit says so
+                entry.apply(Transaction(self.store, self._clock.now(), self._new_revision))
+        finally:
+            entry.done.set()
 
     # One batch
 

@@ -20,6 +20,18 @@ def test_the_promises_hold(seeds):
         assert not verdict.broken, verdict.story
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(15243, id="a take is given out while the journal is unavailable"),
+        pytest.param(16432, id="another account takes the record of an unanswered spare key"),
+    ],
+)
+def test_so_they_do_in_rare_schedules(seed):
+    verdict = play(seed)
+    assert not verdict.broken, verdict.story
+
+
 def test_a_seed_always_tells_the_same_story():
     assert [play(seed) for seed in range(20)] == [play(seed) for seed in range(20)]
 
