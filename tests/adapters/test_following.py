@@ -177,6 +177,7 @@ def test_another_client_waits_with_the_submits_credential(sandbox, url, make):
     assert polls(sandbox)[0].headers["authorization"] == AUTH["authorization"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["headers", "body"])
 def test_a_reply_that_drips_cannot_outlast_the_timeout(make_in_real_time, part):
     def drip(request):
@@ -196,6 +197,7 @@ def test_a_reply_that_drips_cannot_outlast_the_timeout(make_in_real_time, part):
         assert not dripped_to_the_end.is_set()
 
 
+@pytest.mark.slow
 def test_a_submits_reply_that_drips_cannot_outlast_it_either(make_in_real_time):
     def drip(request):
         request.reply(202, content_length="9999")

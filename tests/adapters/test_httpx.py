@@ -106,6 +106,7 @@ async def test_a_cancelled_attempt_is_no_error(sandbox, url, spans):
     assert statuses == {"POST": StatusCode.UNSET, "sume.submit": StatusCode.UNSET}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_short_lived_clients_leave_nothing_behind(sandbox, spans, traced):
     def come_and_go(clients):

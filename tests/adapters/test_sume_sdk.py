@@ -85,6 +85,7 @@ def test_killed_in_mid_submit_and_rerun_it_pays_once(kind, scripts, sandbox):
     assert sandbox.charges == 1
 
 
+@pytest.mark.slow
 def test_by_default_a_job_that_the_sdk_was_given_goes_to_nobody_else(scripts, sandbox):
     kill_after_polls(2, subscriber(), scripts, sandbox)
 
@@ -104,6 +105,7 @@ def test_with_its_own_keys_kept_it_pays_again_and_one_warning_names_the_setting(
     assert sandbox.charges == 3
 
 
+@pytest.mark.slow
 def test_with_resume_alone_a_rerun_with_a_new_upload_pays_once(scripts, sandbox):
     program = f"""
         import sume_client

@@ -239,6 +239,7 @@ date_like = st.lists(
 ).map(" ".join)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.text() | date_like | st.floats().map(str), st.none() | date_like)
 def test_retry_after_never_raises_and_is_never_negative(value, date):

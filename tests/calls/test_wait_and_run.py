@@ -133,6 +133,7 @@ def test_with_resume_a_call_that_ended_early_gets_its_job_again(sandbox, skippin
     assert cell().id == sandbox.ledger[1].id
 
 
+@pytest.mark.slow
 def test_a_real_ctrl_c_and_the_same_call_again(sandbox, scripts):
     sandbox.job_seconds, sandbox.poll_after = math.inf, 0.05
     notebook = """

@@ -189,6 +189,7 @@ def test_what_is_missing_is_said_in_one_line(command, monkeypatch, journal_path)
     assert "SUME_API_KEY" in command("report", "job_1", exit_code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["postgres", "redis"])
 def test_every_command_takes_a_journal_on_a_server(sandbox, url, command, request, store):
     journal = request.getfixturevalue(f"empty_{store}").url

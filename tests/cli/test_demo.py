@@ -20,6 +20,7 @@ class Receiver(BaseHTTPRequestHandler):
         self.end_headers()
 
 
+@pytest.mark.slow
 def test_the_demo_shows_each_story_and_exports_its_trace(sandbox, scripts, journal_path):
     with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
         receiver.exports = []

@@ -106,6 +106,7 @@ def test_a_pipeline_pays_for_16_of_16_through_three_kills(sandbox, run, tmp_path
     assert sandbox.charges == 16
 
 
+@pytest.mark.slow
 def test_a_shell_loop_is_three_takes_and_free_on_a_rerun(sandbox, run):
     loop = (*REPLAY, "sh", "-c", 'for take in 1 2 3; do "$@"; done', "sh", *ONE_VIDEO)
 
@@ -116,6 +117,7 @@ def test_a_shell_loop_is_three_takes_and_free_on_a_rerun(sandbox, run):
     assert sandbox.charges == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cap", [("--max-usd", "$1.98"), pytest.param(("--max-jobs", "2"), marks=pytest.mark.slow)]
 )
@@ -135,6 +137,7 @@ def test_a_cap_stops_a_shell_loop_and_the_next_run_goes_on(sandbox, run, cap):
     assert sandbox.charges == 3
 
 
+@pytest.mark.slow
 def test_resume_gets_back_an_unfinished_job_and_no_finished_one(sandbox, run):
     sandbox.job_seconds = math.inf
     sandbox.play(faults.drop_reply())
@@ -209,6 +212,7 @@ def test_a_signal_that_ends_one_ends_both(run, number):
     assert ("Replay 'catalogue'" in said) == (number != signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_signal_that_nohup_ignores_stays_ignored(run):
     script = "import signal; print(signal.getsignal(signal.SIGHUP).name)"
     out, _ = run(
@@ -297,6 +301,7 @@ def test_a_command_with_no_protected_python_under_it_is_reported(run):
     assert said.startswith(f"{LOUD}no Python process under this command")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ['PYTHONPATH=src "$0" "$1"', '"$0" -I "$1"'])
 def test_the_wheels_pth_file_protects_a_python_that_ignores_our_path(sandbox, run, tmp_path, start):
     python, packages = make_python(tmp_path / "installed")

@@ -44,6 +44,7 @@ def crowd():
 CROWD = "for thread in list(crowd()): thread.join()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", PATCHES)
 def test_a_patch_after_enable_leaves_every_order_running(scripts, sandbox, library):
     done = scripts.run_plain("\n".join([SHOP, PATCHES[library], CROWD]))
@@ -52,6 +53,7 @@ def test_a_patch_after_enable_leaves_every_order_running(scripts, sandbox, libra
     assert sandbox.charges == ORDERS
 
 
+@pytest.mark.slow
 def test_a_patch_after_the_first_order_does_too(scripts, sandbox):
     done = scripts.run_plain(
         "\n".join([SHOP, "order('early'); session.close()", PATCHES["gevent"], CROWD])

@@ -269,6 +269,7 @@ def test_a_write_whose_reply_is_lost_is_still_known_to_have_won(server, place):
         journal.close()
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_is_given_up_on_and_used_again(server, place, journal, monkeypatch):
     before = add(journal)
     journal._server._db.reply_seconds = 0.1
@@ -277,6 +278,7 @@ def test_a_server_that_hangs_is_given_up_on_and_used_again(server, place, journa
     assert get(journal, before.id) == before
 
 
+@pytest.mark.slow
 def test_a_crash_loses_no_key_and_gives_the_living_time_to_come_back(
     postgres_server, start_worker, monkeypatch
 ):
@@ -370,6 +372,7 @@ def test_each_failure_to_connect_has_its_remedy(server):
     assert "Grant this role" in refusal(f"{server.url_for(new_role(server))}?schema=forbidden")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 1])
 def test_too_few_connections_are_named(empty_postgres, server, limit):
     role = new_role(server, f"CONNECTION LIMIT {limit}")

@@ -201,6 +201,7 @@ def test_an_owner_whose_connection_drops_is_not_robbed(
         assert take_over(journal) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "permissions",
     [ACL, pytest.param(NOTHING_DANGEROUS, marks=pytest.mark.slow)],
@@ -313,6 +314,7 @@ def short_graces(monkeypatch):
     monkeypatch.setattr(_redis, "FAILOVER_SECONDS", 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_graces")
 def test_it_works_in_cluster_mode_and_scripts_touch_only_the_keys_they_declare(tmp_path):
     with RedisServer.cluster_node(tmp_path) as server:

@@ -44,6 +44,7 @@ def test_a_replaced_key_binds_to_one_request_and_leaves_no_spare_claim(sandbox, 
     assert states() == ["accepted"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [nullcontext, replay])
 def test_a_second_call_with_a_replaced_key_waits_for_the_first(
     sandbox, connect_in_real_time, spans, run

@@ -71,6 +71,7 @@ def test_a_worker_is_not_robbed_after_its_child_has_come_and_gone(sandbox, fleet
     assert sandbox.charges == 5 + 1 + 1
 
 
+@pytest.mark.slow
 @on_servers
 def test_a_worker_is_not_robbed_when_its_connection_drops(sandbox, url, fleet, place, request):
     def cut_connections():

@@ -254,6 +254,7 @@ def test_a_job_that_only_a_conflict_has_named_is_remembered_too(sandbox, caller)
     assert sandbox.charges == 1
 
 
+@pytest.mark.slow
 def test_a_second_call_that_runs_out_of_time_sends_nothing(sandbox, connect_in_real_time):
     caller = connect_in_real_time()
     sandbox.play(faults.hang(1))

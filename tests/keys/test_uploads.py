@@ -140,6 +140,7 @@ for photo in sorted(Path(sys.argv[1]).glob("*.png")):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("journal", "rerun", "photo", "charges"),
     [

@@ -157,6 +157,7 @@ def test_after_ctrl_c_inside_run_whose_note_names_no_job(sandbox, scripts, calle
     assert job_id(caller.submit()) == job.id
 
 
+@pytest.mark.slow
 @sync_only
 def test_after_each_of_several_deaths_inside_run(sandbox, scripts, caller):
     for kind in ("status", "job", "status"):
@@ -392,6 +393,7 @@ def test_install_has_the_same_default(sandbox, scripts, settings, charges):
     assert sandbox.charges == charges
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "charges"), [([], 2), (["--resume"], 1)])
 def test_and_so_has_the_command(sandbox, scripts, flags, charges):
     script = f"""if True:
@@ -413,6 +415,7 @@ def assert_still_left(sandbox, caller):
     assert job_id(caller.submit(resume=True)) == sandbox.ledger[0].id
 
 
+@pytest.mark.slow
 @sync_only
 @pytest.mark.parametrize(
     ("script", "kind"), [(SUBMIT, "job"), (RUN, "status")], ids=["in the submit", "inside run"]
@@ -423,6 +426,7 @@ def test_not_if_the_program_that_resumes_it_dies(sandbox, scripts, caller, scrip
     assert_still_left(sandbox, caller)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @sync_only
 @pytest.mark.parametrize("kind", ["job", "status"], ids=["in the submit", "inside run"])

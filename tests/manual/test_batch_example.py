@@ -45,6 +45,7 @@ def fill(folder, *names):
         (folder / name).write_bytes(os.fsencode(folder / name))
 
 
+@pytest.mark.slow
 def test_300_images_killed_near_job_170_and_rerun_from_the_top_cost_300(sandbox, batch, photos):
     names = [f"{number:03}.jpg" for number in range(300)]
     fill(photos, *names)
@@ -110,6 +111,7 @@ def test_a_cut_download_is_mended_at_once_and_an_empty_balance_by_a_rerun(sandbo
     assert sandbox.charges == 2
 
 
+@pytest.mark.slow
 def test_only_a_new_image_prompt_or_take_is_a_new_job(sandbox, batch, photos):
     fill(photos, "a.jpg")
     batch.run(photos)

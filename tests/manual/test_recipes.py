@@ -65,6 +65,7 @@ def polled(sandbox):
 # A script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_the_script_outlives_a_lost_reply_and_a_stop(programs, sandbox, stop):
     sandbox.job_seconds = math.inf
@@ -214,6 +215,7 @@ def tasks_with_a_worker(redis_server, monkeypatch):
             os.killpg(worker.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_real_worker_buys_one_job_through_a_kill_and_a_redelivery(tasks_with_a_worker, sandbox):
     app, make_video = tasks_with_a_worker.app, tasks_with_a_worker.make_video
     sandbox.job_seconds = math.inf
@@ -235,7 +237,7 @@ def test_a_real_worker_buys_one_job_through_a_kill_and_a_redelivery(tasks_with_a
 
 def test_the_tasks_retries_outlast_an_outage_and_a_slow_job(eager_task, sandbox):
     sandbox.play(*[faults.drop_reply()] * 6, *[faults.reply(502)] * 6)
-    sandbox.job_seconds = 1500
+    sandbox.job_seconds, sandbox.poll_after = 1500, 30
 
     assert eager_task(1, "a fox").get() == sandbox.ledger[0].id
 

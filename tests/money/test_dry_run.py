@@ -59,6 +59,7 @@ def foretell(sandbox, out, capsys):
     return foretell
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("how", ["in turn", "threads", "asyncio", "fork"])
 def test_a_rewording_an_insert_and_a_redo(sandbox, url, skipping, foretell, out, monkeypatch, how):

@@ -288,6 +288,7 @@ def test_a_command_that_the_run_starts_shares_its_count(sandbox, program):
     assert sandbox.charges == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume", [False, True])
 def test_recycled_workers_that_each_wait_for_one_job_and_hand_one_off(sandbox, program, resume):
     """`resume=True` says that the program waits for each job, unless it reports to a webhook."""

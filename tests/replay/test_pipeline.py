@@ -52,6 +52,7 @@ def pipeline(request, sandbox, url, journal_path, tmp_path):
     return Pipeline(sandbox, environment | {"TMPDIR": str(tmp_path)}, tmp_path / "products")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["in turn", "threads", "asyncio", "fork", "spawn"])
 def test_three_kills_and_a_rerun_after_success_cost_nothing(sandbox, pipeline, how):
     chance = random.Random(how)
@@ -64,6 +65,7 @@ def test_three_kills_and_a_rerun_after_success_cost_nothing(sandbox, pipeline, h
     assert (sandbox.charges, pipeline.results()) == (16, results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["threads", "asyncio", "fork"])
 def test_products_with_one_photo_keep_their_own_images_in_any_order(sandbox, pipeline, how):
     for photo in pipeline.folder.iterdir():

@@ -78,6 +78,7 @@ def in_step(client, name):
         return buy_and_retry(client)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after_effect", [False, True])
 @pytest.mark.parametrize("rerun", [three_takes, three_steps])
 def test_no_take_shifts_whichever_call_to_the_journal_fails(rerun, after_effect):

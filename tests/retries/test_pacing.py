@@ -137,6 +137,7 @@ async def test_a_waiter_that_is_cancelled_or_out_of_time_leaves_the_line(sandbox
     assert [request.parsed()["n"] for request in sandbox.submits] == [0, 1, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_replies", ["come in time", "come too late"])
 def test_a_crowd_that_meets_no_rate_limit_is_never_told_of_one(sandbox, first_replies):
     sandbox.job_seconds, sandbox.queue_places, sandbox.queue_retry_after = math.inf, 12, 1
@@ -210,6 +211,7 @@ async def test_a_burst_is_spread_over_the_rate_limit(sandbox, skipping, limit_he
     assert refusals(sandbox) <= (0 if limit_headers else 80 + 3 * 21)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_batch_lines_up_for_the_queue(sandbox):
     sandbox.job_seconds, sandbox.poll_after, sandbox.queue_places = 0.2, 0.05, 12

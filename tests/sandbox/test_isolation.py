@@ -33,6 +33,7 @@ def test_mocked_tests_never_sleep_touch_the_journal_or_meet(monkeypatch, journal
     assert not journal_path.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked_for", [False, True])
 def test_the_fixtures_come_only_when_asked_for(pytester, asked_for):
     pytester.makeconftest('pytest_plugins = ["sume_transport.testing.fixtures"]' * asked_for)

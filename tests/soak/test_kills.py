@@ -16,6 +16,7 @@ def soak(kills, journal, **options):
         return pool.submit(real.soak, kills, journal, **options).result()
 
 
+@pytest.mark.slow
 def test_kills_on_sqlite_buy_no_job_twice(journal_path):
     report = soak(KILLS, journal_path)
 

@@ -251,6 +251,7 @@ class Unreliable(MemoryJournal):
         return super().look_up(*questions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portal", [None])
 @pytest.mark.parametrize("trouble", ["fails", "hangs"])
 def test_journal_trouble_costs_neither_the_event_nor_the_count(

@@ -144,6 +144,7 @@ def test_a_failure_in_the_other_worker_is_in_the_submits_trace_and_its_retry_is_
     assert sandbox.charges == charges + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [None, "quota"])
 def test_a_delivery_that_outruns_the_submits_reply_loses_nothing(studio, failure):
     sandbox, tenant = studio.sandbox, f"early-{failure}"
