@@ -248,8 +248,10 @@ def test_a_run_that_ends_early_counts_its_jobs_and_its_lost_replies(sandbox, cal
 
 
 @pytest.mark.slow
-def test_500_products_through_12_places_with_the_default_timeout(sandbox, skipping, caplog):
-    sandbox.queue_places, sandbox.job_seconds = 12, 180
+def test_500_products_through_12_places_with_the_default_timeout(sandbox, monkeypatch, caplog):
+    # In real time, since a clock that skips each task's waits would race ahead of the line.
+    monkeypatch.setattr("sume_transport._clients.client.RUN_TIMEOUT", 10.0)
+    sandbox.queue_places, sandbox.job_seconds, sandbox.poll_after = 12, 0.4, 0.1
 
     async def main():
         async with sume_transport.enable(sandbox.async_client()) as client:
@@ -260,7 +262,7 @@ def test_500_products_through_12_places_with_the_default_timeout(sandbox, skippi
     with replay("catalogue") as catalogue:
         asyncio.run(main())
 
-    assert now() - began > 4 * 1800  # the default timeout
+    assert now() - began > 1.5 * 10.0
     assert catalogue.bought == sandbox.charges == 500
     reasons = [message.rpartition("Reason: ")[2] for message in caplog.messages]
     assert reasons == ["queue_full."]

@@ -29,11 +29,11 @@ def portal():
 
 
 @pytest.fixture
-def program(sandbox, scripts, tmp_path):
+def program(sandbox, scripts, tmp_path, tmp_path_factory):
     """Runs a file, which a spawned worker can import, and returns the lines that it printed."""
     sandbox.poll_after = 0
-    (tmp_path / "tmp").mkdir()
-    scripts.environment["TMPDIR"] = str(tmp_path / "tmp")
+    temporary = tmp_path_factory.mktemp("t")  # short, since a fork server's socket goes there
+    scripts.environment["TMPDIR"] = str(temporary)
 
     def program(code, *arguments):
         file = tmp_path / "program.py"
