@@ -72,6 +72,7 @@ class Scratch:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
+        self._files = [folder / "owners", folder / "run.sqlite3"] if folder else []
         self._connection: sqlite3.Connection | None = None
         self._local_owners: LocalOwners | None = None
         # Set before the folder is removed on purpose, for the calls that are still under way.
@@ -119,8 +120,8 @@ class Scratch:
     def _database(self) -> sqlite3.Connection:
         if self._folder:
             # A deleted file would stay usable here, while other processes lose sight of it.
-            for name in ("owners", "run.sqlite3"):
-                (self._folder / name).stat()
+            for file in self._files:
+                file.stat()
             self._connection = self._connection or _connect(self._folder / "run.sqlite3", "rw")
         elif self._connection is None:
             self._connection = _connect(Path(":memory:"), "memory")
