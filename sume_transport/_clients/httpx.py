@@ -241,12 +241,12 @@ class HttpxWire(Wire):
         unchanged = not (changes or send.time_limit) and is_read(self.target.method)
         if unchanged and _package(self._inner) in _OWN_PACKAGES:
             return self.request
+        changes = {**changes, **NO_CACHE} if send.route.changes else changes
         copy, library = _with_changes(self.request, changes), self._library
         copy.extensions[_HANDLED] = True
         if send.route.paid or send.time_limit:
             copy.extensions["timeout"] = _timeout(copy.extensions.get("timeout") or {}, send)
         if send.route.changes:
-            copy.headers.update(NO_CACHE)
             copy.extensions.update(_OBEY_NO_CACHE)
         if url:
             copy.method, copy.url = send.internal_method, library.URL(url)

@@ -79,13 +79,14 @@ class Transaction:
         self._changed: dict[str, Record] = {}
         self._ids_by_job: dict[str, list[str]] = {}
         self._orphans: dict[tuple[str, float], list[Record]] = {}
-        self._owners: Owners | None = None
+        self._me: str | None = None
         self._alive: dict[str, bool] = {}
 
     @property
     def owners(self) -> Owners:
-        self._owners = self._owners or Owners(self._store.owner(), self.is_alive)
-        return self._owners
+        # It is not kept, since a cycle would hold a whole batch's records until a collection.
+        self._me = self._me or self._store.owner()
+        return Owners(self._me, self.is_alive)
 
     def is_alive(self, owner: str) -> bool:
         """Asks about the owners of all that has been read, since others will be wanted next."""
