@@ -21,7 +21,7 @@ from .._errors.kinds import BudgetExceeded, JournalError
 from .._io import ASYNC, Wakeup, stagger
 from .._keys import lifecycle, names, runs
 from .._keys.claims import Claim, NamedClaim, OperationClaim, StepClaim, next_key
-from .._keys.identity import generation_of, stem_of
+from .._keys.identity import UNKNOWN_SENDERS, generation_of, stem_of
 from .._keys.lifecycle import Event
 from .._keys.runs import Run
 from .._log import logger
@@ -181,14 +181,14 @@ class _Submit:
             return None
         return Recovery(call, claim, self._run, is_first=False)
 
-    async def _replace_key(self, generation: int) -> None:
+    async def _replace_key(self, generation: int, **facts: Any) -> None:
         call, claim = self._call, self._claim
         assert claim.key
         call.trace.spent(claim.key.key)
         call.outcome_unknown, self._learned = False, {}
         if self._run:
             budget.void(call, self._run, claim.key.key)
-        await self._ledger.resend(claim, next_key(claim.key, generation))
+        await self._ledger.resend(claim, next_key(claim.key, generation) | facts)
         claim.previous = claim.previous_state = None
 
     async def _pass_402(self) -> Recovery | None:
@@ -209,7 +209,8 @@ class _Submit:
             if job is False:
                 return None
             if isinstance(job, JobView) and job.id:
-                await self._replace_key(generation_of(job.raw["idempotency_key"], stem))
+                generation = generation_of(job.raw["idempotency_key"], stem)
+                await self._replace_key(generation, fingerprint=UNKNOWN_SENDERS)
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
         self._has_tried_a_spare = True
         if not claim.is_named:

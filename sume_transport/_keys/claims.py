@@ -367,8 +367,7 @@ class NamedClaim(Claim):
         if contested := self._passed.contested:
             generation = identity.generation_of(contested, identity.stem_of(contested))
             key = key.replace(key=contested, generation=generation)
-        senders = str(Fingerprint(credential="", request="unknown"))
-        created = self._passed.created
+        senders, created = identity.UNKNOWN_SENDERS, self._passed.created
         return tx.put(key.replace(state="unanswered", fingerprint=senders, created=created))
 
 

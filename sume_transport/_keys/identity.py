@@ -53,6 +53,10 @@ class Fingerprint(NamedTuple):
         return cls(credential, request)
 
 
+# For a name's key that anyone may have sent, with any request.
+UNKNOWN_SENDERS = str(Fingerprint(credential="", request="unknown"))
+
+
 class Files(NamedTuple):
     """The uploads that a request names. They tell one copy of a photo from another."""
 

@@ -21,14 +21,17 @@ def test_the_promises_hold(seeds):
 
 
 @pytest.mark.parametrize(
-    "seed",
+    ("seed", "likeliest"),
     [
-        pytest.param(15243, id="a take is given out while the journal is unavailable"),
-        pytest.param(16432, id="another account takes the record of an unanswered spare key"),
+        pytest.param(15243, False, id="a take is given out while the journal is unavailable"),
+        pytest.param(
+            16432, False, id="another account takes the record of an unanswered spare key"
+        ),
+        pytest.param(5747, True, id="an outage follows the finding of another machine's spare key"),
     ],
 )
-def test_so_they_do_in_rare_schedules(seed):
-    verdict = play(seed)
+def test_so_they_do_in_rare_schedules(seed, likeliest):
+    verdict = play(seed, likeliest)
     assert not verdict.broken, verdict.story
 
 
