@@ -47,6 +47,7 @@ async def _report_end(call: Call, job_id: str, job: JobView, known: KnownJob) ->
     cause = Cause(event, call.process.new_id())
     note_end(call, job)
     if known.reported is event:
+        ledger.report_job_to_open_steps(job_id, cause)
         await ledger.flush()
         return
     try:

@@ -179,6 +179,13 @@ class Ledger:
             self.tell_scratch(report_numbers)
         return self.tell(apply, Query(job_ids=[job_id]))
 
+    def report_job_to_open_steps(self, job_id: str, cause: Cause) -> None:
+        """For news that the journal has already. This caller's entry of a step may not have."""
+        if entries := [block.id for block in names.open_steps()]:
+            scratch = self._process.instance_of(takes.StepCounts).scratch
+            report = partial(takes.report_job, scratch, job_id, cause, entries, or_any=False)
+            self.tell_scratch(report)
+
     def find_key(self, job_id: str) -> Entry[KeyRecord | None]:
         return self.tell(lambda tx: next(iter(tx.keys_of(job_id)), None), Query(job_ids=[job_id]))
 

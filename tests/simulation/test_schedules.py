@@ -28,6 +28,7 @@ def test_the_promises_hold(seeds):
             16432, False, id="another account takes the record of an unanswered spare key"
         ),
         pytest.param(5747, True, id="an outage follows the finding of another machine's spare key"),
+        pytest.param(6510, True, id="two entries of a step poll one job, and see it fail"),
     ],
 )
 def test_so_they_do_in_rare_schedules(seed, likeliest):
