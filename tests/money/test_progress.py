@@ -43,7 +43,9 @@ class Terminal:
         os.write(self._descriptor, keys.encode())
 
     def read(self):
-        while select.select([self._descriptor], [], [], 0)[0]:
+        waiting = select.poll()  # select() refuses the high descriptors of a long test run
+        waiting.register(self._descriptor, select.POLLIN)
+        while waiting.poll(0):
             chunk = os.read(self._descriptor, 65536)
             self.received += chunk
             self._stream.feed(chunk)
