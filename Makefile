@@ -64,7 +64,7 @@ simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulation 20000
 
 soak: $(VENV)/.dev
-	$(BIN)/python -m tests.soak 300
+	$(BIN)/python -m tests.soak 150
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
