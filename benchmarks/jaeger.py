@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from playwright.sync_api import sync_playwright
 
 from sume_transport._cli import demo
-from sume_transport._cli.traces import Recording
+from sume_transport._cli.demo import Recording
 
 PICTURE = Path(__file__).parent.parent / "docs/images/trace.png"
 UI, ZIPKIN = "query.http-server.host-port", "collector.zipkin.host-port"

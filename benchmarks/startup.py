@@ -5,7 +5,7 @@ import resource
 import subprocess
 import sys
 
-from sume_transport._bootstrap.launch import environment_for
+from sume_transport._bootstrap import environment_for
 
 from .report import ratio_row
 from .timing import compare

@@ -18,7 +18,7 @@ from ._api import (
     wait,
     wait_async,
 )
-from ._errors.kinds import (
+from ._errors import (
     APIError,
     BudgetExceeded,
     IdempotencyConflict,
@@ -36,13 +36,13 @@ from ._errors.kinds import (
 from ._job import Job
 from ._keys.names import operation, step
 from ._redaction.text import redact
-from ._sume.advice import next_step
+from ._sume.replies import next_step
 
 # Imported on first use, since they bring the journal's writer or httpx, and many a process that
 # imports this package never calls Sume.
 _LAZY = {
     "._calls.call": ("CallInfo",),
-    "._keys.replay": ("replay",),
+    "._keys.runs": ("replay",),
     "._clients.transports": ("AsyncSumeTransport", "SumeTransport"),
     "._history": ("JobEntry", "OpenKey", "jobs", "pending", "redo"),
     "._webhooks": ("read_webhook", "read_webhook_async"),
@@ -52,7 +52,7 @@ if _typing.TYPE_CHECKING:
     from ._calls.call import CallInfo
     from ._clients.transports import AsyncSumeTransport, SumeTransport
     from ._history import JobEntry, OpenKey, jobs, pending, redo
-    from ._keys.replay import replay
+    from ._keys.runs import replay
     from ._webhooks import read_webhook, read_webhook_async
 else:
 

@@ -17,11 +17,10 @@ import wrapt
 from ._clients import hooks, is_httpx_client, is_session
 from ._io import ASYNC, BLOCKING, run_blocking
 from ._job import Job
-from ._redaction.logs import start_redacting, stop_redacting
 from ._settings import Options, Settings
 
 if TYPE_CHECKING:
-    from ._calls.guard import Guard
+    from ._clients.admission import Guard
     from ._clients.client import Client, JobRequester
 
 C = TypeVar("C")
@@ -92,6 +91,9 @@ def install_for_unchanged_script(*, resume: bool = False) -> None:
 
 def uninstall() -> None:
     """Undo `install`. Clients that were enabled one by one stay enabled."""
+
+    from ._redaction.hooks import start_redacting, stop_redacting
+
     global _for_unchanged_script
     with hooks.lock:
         if _for_unchanged_script and hooks.installed is not _for_unchanged_script:
@@ -105,7 +107,8 @@ def uninstall() -> None:
 
 
 def _install(settings: Settings, options: Mapping[str, Any]) -> "Guard":
-    from ._calls.guard import Guard
+    from ._clients.admission import Guard
+    from ._redaction.hooks import stop_redacting
 
     with hooks.lock:
         guard = hooks.installed = Guard(settings, options, "install")
@@ -241,14 +244,14 @@ def cancel(client: Any, job_id: str) -> Job:
         APIError: The job has started and will still bill, or has completed, as `job_status` shows.
             Or Sume refused the request.
     """
-    from ._clients.cancel import cancel_job
+    from ._clients.client import cancel_job
 
     return run_blocking(cancel_job(_blocking(client, "cancel"), job_id))
 
 
 async def cancel_async(client: Any, job_id: str) -> Job:
     """`cancel` for an `AsyncClient`."""
-    from ._clients.cancel import cancel_job
+    from ._clients.client import cancel_job
 
     return await cancel_job(_async(client, "cancel"), job_id)
 

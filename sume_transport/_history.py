@@ -16,25 +16,22 @@ from os.path import commonprefix
 from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
-from . import _process
-from ._deadline import Deadline
-from ._errors import explain
-from ._errors.kinds import JournalError
+from . import _errors, _process
+from ._errors import JournalError
 from ._io import BLOCKING, run_blocking
 from ._keys import lifecycle
 from ._keys.claims import next_key
 from ._keys.identity import job_record_id
-from ._keys.jobs import bought, usd_of
-from ._keys.ledger import Ledger
+from ._keys.ledger import Ledger, record_bought, usd_of
 from ._keys.lifecycle import Cause, Event, Owners
 from ._keys.writer import BATCH_SIZE, Query, Transaction, Writer, writer_for
+from ._process import Deadline
 from ._redaction.text import printable
 from ._settings import name_text
 from ._sume.replies import ENDINGS, JobView
 from ._telemetry import telemetry_for
 from .journals._open import Where, missing_file, open_journal
-from .journals._records import JobRecord, KeyRecord, Record, State
-from .journals._store import ListingJournal
+from .journals._store import JobRecord, KeyRecord, ListingJournal, Record, State
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -144,7 +141,7 @@ def note_job(key: KeyRecord, job: JobView, journal: Where) -> None:
     def note(tx: Transaction) -> None:
         stored = tx.get(key.id, KeyRecord)
         if stored and (stored.key, stored.job_id) == (key.key, None):
-            bought(tx, tx.put(stored.replace(job_id=job.id)), job, None, None, new=True)
+            record_bought(tx, tx.put(stored.replace(job_id=job.id)), job, None, None, new=True)
 
     _change(journal, note, [key.id, job_record_id(str(job.id))])
 
@@ -208,7 +205,7 @@ def existing(name: str, journal: Where) -> Listing:
     found = listing(name, journal)
     if not (found.jobs or found.keys):
         nearest = [] if is_job_id(name) else _nearest_names(printable(name.strip()), journal)
-        raise explain.no_such_name(name, nearest)
+        raise _errors.no_such_name(name, nearest)
     return found
 
 
@@ -330,14 +327,14 @@ def to_redo(name: str, journal: Where) -> Listing:
     """Returns the keys that `redo` would move on, and their jobs. Raises if it would refuse."""
     found = existing(name, journal)
     if any(job.name is None for job in found.jobs):
-        raise explain.redo_unnamed(name)
+        raise _errors.redo_unnamed(name)
     keys = [key for key in found.keys if key.state not in ("unused", "refused")]
     # An old job's id must not drop the job that has since replaced it.
     keys = [key for key in keys if name.strip() not in set(key.earlier_jobs) - {key.job_id}]
     owners = _owners(journal, keys)
     for key in keys:
         if _is_under_way(key, owners):
-            raise explain.redo_under_way(str(key.name))
+            raise _errors.redo_under_way(str(key.name))
     job_ids = {key.job_id for key in keys}
     return Listing([job for job in found.jobs if job.job_id in job_ids], keys)
 
@@ -352,7 +349,7 @@ def drop(keys: Sequence[KeyRecord], journal: Where) -> None:
         batch = keys[start : start + BATCH_SIZE]
         ids = [key.id for key in batch] + [job_record_id(key.job_id) for key in batch if key.job_id]
         if refused := _change(journal, partial(drop_all, batch), ids):
-            raise explain.redo_under_way(str(refused[0].name))
+            raise _errors.redo_under_way(str(refused[0].name))
 
 
 def _drop(tx: Transaction, listed: KeyRecord) -> bool:
@@ -416,7 +413,7 @@ def _read(journal: Where, reading: Callable[[ListingJournal], T]) -> T:
     except JournalError:
         raise
     except Exception as error:  # a store of the user's own may raise anything
-        raise JournalError(explain.store_failed(error)) from error
+        raise JournalError(_errors.store_failed(error)) from error
 
 
 def _change(journal: Where, apply: Callable[[Transaction], T], ids: Collection[str]) -> T:

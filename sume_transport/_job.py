@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Self
 
-from ._errors import explain
+from . import _errors
 from ._sume.replies import JobView
 
 
@@ -48,7 +48,7 @@ class Job:
         """
         if self.status == "completed":
             return self
-        raise explain.bad_end(self._view, {"job_id": self.id, **self._ids})
+        raise _errors.bad_end(self._view, {"job_id": self.id, **self._ids})
 
     @property
     def _view(self) -> JobView:

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import sume_transport
 from sume_transport import _process as process
-from sume_transport._redaction.logs import stop_redacting
+from sume_transport._redaction.hooks import stop_redacting
 from sume_transport.testing import Readings, Sandbox, isolated
 
 from .postgres_server import empty_postgres, lasting_postgres, postgres_server  # noqa: F401

@@ -1,24 +1,27 @@
 """What stands between a submit and its purchase inside `replay`: the cap, and the dry run."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from .._errors import explain
-from .._errors.kinds import BudgetExceeded
+from .. import _errors
+from .._errors import BudgetExceeded
 from .._io import Wakeup
-from .._keys import identity, plan
+from .._keys import identity
 from .._keys.claims import Claim
+from .._keys.identity import Fingerprint
 from .._keys.runs import Run
-from .._keys.spending import Cap, Estimate, Planned, rounded_up
+from .._keys.spending import Cap, Estimate, Planned, Reason, rounded_up
 from .._keys.writer import Query, Transaction
 from .._redaction.text import printable
-from .._sume import synthetic_replies
-from .._sume.replies import JobView, Reply
+from .._sume import replies
+from .._sume.replies import JobView, Reply, as_object
 from .._sume.routes import model_of
-from .._sume.values import as_object
+from ..journals._store import JobRecord, KeyRecord, ListingJournal
 from .call import Call, job_in
 
 ESTIMATES_AT_ONCE = 8
@@ -44,7 +47,7 @@ async def clear(call: Call, run: Run, claim: Claim) -> Reply | None:
         if call.watch or not call.settings.unchanged_script:
             raise
         call.process.warn_once(str(error))  # which knows none of our errors, but may know a 402
-        return synthetic_replies.over_budget(str(error))
+        return replies.over_budget(str(error))
     return None
 
 
@@ -213,11 +216,57 @@ async def _plan(call: Call, run: Run, claim: Claim) -> Reply:
     assert key
     price = await _estimate(call, run, claim)
     request = claim.submission.fingerprint.request
-    reason = await call.io.in_thread(lambda: plan.reason_to_buy(store, run, key, request))
+    reason = await call.io.in_thread(lambda: _reason_to_buy(store, run, key, request))
     model = model_of(path, claim.submission.fields) or path
-    planned = Planned(plan.name_of(key), printable(model, 60), reason, price)
-    job_id, in_run = synthetic_replies.placeholder_id(identity.digest(key.key)), bool(call.watch)
+    planned = Planned(_name_in_plan(key), printable(model, 60), reason, price)
+    job_id, in_run = replies.placeholder_id(identity.digest(key.key)), bool(call.watch)
     await call.ledger.ask(lambda _: run.spending.plan(job_id, planned, has_placeholder=in_run))
     if not in_run:
-        raise explain.dry_submit()
-    return synthetic_replies.placeholder(job_id, path, price)
+        raise _errors.dry_submit()
+    return replies.placeholder(job_id, path, price)
+
+
+class _Past:
+    """What the journal has at or under a name."""
+
+    def __init__(self, store: ListingJournal, name: str) -> None:
+        self.dropped: set[str] = set()  # the ids of jobs
+        self.requests: defaultdict[object, set[str]] = defaultdict(set)  # with a job, by piece
+        for record in store.named(name):
+            if isinstance(record, JobRecord) and record.dropped:
+                self.dropped.add(record.job)
+            elif isinstance(record, KeyRecord) and _last_job(record) and _piece(record):
+                self.requests[_piece(record)].add(Fingerprint.parse(record.fingerprint).request)
+
+
+# All takes are under their run's name, so that is read only once.
+_past_takes: WeakKeyDictionary[Run, _Past] = WeakKeyDictionary()
+
+
+def _reason_to_buy(store: ListingJournal, run: Run, key: KeyRecord, request: str) -> Reason:
+    """For a key that has no job to give back. It blocks on the journal."""
+    if key.name is None:
+        return "new"
+    if key.source != "take":
+        past = _Past(store, key.name)
+    else:
+        past = _past_takes[run] = _past_takes.get(run) or _Past(store, printable(run.name))
+    if last_job := _last_job(key):
+        return "redone" if last_job in past.dropped else "failed"
+    earlier = past.requests.get(_piece(key))
+    return "changed" if earlier and request not in earlier else "new"
+
+
+def _piece(key: KeyRecord) -> object:
+    """What stays the same when a request changes: a step's name, or else a take's files."""
+    known_by = key.files if key.source == "take" else key.name
+    return (key.route, known_by) if known_by else None
+
+
+def _last_job(key: KeyRecord) -> str | None:
+    return key.job_id or (key.earlier_jobs[-1] if key.earlier_jobs else None)
+
+
+def _name_in_plan(key: KeyRecord) -> str:
+    files = f" ({', '.join(key.files)})" if key.source == "take" and key.files else ""
+    return printable(f"{key.name or '-'}{files}")

@@ -11,21 +11,24 @@ may be a customer's.
 from collections.abc import Collection
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from .._errors import explain
-from .._keys import links
-from .._keys.identity import Files, Submission, digest
+from .. import _errors
+from .._errors import JournalError
+from .._keys import identity
+from .._keys.identity import Files, Submission, digest, job_record_id
 from .._keys.ledger import Ledger
+from .._keys.names import DAY, REPLAY_LIFETIME
 from .._keys.runs import Run
 from .._keys.writer import Query, Transaction, writer_for
-from .._sume import origins
-from .._sume.replies import JobView, Reply
+from .._sume import routes
+from .._sume.replies import PLACEHOLDER_ORIGIN, JobView, Reply, as_object, as_text, parse_json
 from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS
-from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
-from .._sume.values import as_object, as_text, parse_json
-from .call import Call
+from ..journals._store import AliasRecord, JobRecord, UploadRecord
+from . import listing
+from .call import Call, job_in
 
 UPLOAD_URL_LIFETIME = 3600.0  # seconds; Sume's last 15 minutes
 MOST_FETCHED = 256 * 1024 * 1024  # bytes of a link that is fetched in order to hash it
@@ -71,19 +74,22 @@ async def note_upload(call: Call, reply: Reply, file: File | None) -> None:
                 writer_for(journal, call.process), call.process, call.deadline, call.trace
             )
         if reply.sent_sha256:
-            ledger.note_upload(links.content_id(target.upload_url), sha256=reply.sent_sha256)
+            ledger.note_upload(identity.content_id(target.upload_url), sha256=reply.sent_sha256)
     elif upload_url := reply.upload_url:
         with suppress(ValueError):
-            upload_url = "".join(origins.split(upload_url))
+            upload_url = "".join(routes.split_url(upload_url))
         call.process.upload_urls.put(upload_url, ledger.writer.journal, UPLOAD_URL_LIFETIME)
-        ids = (link and links.link_id(link), reply.asset_id and links.asset_id(reply.asset_id))
+        ids = (
+            link and identity.link_id(link),
+            reply.asset_id and identity.asset_record_id(reply.asset_id),
+        )
         for record_id in filter(None, ids):
-            ledger.note_upload(record_id, content_id=links.content_id(upload_url), **named)
+            ledger.note_upload(record_id, content_id=identity.content_id(upload_url), **named)
     elif link and reply.sent_sha256:
-        ledger.note_upload(links.content_id(link), sha256=reply.sent_sha256)
-        ledger.note_upload(links.link_id(link), content_id=links.content_id(link), **named)
+        ledger.note_upload(identity.content_id(link), sha256=reply.sent_sha256)
+        ledger.note_upload(identity.link_id(link), content_id=identity.content_id(link), **named)
     elif link and reply.asset_id:
-        ledger.copy_upload(links.asset_id(reply.asset_id), links.link_id(link))
+        ledger.copy_upload(identity.asset_record_id(reply.asset_id), identity.link_id(link))
     await ledger.flush()
 
 
@@ -113,7 +119,7 @@ async def _hash_unseen_upload(call: Call, link: str, content_id: str) -> str | N
     sha256 = await _hash(call, link)
     if sha256 is None:
         call.process.unfetchable_links.put(link, True, UNFETCHABLE_SECONDS)
-        call.process.warn_once(explain.UNSEEN_UPLOAD)
+        call.process.warn_once(_errors.UNSEEN_UPLOAD)
         return None
     call.ledger.note_upload(content_id, sha256=sha256)
     await call.ledger.flush()
@@ -132,7 +138,7 @@ async def versions(call: Call, inputs: Collection[str], run: Run) -> dict[str, s
         origin = _origin_of(link)
         if origin not in (None, PLACEHOLDER_ORIGIN) and not call.origins.knows(str(origin)):
             etag = await _etag_in_this_run(call, link, run)
-            stand_ins |= {link: f"{links.unsigned(link)} {etag}"} if etag else {}
+            stand_ins |= {link: f"{identity.unsigned(link)} {etag}"} if etag else {}
     return stand_ins
 
 
@@ -184,7 +190,7 @@ async def _ask_for_etag(call: Call, link: str) -> str | None:
             break
         await call.pause(pause, "input_etag")
     if etag is None:
-        call.process.warn_once(explain.unreachable_input(str(_origin_of(link))))
+        call.process.warn_once(_errors.unreachable_input(str(_origin_of(link))))
     return etag
 
 
@@ -211,7 +217,7 @@ async def made_by(call: Call, job: JobView, submission: Submission) -> bool:
             pending += ((our[name], their[name]) for name in our)
         elif isinstance(our, list) and isinstance(their, list) and len(our) == len(their):
             pending += zip(our, their, strict=True)
-        elif our != their and links.is_link(our) and links.is_link(their):
+        elif our != their and identity.is_link(our) and identity.is_link(their):
             different_links.append((our, their))
         elif our != their:
             return False
@@ -223,7 +229,7 @@ async def made_by(call: Call, job: JobView, submission: Submission) -> bool:
 
 async def _is_same_input(call: Call, ours: str, theirs: str, files: Files) -> bool:
     if ours not in files.hashes:
-        return links.unsigned(ours) == links.unsigned(theirs)
+        return identity.unsigned(ours) == identity.unsigned(theirs)
     # Only Sume's own media is fetched.
     return (
         _origin_of(theirs) == _origin_of(ours) and await _hash(call, theirs) == files.hashes[ours]
@@ -232,6 +238,132 @@ async def _is_same_input(call: Call, ours: str, theirs: str, files: Files) -> bo
 
 def _origin_of(link: str) -> str | None:
     try:
-        return origins.split(link)[0]
+        return routes.split_url(link)[0]
     except ValueError:
         return None
+
+
+# Letting a rerun's `upload` return the link that the same file got before
+#
+# The journal holds no link, but Sume's record of a job echoes its input. So the way back is:
+#
+#     a file's name and bytes -> the record of its link -> a job that was given the link -> the link
+#
+# The job is read with the upload's own credential, so a link never crosses to another account. A
+# link belongs to one name, because copies of a photo are told apart by the names on their links.
+#
+# Nobody knows how long a link lasts, so three rules guard the jobs that are bought with an old one:
+#
+# 1. Links are reused only inside `replay`. Any other program may be keeping its link for later.
+# 2. The link must serve the file when `upload` returns it, and again just before any submit that
+#    names it is sent. The first check is for the clients that we do not see.
+# 3. Every job that was given the link must have completed. If one failed, the link may be why.
+
+
+MOST_JOBS = 100  # that a link's record lists. One that has had more is not reused
+CHECK_PAUSES = (0.25, 1.0, 4.0)  # seconds between a submit's tries at a link that does not answer
+
+
+@dataclass(slots=True)
+class Offer:
+    """What `upload` is about to send. It goes down with the request for a ticket."""
+
+    run: Run
+    sha256: str
+    served: str  # what its link would serve, as `served_as` writes it
+    link: str | None = None  # set if the bytes need not be sent
+
+
+offered: ContextVar[Offer | None] = ContextVar("sume_transport.offer", default=None)
+
+
+async def instead_of_ticket(call: Call, file_digest: str) -> Reply | None:
+    """Returns the answer to give `upload` if Sume already has its file."""
+    offer = offered.get()
+    if offer is None:
+        return None
+    with suppress(JournalError):  # an upload can do without the journal
+        offer.link = await _earlier_link(call, offer, file_digest)
+    if offer.link is None:
+        return None
+    return Reply(call.target.route, 200, {}, {"data": {"public_url": offer.link}})
+
+
+async def _earlier_link(call: Call, offer: Offer, file_digest: str) -> str | None:
+    alias_id = _alias_id(call, file_digest, offer.sha256)
+    upload = await call.ledger.ask(lambda tx: _proven(tx, alias_id, offer), Query([alias_id]))
+    if upload is None:
+        return None
+    job = job_in(await listing.read_job(call, offer.run, upload.jobs[-1], attempts=1))
+    echoed = identity.input_links(job.raw.get("input") if job else None)
+    link = next(
+        (each for each in echoed if identity.links_in(each.encode()).get(upload.id) == each), None
+    )
+    if link is None or await _ask_link(call, link) != offer.served:
+        return None
+
+    def mark(tx: Transaction) -> bool:
+        current = tx.get(upload.id, UploadRecord)
+        if current and current.reused_as != offer.served:
+            tx.put(current.replace(reused_as=offer.served))
+        _lead_to(tx, alias_id, upload.id)
+        return current is not None
+
+    return link if await call.ledger.ask(mark, Query([upload.id, alias_id])) else None
+
+
+def _proven(tx: Transaction, alias_id: str, offer: Offer) -> UploadRecord | None:
+    """The record of the file's last link, if it has had jobs and all of them have completed."""
+    alias = tx.get(alias_id, AliasRecord)
+    upload = tx.get(alias.target, UploadRecord) if alias else None
+    if upload is None or not 0 < len(upload.jobs) <= MOST_JOBS:
+        return None
+    ids = [job_record_id(job_id) for job_id in upload.jobs]
+    tx.read(Query([*ids, str(upload.content_id)]))
+    content = tx.get(str(upload.content_id), UploadRecord)
+    jobs = [tx.get(each, JobRecord) for each in ids]
+    all_completed = all(job and job.status == "completed" for job in jobs)
+    return upload if all_completed and content and content.sha256 == offer.sha256 else None
+
+
+async def check_links(call: Call, files: Files) -> None:
+    """Call this just before a submit is sent. Raises unless each reused link serves its file."""
+    for link, expected in files.reused:
+        for pause in (*CHECK_PAUSES, None):
+            served = await _ask_link(call, link)
+            if served is not None or pause is None or pause > call.deadline.left:
+                break
+            await call.pause(pause, "input_etag")
+        if served != expected:
+            raise _errors.stale_upload(answered=served is not None)
+
+
+def note_links_given(call: Call, files: Files, job_id: str) -> None:
+    """Note that this job was given the links of these uploads."""
+    hashes = {identity.link_id(link): sha256 for link, sha256 in files.hashes.items()}
+
+    def apply(tx: Transaction) -> None:
+        for upload in filter(None, (tx.get(each, UploadRecord) for each in hashes)):
+            if job_id not in upload.jobs and len(upload.jobs) <= MOST_JOBS:
+                tx.put(upload.replace(jobs=(*upload.jobs, job_id)))
+                _lead_to(tx, _alias_id(call, upload.file_digest, hashes[upload.id]), upload.id)
+
+    if hashes:
+        call.ledger.tell(apply, Query(list(hashes)))
+
+
+async def _ask_link(call: Call, link: str) -> str | None:
+    with call.trace.hiding_urls():
+        return await call.connection.served_by(link)
+
+
+def _alias_id(call: Call, file_digest: str, sha256: str) -> str:
+    return "file-" + digest(call.target.root, file_digest, sha256)
+
+
+def _lead_to(tx: Transaction, alias_id: str, target: str) -> None:
+    """Make the alias, or renew it."""
+    alias, now = tx.get(alias_id, AliasRecord), tx.now
+    if not (alias and alias.target == target and alias.updated > now - DAY):
+        expires = now + REPLAY_LIFETIME
+        tx.put(AliasRecord(id=alias_id, target=target, created=now, updated=now, expires=expires))

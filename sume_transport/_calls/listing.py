@@ -1,4 +1,4 @@
-"""Reading a rerun's finished jobs a page at a time.
+"""Sume's list of jobs: searching it for a key, and reading a rerun's jobs a page at a time.
 
 A rerun reads every job that it gets back, and one page of the account's list holds a hundred. But
 the list is newest first and has no filter by id, so ours may be on its first page or behind
@@ -10,15 +10,22 @@ Only a job that has completed and been charged is kept, since nothing about it c
 
 import json
 import threading
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .._io import Wakeup
 from .._keys.runs import Run
-from .._sume.replies import JobView, Reply, Result
+from .._sume.replies import (
+    JobView,
+    Lost,
+    Reply,
+    Result,
+)
 from .._sume.routes import Route, list_page
 from .call import Call, job_in
 
+MOST_LISTED = 5000  # jobs that are searched for a key
 MISSES_A_PAGE = 5
 MOST_PAGES = 50
 MOST_KEPT = 32 * 1024 * 1024  # characters of JSON; a job echoes its input, which may hold a photo
@@ -26,6 +33,27 @@ LIFETIME = 300.0  # seconds for which a job stands in for a read. Sume may delet
 LONGEST_WAIT = 10.0  # seconds that a call spends on pages before it reads its job by itself
 
 _NEEDED = frozenset({"id", "status", "model", "input", "result", "usage_summary"})
+
+
+async def search_list(call: Call, is_ours: Callable[[str], object], since: float) -> JobView | bool:
+    """Returns the account's newest job with one of our keys, or else whether the list was had."""
+    cursor, seen = None, 0
+    while True:
+        page = await call.read(Route("list", True), list_page(cursor), call.settings.max_attempts)
+        if isinstance(page, Lost) or not (page.ok and page.legible):
+            return False
+        jobs = page.listed_jobs
+        for job in jobs:
+            key = job.raw.get("idempotency_key")
+            if isinstance(key, str) and is_ours(key):
+                return job
+        if not (jobs and page.next_cursor):
+            return True
+        cursor, seen, oldest = page.next_cursor, seen + len(jobs), jobs[-1].created
+        if (oldest is not None and oldest < since) or seen >= MOST_LISTED:
+            return True
+        if not call.deadline.left:
+            return False
 
 
 async def read_job(call: Call, run: Run | None, job_id: str, attempts: int) -> Result:

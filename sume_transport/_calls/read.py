@@ -5,11 +5,9 @@ A read that does not see a job end changes nothing, so most polls never touch th
 
 from .._keys.lifecycle import Cause, Event
 from .._process import KnownJob, Process
-from .._sume.advice import WORTH_A_RETRY
-from .._sume.replies import JobView, Reply
-from . import inputs, reuse
-from .call import Call, Outcome, job_in
-from .conclude import conclude
+from .._sume.replies import WORTH_A_RETRY, JobView, Reply
+from . import inputs
+from .call import Call, Outcome, conclude, job_in
 
 
 async def read(call: Call) -> Outcome:
@@ -61,7 +59,7 @@ async def _report_end(call: Call, job_id: str, job: JobView, known: KnownJob) ->
 
 async def _read_other(call: Call) -> Outcome:
     file = await inputs.file_of(call)
-    if file and (earlier := await reuse.instead_of_ticket(call, file.digest)):
+    if file and (earlier := await inputs.instead_of_ticket(call, file.digest)):
         return conclude(call, earlier, None)
     result = await call.send()
     if isinstance(result, Reply) and result.ok:

@@ -12,28 +12,33 @@ A key is *spent* if it has cost nothing and can only ever bring back the same fa
 409 that names a job which is gone. The submit then goes on with another.
 """
 
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from .._errors import explain
+from .. import _errors
+from .._about import logger
 from .._keys.claims import CallersKeyClaim, Claim, NumberedClaim, OperationClaim
 from .._keys.identity import Fingerprint
 from .._keys.runs import Run
-from .._log import logger
-from .._sume import synthetic_replies
-from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, remedy
-from .._sume.replies import JobView, Lost, Reply, Result
-from .._sume.routes import Route, list_page
-from ..journals._records import AliasRecord
-from . import budget, inputs, listing, reuse
+from .._sume import replies
+from .._sume.replies import (
+    FIXED_ON_THE_ACCOUNT,
+    WORTH_A_RETRY,
+    JobView,
+    Lost,
+    Reply,
+    Result,
+    remedy,
+)
+from ..journals._store import AliasRecord
+from . import budget, inputs, listing
 from .call import Call, job_in
+from .listing import search_list
 from .read import note_end
 
 SURE_KEY_LIFETIME = 600.0  # seconds, as are the next two; for which Sume is trusted to keep a key
 CLOCK_MARGIN = 300.0  # by which its clock and ours may differ
 SECOND_LOOK = 2.0  # between two reads of a job that has timed out
-MOST_LISTED = 5000  # jobs that are searched for a key
 
 
 class Spent(NamedTuple):
@@ -106,7 +111,7 @@ class Recovery:
         """Asked before each attempt, which may come long after the call began."""
         if not await self._search_if_in_doubt():
             return False
-        await reuse.check_links(self._call, self._submission.files)
+        await inputs.check_links(self._call, self._submission.files)
         return True
 
     # A job that is known
@@ -162,15 +167,15 @@ class Recovery:
             return read
         job = read.job
         if job is None:  # a 404 too, which a submit's caller would take for a wrong path
-            return synthetic_replies.unreadable_job()
+            return replies.unreadable_job()
         if self._conflicts:
-            answer = conflict or synthetic_replies.conflict(job.id)
+            answer = conflict or replies.conflict(job.id)
         else:
-            answer = synthetic_replies.replay(read, self._call.target.root, self._call.target.path)
+            answer = replies.as_replayed(read, self._call.target.root, self._call.target.path)
         if self._is_spent_by(job):
             return Spent(answer)
         if isinstance(self._claim, OperationClaim) and not (self._is_ours or self._conflicts):
-            logger.warning("%s", explain.another_bodys_job(self._claim.name, job.id))
+            logger.warning("%s", _errors.another_bodys_job(self._claim.name, job.id))
         return answer
 
     @property
@@ -274,7 +279,7 @@ class Recovery:
         # Nobody can have that result. An operation still buys no other: one name, one job.
         may_buy_again = self._is_ours and not isinstance(self._claim, OperationClaim)
         if _is_gone(read) and may_buy_again and self._may_be_spent:
-            logger.warning("%s", explain.NOTHING_TO_READ)
+            logger.warning("%s", _errors.NOTHING_TO_READ)
             return Spent(conflict)
         if (_is_gone(read) or self._conflicts) and not job_in(read):
             return conflict
@@ -328,28 +333,7 @@ def is_worth_replacing(
     if job.action in WORTH_A_RETRY:
         return True
     # A name keeps its key after any failure, so it must move on if the cause may have gone.
-    return named and (request_differs or remedy(job.error) in MENDED_ON_THE_ACCOUNT)
-
-
-async def search_list(call: Call, is_ours: Callable[[str], object], since: float) -> JobView | bool:
-    """Returns the account's newest job with one of our keys, or else whether the list was had."""
-    cursor, seen = None, 0
-    while True:
-        page = await call.read(Route("list", True), list_page(cursor), call.settings.max_attempts)
-        if isinstance(page, Lost) or not (page.ok and page.legible):
-            return False
-        jobs = page.listed_jobs
-        for job in jobs:
-            key = job.raw.get("idempotency_key")
-            if isinstance(key, str) and is_ours(key):
-                return job
-        if not (jobs and page.next_cursor):
-            return True
-        cursor, seen, oldest = page.next_cursor, seen + len(jobs), jobs[-1].created
-        if (oldest is not None and oldest < since) or seen >= MOST_LISTED:
-            return True
-        if not call.deadline.left:
-            return False
+    return named and (request_differs or remedy(job.error) in FIXED_ON_THE_ACCOUNT)
 
 
 def _is_gone(read: Result) -> bool:

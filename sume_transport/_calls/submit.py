@@ -1,9 +1,9 @@
 """A call that buys a job: claim a key, get its answer, and leave the journal telling the truth.
 
-    identify    reads the request, and chooses its claim
-    ledger      has the journal grant the claim, and so a key
-    recover     finds the key's answer: by reading its job, or else by sending it
-    here        works out what that answer means for the key, and reports it
+1. Read the request, and choose the kind of `Claim` that it makes.
+2. Have the journal grant the claim, and so a key.
+3. Let `recover` find the key's answer: by reading its job, or else by sending it.
+4. Work out what that answer means for the key, and report it.
 
 Whatever ends the call, be it an answer, an exception or a cancellation, one event says what became
 of the key. If the caller is interrupted after that, a second says that it never heard.
@@ -11,47 +11,84 @@ of the key. If the caller is interrupted after that, a second says that it never
 
 import threading
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from uuid import UUID
 
-from .._errors import explain
-from .._errors.kinds import BudgetExceeded, JournalError
+from .. import _errors
+from .._about import logger
+from .._errors import BudgetExceeded, JournalError
 from .._io import ASYNC, Wakeup, stagger
-from .._keys import lifecycle, names, runs
-from .._keys.claims import Claim, NamedClaim, OperationClaim, StepClaim, next_key
-from .._keys.identity import UNKNOWN_SENDERS, generation_of, stem_of
-from .._keys.lifecycle import Event
+from .._keys import identity, ledger, lifecycle, names, runs, takes
+from .._keys.claims import (
+    CallersKeyClaim,
+    Claim,
+    Claimant,
+    NamedClaim,
+    OperationClaim,
+    StepClaim,
+    TakeClaim,
+    UnnamedClaim,
+    bound_key,
+    next_key,
+)
+from .._keys.identity import UNKNOWN_SENDERS, Body, Fingerprint, Submission, generation_of, stem_of
+from .._keys.lifecycle import Cause, Event
+from .._keys.names import Operation, Step
 from .._keys.runs import Run
-from .._log import logger
+from .._keys.writer import Query, Transaction
 from .._process import KnownJob
-from .._sume import synthetic_replies
+from .._redaction.text import printable
+from .._sume import replies
 from .._sume.replies import JobView, Reply, Result
-from .._sume.routes import model_of
-from ..journals._records import KeyRecord
-from . import budget, deliveries, identify, reuse
-from .call import Call, Outcome, job_in
-from .conclude import conclude, report_submit
-from .read import delivery_of
-from .recover import Reclaim, Recovery, Spent, search_list
+from .._sume.routes import SDK_USER_AGENT, model_of
+from ..journals._store import JobRecord, KeyRecord
+from . import budget, inputs
+from .call import Call, Outcome, conclude, job_in, report_submit
+from .listing import search_list
+from .read import delivery_of, free_place
+from .recover import Reclaim, Recovery, Spent
+
+T = TypeVar("T")
 
 MOST_KEYS = 20  # that one call tries, as it passes the failures and other accounts of a name
 LONGEST_TURN = 60.0  # seconds for which a task waits for an earlier one to ask for its number
+QUICK_BODY = 64 * 1024  # bytes; a larger body is worked on off the event loop
+
+
+class Naming(NamedTuple):
+    """The blocks that a submit is inside. The first that it has outranks the rest."""
+
+    operation: Operation | None
+    step: Step | None
+    run: Run | None
+
+    @property
+    def counted_in(self) -> str | None:
+        """Names the count that its submit draws a number from, if there is one."""
+        if self.operation or (self.step and self.step.block is None):
+            return None
+        if self.step and self.step.block:
+            return self.step.block.id
+        return "" if self.run else None
 
 
 async def submit(call: Call) -> Outcome:
     operation = names.current_operation(call.settings.operation)
     run = runs.for_submit(has_operation=operation is not None)
-    naming = identify.naming_of(call, operation, run)
+    naming = _naming_of(call, operation, run)
     if call.trace.recording:  # now, since a submit may fail before it has a key
         call.trace.describe(operation=_name_in(naming))
     model, is_dry = None, run and run.terms.dry
     try:
         async with _in_order_of_calls(call, naming.counted_in):
-            submission = await identify.read_submission(call, naming)
+            submission = await _read_submission(call, naming)
             model = model_of(call.target.path, submission.fields)
-            claim = await identify.claim_for(call, submission, naming, run)
+            claim = await _claim_for(call, submission, naming, run)
         call.resendable = submission.whole
         outcome = await _Submit(call, claim, run, model).make()
     except BaseException as error:
@@ -63,7 +100,7 @@ async def submit(call: Call) -> Outcome:
     return outcome
 
 
-def _name_in(naming: identify.Naming) -> str | None:
+def _name_in(naming: Naming) -> str | None:
     if naming.operation:
         return "/".join(naming.operation.parts)
     return naming.step.name if naming.step else None
@@ -122,7 +159,7 @@ class _Submit:
             self._report_no_job(self._event_without_job(reply))
             await self._ledger.flush()
             if reply and reply.status in (401, 403) and not reply.out_of_funds:
-                identify.expect_new_credential(call, claim)
+                _expect_new_credential(call, claim)
             return conclude(call, result, job, claim.key, self._note_on(reply))
         except BaseException as error:
             # The caller gets no answer, so the key stays open even if we had one for it.
@@ -238,11 +275,11 @@ class _Submit:
         if state not in lifecycle.OPEN + lifecycle.LEFT:
             return
         call.trace.took_over(key.key, previous.state, previous.trace)
-        news = explain.takeover(key.key, state, key.job_id, key.name)
+        news = _errors.takeover(key.key, state, key.job_id, key.name)
         if key.source in ("take", "step"):
             logger.info("%s", news)  # that is what they are for
-        elif key.source == "random" and call.process.first_time(explain.TRY_REPLAY):
-            logger.warning("%s %s", news, explain.TRY_REPLAY)
+        elif key.source == "random" and call.process.first_time(_errors.TRY_REPLAY):
+            logger.warning("%s %s", news, _errors.TRY_REPLAY)
         else:
             logger.warning("%s", news)
 
@@ -253,9 +290,9 @@ class _Submit:
             and passed_over.label == lifecycle.labels(passed_over.fingerprint).left
         ):
             if process.first_time("left job"):
-                logger.warning("%s", explain.bought_beside(passed_over.job_id))
+                logger.warning("%s", _errors.bought_beside(passed_over.job_id))
         elif self._claim.sends_callers_key:
-            process.warn_once(explain.THROWAWAY_KEYS)
+            process.warn_once(_errors.THROWAWAY_KEYS)
 
     # The caller gets no job
 
@@ -281,7 +318,7 @@ class _Submit:
         if claim.key is None or (reply and not may_exist):
             return ""
         honours_key = call.target.route.repeatable
-        return explain.lost_submit(claim.key.key, may_exist=may_exist, honours_key=honours_key)
+        return _errors.lost_submit(claim.key.key, may_exist=may_exist, honours_key=honours_key)
 
     # The caller gets its job
 
@@ -303,16 +340,16 @@ class _Submit:
         if job and job.id and not (is_on_record or claim.claimant.dry):
             bought = ledger.job_bought(key, job, hold, self._model, new=is_new)
             if self._run and (is_new or job.failed):
-                reuse.note_job(call, claim.submission.files, job.id)
+                inputs.note_links_given(call, claim.submission.files, job.id)
         elif job is None and is_new and reply.is_result:  # which is never seen again
             call.trace.metrics.job_ended(self._model, JobView(None, "completed"))
             if hold:
                 call.trace.count_cost(hold, self._model, key.name)
         if job is None and key.source in ("take", "step"):
-            call.process.warn_once(explain.RESULT_WITH_NO_JOB)
+            call.process.warn_once(_errors.RESULT_WITH_NO_JOB)
         await ledger.flush()
         if bought and bought.result and job and not (job.ended or call.watch):
-            await deliveries.catch_up(call, bought.result.record)
+            await _catch_up_with_webhook(call, bought.result.record)
 
     async def _hold(self, reply: Reply, job: JobView | None, is_new: bool) -> Decimal | None:
         """The job's price. A replay need not give it, and a cap cannot do without it."""
@@ -352,5 +389,166 @@ class _Submit:
             known.poll_at = call.clock.monotonic() + (reply.poll_after or 0)
 
 
+async def _catch_up_with_webhook(call: Call, record: JobRecord) -> None:
+    """For a submit that has its job: act on a delivery that got here first."""
+    job = ledger.as_delivered(record)
+    if job is None:
+        return
+    free_place(call.process, job)
+    call.ledger.report_job(record.job, Cause(delivery_of(job), call.process.new_id()))
+    call.ledger.job_seen(job)
+    await call.ledger.flush()
+    if job.failed:
+        call.trace.fail(_errors.job_failed(job, call.process.ids_of(job.id)))
+
+
 def _in_use() -> Reply:
-    return synthetic_replies.gave_up("idempotency_conflict", explain.OPERATION_IN_USE)
+    return replies.gave_up("idempotency_conflict", _errors.OPERATION_IN_USE)
+
+
+# Reading a submit: what it asks for, and so which claim it makes on a key
+
+
+# The claim of the last submit in this context, and its senders, if it got a 401 or 403.
+_unauthorized: ContextVar[tuple[Claim, list[object]] | None] = ContextVar(
+    "sume_transport.auth", default=None
+)
+
+
+def _naming_of(call: Call, operation: Operation | None, run: Run | None) -> Naming:
+    if call.settings.fresh:
+        return Naming(None, None, None)
+    return Naming(operation, names.current_step(call.settings.step, run.name if run else None), run)
+
+
+async def _read_submission(call: Call, naming: Naming) -> Submission:
+    target = call.target
+    body = await call.connection.read_body()
+    work = partial(_work_on, call, body)
+    content, fields, inline = await work(lambda: identity.canonical(body))
+    files = await inputs.uploaded_files(
+        call, await work(lambda: identity.links_in(content)), naming.run
+    )
+
+    def digest_of(content: bytes, inline: Sequence[memoryview] = ()) -> str:
+        hashed = identity.body_digest(identity.with_hashes(content, files.hashes), inline)
+        return identity.digest(target.root, target.path, target.query, hashed)
+
+    request = literal_request = await work(lambda: digest_of(content, inline))
+    elsewhere = {link for link in identity.input_links(fields) if link not in files.hashes}
+    signed = {link: bare for link in elsewhere if (bare := identity.unsigned(link)) != link}
+    stand_ins = {}
+    if naming.operation:
+        stand_ins = signed
+    elif naming.run:
+        stand_ins = await inputs.versions(call, elsewhere, naming.run)
+    if stand_ins:
+        stood_in = partial(identity.with_stand_ins, fields, stand_ins)
+        request = await work(lambda: digest_of(identity.canonical_json(stood_in())))
+    fingerprint = Fingerprint(target.credential, request)
+    return Submission(fingerprint, literal_request, fields, files, tuple(signed), body.whole)
+
+
+async def _work_on(call: Call, body: Body, task: Callable[[], T]) -> T:
+    return task() if len(body.content) <= QUICK_BODY else await call.io.in_thread(task)
+
+
+async def _claim_for(call: Call, submission: Submission, naming: Naming, run: Run | None) -> Claim:
+    """`run` is the one that the submit is in, even if `fresh` keeps it from being named by it."""
+    settings, key = call.settings, call.target.callers_key
+    earlier = _continued(call, submission)
+    caller = earlier.caller if earlier else call.watch.caller if call.watch else None
+    claimant = Claimant(
+        submission,
+        call.target.path,
+        _draft(call, submission, caller or call.process.new_id()),
+        resumes=settings.resume and not settings.fresh,
+        dry=bool(run and run.terms.dry),
+        thread=takes.this_thread(),
+        continues=earlier,
+    )
+    if key and not await _gives_way(call, key, submission, naming):
+        is_uuid = identity.is_random_uuid(key) and not settings.caller_keys
+        if (naming.operation or naming.step) and not is_uuid:
+            call.process.warn_once(_errors.KEY_UNDER_A_NAME)
+        as_sent = submission._replace(fingerprint=_literal(submission))
+        draft = claimant.draft.replace(fingerprint=str(as_sent.fingerprint))
+        claimant = claimant._replace(submission=as_sent, draft=draft)
+        return CallersKeyClaim(claimant, key, is_uuid=is_uuid)
+    if settings.fresh:
+        return UnnamedClaim(claimant, fresh=True)
+    claimant = claimant._replace(replaced_key=key)
+    if naming.operation:
+        return OperationClaim(claimant, naming.operation)
+    if naming.step:
+        name, block = naming.step
+        count = call.process.instance_of(takes.StepCounts).of(block) if block else None
+        return StepClaim(claimant, name, count, run)
+    return TakeClaim(claimant, run) if run else UnnamedClaim(claimant)
+
+
+async def _gives_way(call: Call, key: str, submission: Submission, naming: Naming) -> bool:
+    """Whether a caller's key is replaced with one of ours."""
+    if call.settings.caller_keys:
+        return call.settings.caller_keys == "replace"
+    if call.target.user_agent.startswith(SDK_USER_AGENT):  # which gives its user no say in the key
+        return True
+    if not identity.is_random_uuid(key):
+        # "video-<uuid>" may be new each time, and "order-<uuid>" may not.
+        if (any(naming) or call.settings.resume) and identity.RANDOM_UUID.search(key.lower()):
+            call.process.warn_once(_errors.UUID_IN_KEY)
+        return False
+    if not any(naming):
+        return False
+    own_id = identity.callers_key_id(key, _literal(submission))
+    alias_id = identity.replaced_key_id(key, _literal(submission))
+
+    def has_a_job(tx: Transaction) -> bool:
+        keys = (tx.get(own_id, KeyRecord), bound_key(tx, alias_id))
+        return any(it and not it.name and it.state not in ("unused", "refused") for it in keys)
+
+    return not await call.ledger.ask(has_a_job, Query([own_id, alias_id]))
+
+
+def _literal(submission: Submission) -> Fingerprint:
+    """A caller's key is found by the same fingerprint, inside a name or outside one."""
+    return submission.fingerprint._replace(request=submission.literal_request)
+
+
+def _draft(call: Call, submission: Submission, caller: str) -> KeyRecord:
+    key = str(UUID(int=call.process.random.getrandbits(128), version=4))
+    now = call.clock.now()
+    return KeyRecord(
+        id=key,
+        key=key,
+        source="random",
+        state="unused",
+        caller=caller,
+        fingerprint=str(submission.fingerprint),
+        origin=call.target.root,
+        route=printable(call.target.path),
+        machine=call.process.machine,
+        created=now,
+        updated=now,
+        expires=now + call.settings.recovery_window,
+        trace=call.trace.reference,
+    )
+
+
+def _expect_new_credential(call: Call, claim: Claim) -> None:
+    """If the same sender repeats the request next, it keeps its key whatever its credential."""
+    claim.claimant = claim.claimant._replace(continues=None)  # or each 401 would keep all before it
+    _unauthorized.set((claim, list(call.target.senders())))
+
+
+def _continued(call: Call, submission: Submission) -> Claim | None:
+    """A new token carries on from the call that got the 401, and `run` from its last submit."""
+    if unauthorized := _unauthorized.get():
+        _unauthorized.set(None)
+        claim, senders = unauthorized
+        same_sender = any(sender in senders for sender in call.target.senders())
+        if same_sender and claim.submission.literal_request == submission.literal_request:
+            if call.watch:  # or the resubmit of `run` would not know this key for its own
+                call.watch.caller = claim.caller
+            return claim
+    return call.watch.claim if call.watch else None

@@ -11,19 +11,17 @@ from collections.abc import Awaitable
 from contextlib import closing
 from typing import Any, Protocol, TypeVar
 
-from .._deadline import Deadline
-from .._errors import explain
-from .._errors.kinds import JobCanceled, JobFailed, SumeError
+from .. import _errors
+from .._errors import JobCanceled, JobFailed, SumeError
 from .._io import IO
 from .._job import Job, finished
 from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause, Event
 from .._keys.writer import Writer
-from .._process import KnownJob, Process
-from .._retries.polling import USUAL_POLL, Schedule
+from .._process import Deadline, KnownJob, Process
+from .._retries.pacing import USUAL_POLL, Schedule
 from .._retries.rules import judge
-from .._sume.advice import TIMEOUTS, WORTH_A_RETRY
-from .._sume.replies import JobView, Lost, Reply
+from .._sume.replies import TIMEOUTS, WORTH_A_RETRY, JobView, Lost, Reply
 from .._telemetry import Trace
 from .call import CallInfo, Outcome, Watch
 from .read import delivery_of
@@ -219,7 +217,7 @@ class Follower:
             self._failed_id = job_id
             raise await self._failure(job_id, job, reply)
         if job.status != "completed":
-            raise explain.bad_end(job, self._ids(job_id, reply))
+            raise _errors.bad_end(job, self._process.ids_of(job_id, reply.request_id))
         return job
 
     async def _poll_to_end(
@@ -245,7 +243,7 @@ class Follower:
             if left:
                 await self._deadline.sleep(min(pause, left))
             if left <= floor:
-                timeout = explain.wait_timeout(self._timeout, self._process.ids_of(job_id))
+                timeout = _errors.wait_timeout(self._timeout, self._process.ids_of(job_id))
                 raise timeout from (reply.error if isinstance(reply, Lost) else outcome.error)
             outcome = await self._read(status)
 
@@ -271,10 +269,10 @@ class Follower:
         return job, reply
 
     async def _failure(self, job_id: str, job: JobView, reply: Reply) -> JobFailed:
-        failure = explain.job_failed(job, self._ids(job_id, reply))
+        failure = _errors.job_failed(job, self._process.ids_of(job_id, reply.request_id))
         outcome = await self._get(f"/v1/jobs/{job_id}/events", at_most=USUAL_POLL)
         events = outcome.result if isinstance(outcome.result, Reply) else None
-        vars(failure).update(explain.history(job, events))
+        vars(failure).update(_errors.job_history(job, events))
         if reply.response is None:
             return failure
         return self._requester.with_response(failure, reply.response)
@@ -303,9 +301,6 @@ class Follower:
         known = self._process.jobs.get(self.watch.job_id or "")
         was_made = self._submitted or (known and known.key)
         return bool(was_made) and self._not_found <= MOST_NOT_FOUND
-
-    def _ids(self, job_id: str, reply: Reply) -> dict[str, str | None]:
-        return {"request_id": reply.request_id, **self._process.ids_of(job_id)}
 
     def _error_of(self, outcome: Outcome) -> BaseException:
         if isinstance(outcome.result, Lost):
@@ -341,5 +336,5 @@ def as_job(view: JobView, submitted: CallInfo | None) -> Job:
 
 def finished_without_job(reply: Reply, key: str | None) -> JobView:
     if not reply.is_result:
-        raise explain.unreadable_submit(reply, key)
+        raise _errors.unreadable_submit(reply, key)
     return JobView(None, "completed", reply.data or reply.body)

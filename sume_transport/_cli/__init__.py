@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import JournalError, SumeError
-from .._version import VERSION
-from . import audit, demo, jobs, on_call, run, serve
+from .._about import VERSION
+from . import audit, demo, jobs, run
 from .console import Failure
 
 _NAME = "NAME|JOB_ID"
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_arguments(command("audit", audit.audit, journal=True))
     command("demo", demo.demo)
 
-    sandbox = command("sandbox", serve.serve)
+    sandbox = command("sandbox", demo.serve)
     sandbox.add_argument("--port", type=int, default=8787, help="0 picks one (default: 8787)")
     for option, kind, default, meaning in (
         ("--job-seconds", float, 5.0, "how long a job takes (default: 5)"),
@@ -76,18 +76,18 @@ def _parser() -> argparse.ArgumentParser:
         ("--redelivery-seconds", float, 20.0, "the first wait to resend a webhook (default: 20)"),
     ):
         sandbox.add_argument(option, type=kind, default=default, metavar="N", help=meaning)
-    faults = f"{', '.join(serve.BREAKS)}, or an error code such as queue_full"
+    faults = f"{', '.join(demo.BREAKS)}, or an error code such as queue_full"
     for option, name, meaning in (
         ("--faults", "script", f"one for each of the first submits: {faults}"),
         ("--fail", "failures", "one category for each of the first jobs, such as worker_timeout"),
     ):
         sandbox.add_argument(option, dest=name, default="", metavar="A,B", help=meaning)
 
-    pending = command("pending", on_call.pending, journal=True)
+    pending = command("pending", jobs.pending, journal=True)
     pending.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     pending.add_argument(
         "--check", action="store_true", help="ask Sume what became of each; needs SUME_API_KEY"
     )
-    command("forget", on_call.forget, journal=True).add_argument("key", metavar="KEY")
-    command("report", on_call.report, journal=True).add_argument("name", metavar=_NAME)
+    command("forget", jobs.forget, journal=True).add_argument("key", metavar="KEY")
+    command("report", jobs.report, journal=True).add_argument("name", metavar=_NAME)
     return parser

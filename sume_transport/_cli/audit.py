@@ -23,13 +23,11 @@ from typing import NamedTuple
 
 from .. import _process
 from .._history import look_up, top_of
-from .._keys import identity, links
+from .._keys import identity
 from .._redaction.text import printable
-from .._sume.replies import JobView
-from .._sume.values import as_text
-from ..journals._records import JobRecord, KeyRecord, UploadRecord
-from .account import PATIENT_WAIT, Account
-from .console import Failure, print_table, require_journal, utc
+from .._sume.replies import JobView, as_text
+from ..journals._store import JobRecord, KeyRecord, UploadRecord
+from .console import PATIENT_WAIT, Account, Failure, print_table, require_journal, utc
 
 MOST_NAMES = 20  # that are listed, the costliest first
 NOTHING = Decimal("0.00")
@@ -124,7 +122,9 @@ def _requests(jobs: list[JobView], journal: str | None) -> list[str | None]:
     """A digest of what each job asked for, or None where Sume does not show that."""
     bodies = [_body(job) for job in jobs]
     hashes = _upload_hashes(b"\n".join(bodies), journal)
-    return [identity.digest(links.with_hashes(body, hashes)) if body else None for body in bodies]
+    return [
+        identity.digest(identity.with_hashes(body, hashes)) if body else None for body in bodies
+    ]
 
 
 def _body(job: JobView) -> bytes:
@@ -136,7 +136,7 @@ def _body(job: JobView) -> bytes:
 
 def _upload_hashes(bodies: bytes, journal: str | None) -> dict[str, str]:
     """The SHA-256 of each link in them whose bytes the journal knows."""
-    found = links.find(bodies)
+    found = identity.links_in(bodies)
     uploads = look_up(list(found), UploadRecord, journal).values()
     content_ids = {found[upload.id]: str(upload.content_id) for upload in uploads}
     contents = look_up(list(content_ids.values()), UploadRecord, journal)

@@ -1,10 +1,19 @@
-"""What the commands share: a way to fail, a journal to read, tables, and a question."""
+"""What the commands share: a way to fail, a journal, tables, a question, and Sume's account."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from typing import Self
 
+import httpx
+
+from .. import APIError, cancel, enable
+from .._calls.recover import CLOCK_MARGIN
 from .._redaction.text import printable
+from .._sume.replies import JobView, Reply, as_text, parse_json
+from .._sume.routes import Origins, api_route, list_page, split_url
 from ..journals._open import missing_file, open_journal
 from ..journals._store import RowJournal
 
@@ -48,3 +57,101 @@ def confirm(question: str) -> None:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)  # stdout may be a pipe
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise Failure("Nothing was changed.")
+
+
+# Asking Sume
+
+
+QUICK_WAIT = 3.0  # seconds for each call, when somebody is waiting for one answer
+PATIENT_WAIT = 600.0  # when there are many calls to make, so that a rate limit is waited out
+
+
+class Account:
+    """The account of SUME_API_KEY."""
+
+    def __init__(self, max_wait: float, journal: str | None = "memory") -> None:
+        """By default it has a journal of its own, since a read can settle a key."""
+        api_key = os.environ.get("SUME_API_KEY", "").strip().strip("'\"")
+        if not api_key:
+            raise Failure("Set SUME_API_KEY to ask Sume.", 2)
+        if not api_key.isascii():
+            raise Failure(
+                "SUME_API_KEY has a character that is not ASCII, such as a curly quote.", 2
+            )
+        self._origins = Origins((), ())
+        self.default_root = self._origins.default_root
+        client = httpx.Client(headers={"x-api-key": api_key}, timeout=30)
+        self._client = enable(client, journal=journal, raise_on="never", max_wait=max_wait)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def get(self, root: str, path: str) -> Reply:
+        """Sume's answer, which may be a 404. Any other error raises `Failure`."""
+        with self._asking(root):
+            response = self._client.get(root + path)
+            if response.status_code != 404:
+                response.raise_for_status()
+        route = api_route("GET", path.partition("?")[0])
+        assert route
+        return Reply(route, response.status_code, response.headers, parse_json(response.content))
+
+    def job(self, root: str, job_id: str | None) -> JobView | None:
+        return self.get(root, f"/v1/jobs/{job_id}").job
+
+    def cancel(self, root: str, job_id: str) -> str | None:
+        """Returns the job's status afterwards, or None if Sume has no such job."""
+        with self._asking(root):
+            self._client.base_url = httpx.URL(root)
+            try:
+                return cancel(self._client, job_id).status
+            except APIError as error:
+                if error.job_status or error.status_code == 404:
+                    return error.job_status
+                raise
+
+    def jobs_by_key(
+        self, root: str, keys: Collection[str], since: float
+    ) -> Iterator[tuple[str, JobView]]:
+        """Yields the newest job of each key that has one, in one pass through the list."""
+        wanted = set(keys)
+        for page in self.pages(root, since - CLOCK_MARGIN):
+            for job in page:
+                key = as_text(job.raw.get("idempotency_key"))
+                if key and key in wanted:
+                    wanted.remove(key)
+                    yield key, job
+            if not wanted:
+                return
+
+    def pages(self, root: str, since: float) -> Iterator[list[JobView]]:
+        """The jobs that were made since that time, newest first."""
+        cursor: str | None = None
+        used: set[str | None] = set()
+        while cursor not in used:
+            used.add(cursor)
+            page = self.get(root, list_page(cursor))
+            if not isinstance(page.data.get("jobs"), list):  # which must not pass for "no jobs"
+                raise Failure(f"{root} answered {page.status} with no list of jobs.")
+            listed = page.listed_jobs
+            recent = [job for job in listed if job.created is None or job.created >= since]
+            yield recent
+            if len(recent) < len(listed) or not page.next_cursor:
+                return
+            cursor = page.next_cursor
+        raise Failure(f"The list of jobs at {root} goes around in a circle.")
+
+    @contextmanager
+    def _asking(self, root: str) -> Iterator[None]:
+        # Others may write to a journal, so its word alone does not decide where the key goes.
+        if self._origins.root_of(*split_url(root)) != root:
+            raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
+        try:
+            yield
+        except APIError as error:
+            raise Failure(str(error)) from None
+        except httpx.HTTPError as error:
+            raise Failure(f"Cannot ask {root}: {error or type(error).__name__}") from None

@@ -1,14 +1,19 @@
-"""`sume-transport demo`: a real client and a real socket, and the sandbox in Sume's place."""
+"""The two commands that put the sandbox in Sume's place: `demo` and `sandbox`."""
 
 import logging
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 from opentelemetry import trace
@@ -16,7 +21,6 @@ from opentelemetry import trace
 from .. import InsufficientCredits, JobFailed, enable, redo, wait
 from ..testing import Sandbox, faults
 from .console import Failure, print_table
-from .traces import Recording
 
 VIDEO = "/v1/video-router/generate"
 
@@ -53,7 +57,7 @@ def demo() -> None:
     play(Recording())
 
 
-def play(recording: Recording) -> None:
+def play(recording: "Recording") -> None:
     sandbox = Sandbox(job_seconds=0.3, poll_after=0.2)
     with tempfile.TemporaryDirectory() as folder, sandbox.serve() as url:
         print(f"Sume is played by a local sandbox at {url}. Nothing here costs money.")
@@ -214,3 +218,124 @@ def _logging(name: str) -> Iterator[logging.Logger]:
 def _say(text: str) -> None:
     lines = textwrap.wrap(text, 95, break_long_words=False, break_on_hyphens=False)
     print("   " + "\n     ".join(lines), flush=True)
+
+
+# The demo's trace: printed, and sent by OTLP if the standard variables ask for that
+
+
+_INSTALL = "install the otel extra"
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+_SHOWN = ("http.response.status_code", "error.type", "sume.error.category", "sume.error.action")
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.provider: Any = None
+        try:
+            from opentelemetry.sdk.resources import Resource
+            from opentelemetry.sdk.trace import TracerProvider
+            from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+            from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        except ImportError:
+            return
+        self._spans = InMemorySpanExporter()
+        service = os.environ.get("OTEL_SERVICE_NAME") or "sume-transport-demo"
+        self.provider = TracerProvider(resource=Resource.create({"service.name": service}))
+        self.provider.add_span_processor(SimpleSpanProcessor(self._spans))
+
+    def spans(self) -> list[Any]:
+        return sorted(self._spans.get_finished_spans(), key=lambda span: span.start_time or 0)
+
+    def print_and_send(self) -> None:
+        if self.provider is None:
+            print(f"   To see it, {_INSTALL}, which brings the OpenTelemetry SDK.")
+            return
+        spans, children = self.spans(), defaultdict(list)
+        for span in spans:
+            children[span.parent and span.parent.span_id].append(span)
+        for scene in (span for root in children[None] for span in children[root.context.span_id]):
+            if scene.name in ("A lost reply", "A rate limit", "A failed job"):
+                _print_tree(scene, children, depth=1)
+        if any(map(os.environ.get, _ENDPOINTS)):
+            print(f"   {_send(spans)}")
+
+
+def _print_tree(span: Any, children: dict[Any, list[Any]], depth: int) -> None:
+    facts = dict.fromkeys(str(span.attributes[name]) for name in _SHOWN if name in span.attributes)
+    notes = [*facts, *filter(None, map(_note, span.events))]
+    if "sume.error.action" in span.attributes:
+        notes.append(span.attributes.get("sume.request_id", ""))
+    milliseconds = (span.end_time - span.start_time) / 1e6
+    print(f"{'   ' * depth + span.name:<24}{milliseconds:5.0f} ms  {', '.join(notes)}".rstrip())
+    if span.name != "sume.wait":  # its polls would fill the screen
+        for child in children[span.context.span_id]:
+            _print_tree(child, children, depth + 1)
+
+
+def _note(event: Any) -> str | None:
+    facts = event.attributes
+    if event.name == "sume.wait":
+        return f"waited {facts['sume.wait.seconds']:.2f} s after {facts['sume.wait.reason']}"
+    return {"sume.takeover": "took over a key", "sume.key_spent": "key spent"}.get(event.name)
+
+
+def _send(spans: Any) -> str:
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    except ImportError:
+        return f"To send it by OTLP, {_INSTALL}."
+    sent = OTLPSpanExporter(timeout=3).export(spans).name == "SUCCESS"
+    return f"Sent {len(spans)} spans by OTLP." if sent else "The OTLP endpoint did not take it."
+
+
+# sandbox
+
+
+BREAKS = {
+    "ok": faults.ok,
+    "drop_request": faults.drop_request,
+    "drop_reply": faults.drop_reply,
+    "cut_reply": faults.cut_reply,
+    "hang": faults.hang,
+}
+
+
+def serve(port: int, script: str, failures: str, **settings: Any) -> None:
+    """Serve a stand-in for Sume on 127.0.0.1, until Ctrl-C.
+
+    It signs webhooks with SUME_WEBHOOK_SECRET, or else with a pretend secret that it prints.
+    """
+    for name, value in {"port": port, **settings}.items():
+        if value is not None and not value >= 0:
+            raise Failure(f"--{name.replace('_', '-')} must be zero or more, not {value}", 2)
+    sandbox = Sandbox(**settings)
+    secret = os.environ.get("SUME_WEBHOOK_SECRET", "").strip()
+    if secret:
+        sandbox.webhook_secret = _words(secret)
+    sandbox.play(*map(_named_fault, _words(script)))
+    for category in _words(failures):
+        sandbox.fail_next(category)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        try:
+            url = stack.enter_context(sandbox.serve(port))
+        except (OSError, OverflowError) as error:
+            raise Failure(f"Cannot listen on port {port} ({error}). Try --port 0.", 2) from None
+        print("A stand-in for Sume is running. Any API key works, and nothing costs money.")
+        print(f"  export SUME_API_BASE_URL={url}")
+        if not secret:
+            print(f"  export SUME_WEBHOOK_SECRET={sandbox.webhook_secret}")
+        print(f"  curl {url}/sandbox/ledger", flush=True)
+        threading.Event().wait()
+    print(f"Jobs made: {len(sandbox.ledger)}. Charged: {sandbox.charges}.")
+
+
+def _named_fault(word: str) -> faults.Fault:
+    try:
+        return BREAKS[word]() if word in BREAKS else faults.error(word)
+    except ValueError:
+        raise Failure(f"--faults has no {word!r}. See sandbox --help.", 2) from None
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()

@@ -1,4 +1,4 @@
-"""`sume-transport show`, `redo` and `cancel`: the commands that take a name, or a job's id."""
+"""The commands for jobs and keys: `show`, `redo`, `cancel`, `pending`, `forget` and `report`."""
 
 import gc
 import heapq
@@ -11,17 +11,24 @@ from shlex import quote
 from typing import Any, Self
 from urllib.parse import quote as quote_url
 
-from .. import _history
-from .._errors import explain
+from .. import OpenKey, _errors, _history, _process
+from .._errors import ticket
 from .._history import JobEntry, Listing
 from .._redaction.text import printable
 from .._settings import name_text
-from .._sume.replies import ENDINGS
-from .._sume.values import as_text
+from .._sume.replies import ENDINGS, JobView, as_text
 from ..journals._open import missing_file
-from ..journals._records import KeyRecord
-from .account import PATIENT_WAIT, QUICK_WAIT, Account
-from .console import Failure, confirm, print_table, require_journal, utc
+from ..journals._store import KeyRecord
+from .console import (
+    PATIENT_WAIT,
+    QUICK_WAIT,
+    Account,
+    Failure,
+    confirm,
+    print_table,
+    require_journal,
+    utc,
+)
 
 LATEST = 20  # top names, and jobs with no name, that an overview lists
 
@@ -191,7 +198,7 @@ def _print_jobs(jobs: Sequence[JobEntry]) -> None:
 
 
 def _print_totals(totals: Totals, unanswered: int) -> None:
-    print(f"{explain.jobs(totals.jobs)}. Cost: {totals.cost_usd:,} USD")
+    print(f"{_errors.job_count(totals.jobs)}. Cost: {totals.cost_usd:,} USD")
     if totals.held_usd:
         print(f"Also held, for jobs that have not been seen to end: {totals.held_usd:,} USD")
     if totals.dropped_usd:
@@ -240,7 +247,7 @@ def redo(journal: str | None, name: str, yes: bool) -> None:
     for key in doomed.keys:
         if not key.job_id:
             print(f"{printable(key.name)}: a submit whose job, if it has one, is not known")
-    jobs = explain.jobs(len(doomed.keys))
+    jobs = _errors.job_count(len(doomed.keys))
     if len(doomed.keys) > 1 and not yes:
         totals = Totals.of(doomed.jobs)
         usd = totals.cost_usd + totals.held_usd
@@ -250,7 +257,7 @@ def redo(journal: str | None, name: str, yes: bool) -> None:
     print(f"Dropped {jobs}. The next run buys {'it' if len(doomed.keys) == 1 else 'them'} again.")
     if running := len(doomed.unfinished):
         print(
-            f"{explain.jobs(running)} may still run and bill. To stop what has not started:"
+            f"{_errors.job_count(running)} may still run and bill. To stop what has not started:"
             f" sume-transport cancel {quote(printable(name))}"
         )
 
@@ -274,7 +281,7 @@ def cancel(journal: str | None, name: str, yes: bool) -> None:
         jobs = found.jobs if is_one_job else found.unfinished
         if len(jobs) > 1 and not yes:
             _print_jobs(jobs)
-            confirm(f"Cancel these {explain.jobs(len(jobs))}?")
+            confirm(f"Cancel these {_errors.job_count(len(jobs))}?")
         outcomes = _cancel_each(account, jobs, found.origins)
 
     for key in found.unanswered:
@@ -282,9 +289,9 @@ def cancel(journal: str | None, name: str, yes: bool) -> None:
     if not jobs:
         print(f"Nothing to cancel: {printable(name)!r} has no unfinished job.")
     elif len(jobs) > 1:
-        print(f"Canceled {outcomes['canceled']:,} of {explain.jobs(len(jobs))}.")
+        print(f"Canceled {outcomes['canceled']:,} of {_errors.job_count(len(jobs))}.")
     if left := len(jobs) - outcomes["canceled"] - outcomes["failed"]:
-        raise Failure(f"{explain.jobs(left)} could not be canceled.")
+        raise Failure(f"{_errors.job_count(left)} could not be canceled.")
 
 
 def _look_for_jobs(account: Account, keys: list[KeyRecord], journal: str | None) -> None:
@@ -307,3 +314,153 @@ def _cancel_each(
         what = _AFTER_CANCEL.get(status, f"is still {status}, and may bill")
         print(printable(f"{job.job_id}{f' ({job.name})' if job.name else ''}: {what}", 1000))
     return outcomes
+
+
+# pending, forget and report
+
+
+def pending(journal: str | None, as_json: bool, check: bool) -> None:
+    """List the journal's open keys. It changes nothing."""
+    require_journal(journal)
+    keys = _history.pending(journal)
+    rows = [{**asdict(key), "age": round(key.age)} for key in keys]
+    problems = _check_keys(keys, rows) if check else []
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        columns = [name for name in rows[0] if name != "origin"]
+        cells = [[_age(row["age"]), *(row[name] for name in columns[1:])] for row in rows]
+        print_table([[name.replace("_", " ").upper() for name in columns], *cells])
+    else:
+        print("No open keys.")
+    if problems:
+        raise Failure(f"{len(problems)} of {len(rows)} could not be checked. {problems[0]}")
+
+
+def forget(journal: str | None, key: str) -> None:
+    """Close an open key, so that the same submit, if it has no name, buys a new job.
+
+    The job that the key may have is not canceled. For a job that has a name, use redo.
+    """
+    require_journal(journal)
+    closed = _history.forget(key.strip(), journal)
+    if not closed:
+        raise Failure(
+            f"No open key is {key!r}. `sume-transport pending` lists them. To buy a job that has a"
+            " name again, use `sume-transport redo`."
+        )
+    record = closed[0]
+    print(f"Closed {printable(record.key)}.")
+    if record.name:
+        print(f"{printable(record.name)!r} still has this key, and so gets the same job back.")
+        print(
+            f"For a new job: sume-transport redo {quote(printable(record.job_id or record.name))}"
+        )
+
+
+def report(journal: str | None, name: str) -> None:
+    """Print a support ticket for a job, or for each job under a name.
+
+    It has no secret, prompt or link. It needs SUME_API_KEY.
+    """
+    found = find(name, journal)
+    if not found.jobs:
+        raise Failure(f"{name!r} has no job that the journal knows of. Try `pending --check`.")
+    origins, keys = found.origins, {key.job_id: key for key in found.keys}
+    missing = []
+    with Account(PATIENT_WAIT if len(found.jobs) > 1 else QUICK_WAIT) as account:
+        separator = ""
+        for entry in found.jobs:
+            root = origins.get(entry.job_id, account.default_root)
+            if text := _ticket(account, root, entry, keys.get(entry.job_id)):
+                print(separator + text)
+                separator = "\n"
+            else:
+                missing.append(entry.job_id)
+    if missing:
+        raise Failure(f"Sume has no job {', '.join(missing)} for this API key.")
+
+
+def _ticket(account: Account, root: str, entry: JobEntry, key: KeyRecord | None) -> str | None:
+    reply = account.get(root, f"/v1/jobs/{entry.job_id}")
+    job = reply.job
+    if job is None:
+        return None
+    events = account.get(root, f"/v1/jobs/{entry.job_id}/events")
+    facts: dict[str, Any] = vars(_errors.job_failed(job, {})) if job.failed else {}
+    facts |= {
+        "job_id": entry.job_id,
+        "status": job.status,
+        "request_id": reply.request_id,
+        "submit_request_id": key and key.request_id,
+        "idempotency_key": as_text(job.raw.get("idempotency_key")),
+        "name": entry.name,
+        "model": as_text(job.raw.get("model")) or entry.model,
+        **_money(job),
+        **_errors.job_history(job, events),
+    }
+    return ticket(f"job {job.status}", facts)
+
+
+def _money(job: JobView) -> dict[str, str]:
+    """On Sume's own word, and not the journal's."""
+    usd = job.refunded_usd if job.refunded else job.usd
+    amount = "not given" if usd is None else f"{usd} USD"
+    if job.refunded:
+        return {"amount": amount, "refund": "in full"}
+    return {"amount": amount, "refund": "none" if job.charged else "none yet; the charge is open"}
+
+
+def _check_keys(keys: list[OpenKey], rows: list[dict[str, Any]]) -> list[Failure]:
+    """Add Sume's word to each key's row. Returns a problem for each that could not be checked."""
+    problems = []
+    with Account(QUICK_WAIT) as account:
+        listed, cut_short = _search(account, [key for key in keys if not key.job_id])
+        for key, row in zip(keys, rows, strict=True):
+            job = listed.get((key.origin, key.key))
+            try:
+                if key.job_id:
+                    job = account.job(key.origin, key.job_id)
+                elif job is None and key.origin in cut_short:
+                    raise cut_short[key.origin]
+                elif job and job.failed and not job.usage:  # the list may not show a refund
+                    job = account.job(key.origin, job.id) or job
+            except Failure as problem:
+                row["sume_says"] = "unknown"
+                problems.append(problem)
+                continue
+            if job:
+                row |= {"job_id": job.id, "sume_says": _fate(job)}
+            else:
+                row["sume_says"] = "no such job" if key.job_id else "no job"
+    return problems
+
+
+def _search(
+    account: Account, keys: list[OpenKey]
+) -> tuple[dict[tuple[str, str], JobView], dict[str, Failure]]:
+    """Returns the keys' jobs by origin and key, and what cut any origin's search short."""
+    listed, cut_short = {}, {}
+    for origin in {key.origin for key in keys}:
+        ages = {key.key: key.age for key in keys if key.origin == origin}
+        since = _process.current().clock.now() - max(ages.values())
+        try:
+            for sent, job in account.jobs_by_key(origin, ages, since):
+                listed[origin, sent] = job
+        except Failure as problem:
+            cut_short[origin] = problem
+    return listed, cut_short
+
+
+def _fate(job: JobView) -> str:
+    if not job.failed:
+        return job.status
+    category = printable(job.error.get("category") or "no category")
+    return f"failed: {category}, {'refunded' if job.refunded else 'not refunded'}"
+
+
+def _age(seconds: int) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"

@@ -1,7 +1,8 @@
-"""Whether a request is ours to handle, and which of its headers must not leave as they are.
+"""Where a client library meets the rules: whether a request is ours, and under which settings.
 
 Every request to every host comes by here, so the work is in steps, with the cheapest first:
-`may_be_ours` takes a glance, `locate` finds the route, and `describe` makes the `Target`.
+`may_be_ours` takes a glance, `locate` finds the route, and `describe` makes the `Target` and says
+which headers must not leave as they are. The client's `Guard` then serves the call.
 """
 
 import re
@@ -12,12 +13,18 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from .. import _process
-from .._calls.call import Target
-from .._calls.guard import Guard, credential_digest
-from .._sume import origins
-from .._sume.origins import Place
-from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, is_presigned, is_read
+from .. import _errors, _process
+from .._calls.call import Call, Connection, Outcome, Target, Watch
+from .._calls.read import read
+from .._calls.submit import submit
+from .._keys.identity import digest
+from .._redaction.hooks import start_redacting
+from .._redaction.text import learn_credential, printable
+from .._settings import Settings
+from .._sume import routes
+from .._sume.routes import CREDENTIAL_HEADERS, KEY_HEADER, Origins, Place, is_presigned, is_read
+from .._telemetry import telemetry_for
+from ..journals._open import disk_will_not_last, open_journal
 from .bodies import readable_codings
 from .errors import Errors
 
@@ -29,8 +36,47 @@ _KEY_PREFIXES_AS_TEXT = ("sume_live_", "Bearer sume_live_", "bearer sume_live_")
 _KEY_PREFIXES = tuple(prefix.encode() for prefix in _KEY_PREFIXES_AS_TEXT)
 # Several times quicker than urlsplit, and every request to every host meets it.
 _URL = re.compile(r"(?P<origin>\w+://[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)")
+_HEADER_VALUE = re.compile(rb"[!-~]([ -~]*[!-~])?")
 _QUOTED = re.compile(rb"""(bearer +)?(["'`]|\xe2\x80[\x98\x9c])""", re.I)  # curly ones too
 _ANONYMOUS: Changes = dict.fromkeys((*CREDENTIAL_HEADERS, KEY_HEADER))
+
+
+class Guard:
+    """The settings of a client, and what is built from them."""
+
+    def __init__(self, settings: Settings, options: Mapping[str, Any], owner: str) -> None:
+        self.settings = settings = settings.updated(options)
+        self.origins = Origins(settings.base_url, settings.submit_paths)
+        self.journal = open_journal(settings.journal)
+        self.telemetry = telemetry_for(settings.tracer_provider, settings.meter_provider)
+        self._fleeting_disk = None if settings.journal else disk_will_not_last()
+        if settings.redact_logs:
+            start_redacting(owner)
+
+    async def serve(
+        self, connection: Connection, overrides: object, watch: Watch | None
+    ) -> Outcome:
+        """One whole call. `overrides` are the settings that were given for this request alone."""
+        here, route = _process.current(), connection.target.route
+        settings = self.settings.for_request(overrides)
+        if self._fleeting_disk and route.paid and here.journal is None:
+            here.warn_once(_errors.fleeting_journal(self._fleeting_disk))
+        is_part = watch is not None or route.transfer
+        now = here.clock.monotonic
+        with self.telemetry.start(route.name, now, for_caller=not watch, is_part=is_part) as trace:
+            call = Call(connection, settings, self.origins, self.journal, here, trace, watch)
+            outcome = await (submit(call) if route.paid else read(call))
+        if watch:
+            watch.outcome = outcome
+        return outcome
+
+    def warn_of_unprotected(self, origin: str, path: str) -> None:
+        """For a request that has a Sume key, and that `origins` does not know."""
+        prefix, under_v1, _ = path.rpartition("/v1/")
+        if under_v1:
+            _process.current().warn_once(_errors.unprotected(origin + printable(prefix)))
+        elif self.origins.root_of(origin) is None:
+            _process.current().warn_once(_errors.unprotected(origin))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -87,7 +133,7 @@ def origin_of(url: str) -> str:
 def _origin(scheme_and_host: str) -> str:
     """Empty unless it is an HTTP URL's. The library will refuse a bad one in its own words."""
     try:
-        return origins.split(scheme_and_host)[0]
+        return routes.split_url(scheme_and_host)[0]
     except ValueError:
         return ""
 
@@ -99,11 +145,11 @@ def locate(guard: Guard, info: RequestInfo) -> Place | None:
     if place or not origin:
         return place
     if info.redirected and guard.origins.root_of(origin) is None:
-        return origins.transfer(method, origin) if is_read(method) else None
+        return routes.transfer_place(method, origin) if is_read(method) else None
     for _name, value in info.headers:
         if value.startswith(_KEY_PREFIXES):
             if is_presigned(info.query):  # issued to another process, or long ago
-                return origins.transfer(method, origin)
+                return routes.transfer_place(method, origin)
             guard.warn_of_unprotected(origin, info.path)
     return None
 
@@ -166,3 +212,19 @@ def senders(
 
 def _as_bytes(value: object) -> bytes:
     return value if isinstance(value, bytes) else str(value).encode(errors="replace")
+
+
+def credential_digest(value: bytes) -> str | None:
+    """What identifies the caller, the same in either header. Logs hide it from now on.
+
+    None if no header can carry it.
+    """
+    secret, hashed, sendable = _read_credential(value)
+    learn_credential(secret)
+    return hashed if sendable else None
+
+
+@lru_cache(64)
+def _read_credential(value: bytes) -> tuple[str, str, bool]:
+    secret = value.decode("latin-1").strip().rpartition(" ")[2]
+    return secret, digest(secret), bool(_HEADER_VALUE.fullmatch(value))

@@ -14,19 +14,21 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-from .. import _process
+from .. import _errors, _process
 from .._calls.call import Outcome, Watch
-from .._calls.guard import Guard
 from .._calls.wait import Follower, as_job, finished_without_job
 from .._io import ASYNC, IO
-from .._job import Job
+from .._job import Job, finished
+from .._keys.ledger import Ledger
+from .._keys.lifecycle import Cause, Event
 from .._keys.writer import writer_for
+from .._process import Deadline
 from .._redaction.text import printable
 from .._settings import count, seconds
-from .._sume import origins
-from .._sume.replies import Lost, Reply
+from .._sume import routes
+from .._sume.replies import Lost, Reply, as_id, parse_json
 from .._sume.routes import KEY_HEADER, Route
-from .._sume.values import as_id, parse_json
+from .admission import Guard
 from .bodies import inspectable
 from .errors import Errors
 from .wire import BODY_HEADERS, WATCH
@@ -204,7 +206,7 @@ class JobRequester:
         if not whole_url:
             raise ValueError("run() needs a whole URL, or a client with a base_url")
         with self._following(whole_url) as follower:
-            origin, path = origins.split(whole_url)
+            origin, path = routes.split_url(whole_url)
             place = client.guard(whole_url).origins.locate("POST", origin, path)
             if not (place and place.route.paid):
                 raise ValueError(
@@ -290,7 +292,7 @@ def api_root(guard: Guard, url: str) -> str:
     """Returns the root of the API that a URL is under, or the default root for an empty URL."""
     if not url:
         return guard.origins.default_root
-    origin, path = origins.split(url)
+    origin, path = routes.split_url(url)
     root = guard.origins.root_of(origin, path)
     if root is None:
         raise ValueError(
@@ -331,3 +333,60 @@ def _without(headers: Any, names: Any) -> dict[Any, Any]:
 
     pairs = dict(headers or {}).items()
     return {name: value for name, value in pairs if text(name).lower() not in names}
+
+
+# `cancel`
+#
+# We ask Sume to cancel the job, and then read it. The read decides, since a cancel's own reply need
+# not show the status or the refund, and one that is sent again may be refused for a job that it has
+# just canceled.
+#
+# Its calls carry a `Watch`, so they record the job's status and cost, and leave its key to us. Only
+# a cancellation closes the key. A job that has completed is paid for, and stays open to the rerun
+# that has yet to get it.
+
+
+async def cancel_job(client: Client, given: object) -> Job:
+    job_id = as_id(given.strip() if isinstance(given, str) else None)
+    if not job_id:
+        raise ValueError(f"job_id must be an id such as job_1a2b, not {printable(repr(given), 80)}")
+    process, base_url = _process.current(), client.whole_url("/")
+    guard = client.guard(base_url)
+    url = f"{api_root(guard, base_url)}/v1/jobs/{job_id}"
+    with guard.telemetry.start("cancel", process.clock.monotonic) as trace, trace.as_parent():
+        trace.describe(job_id=job_id)
+        answer = await _call(client, "post", f"{url}/cancel", may_refuse=True)
+        read = await _call(client, "get", url, may_refuse=False)
+        view = read.job or answer.job
+        if view is None:
+            raise _errors.cancel_unconfirmed(job_id, read.request_id)
+        trace.describe(job_status=view.status)
+
+        deadline = Deadline(guard.settings.max_wait, process, client.io)
+        ledger = Ledger(writer_for(guard.journal, process), process, deadline, trace)
+        if view.status == "canceled":
+            ledger.report_job(job_id, Cause(Event.ENDED, process.new_id()))
+        ledger.job_seen(view)
+        await ledger.flush()
+
+        if view.status not in ("canceled", "failed"):
+            raise client.errors.with_response(_errors.not_canceled(view, answer), answer.response)
+        return finished(view, replayed=False, hold=None)
+
+
+async def _call(client: Client, method: str, url: str, *, may_refuse: bool) -> Reply:
+    """Returns Sume's reply. An error raises, but for the 409 of a cancel that comes too late."""
+    watch = Watch(_process.current().new_id())
+    extensions: dict[str, Any] = {"sume": {"raise_on": "never"}, WATCH: watch}
+    try:
+        await client.call(method, url, extensions=extensions)
+    except client.errors.status:  # from a hook; we judge the reply ourselves
+        if watch.outcome is None:
+            raise
+    outcome: Outcome | None = watch.outcome
+    if not (outcome and isinstance(outcome.result, Reply)):
+        raise RuntimeError("The request was replaced on its way, and lost its extensions")
+    reply = outcome.result
+    if outcome.error and not (may_refuse and reply.status == 409):
+        raise client.errors.with_response(outcome.error, reply.response)
+    return reply

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
-from .._errors.kinds import APIError, SumeError
+from .._errors import APIError, SumeError
 from .._redaction.text import redact
 
 E = TypeVar("E", bound=BaseException)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 if TYPE_CHECKING:
-    from .._calls.guard import Guard
+    from .admission import Guard
 
 Hook = Callable[..., Any]  # takes the guard, the instance, its method, and the method's arguments
 

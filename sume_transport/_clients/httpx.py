@@ -19,14 +19,13 @@ from typing import Any
 import wrapt
 
 from .._calls.call import Outcome, Send, Target
-from .._calls.guard import Guard
 from .._io import ASYNC, BLOCKING, IO, run_blocking
 from .._redaction.text import redact
 from .._settings import Settings
 from .._sume.replies import Lost, Received, Reply
 from .._sume.routes import is_read
 from . import admission, bodies, hooks, httpx_of
-from .admission import Changes, RequestInfo
+from .admission import Changes, Guard, RequestInfo
 from .bodies import Chunks, Hashing
 from .client import CONNECT_TIMEOUT, STALL_TIMEOUT, SUBMITTED, Client, Submitted, params_of
 from .errors import Errors, harmless_headers, is_connection_fault

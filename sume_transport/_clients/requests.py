@@ -19,13 +19,12 @@ from requests import exceptions
 from requests.adapters import HTTPAdapter
 
 from .._calls.call import Outcome, Send, Target
-from .._calls.guard import Guard
 from .._io import BLOCKING, run_blocking
 from .._redaction.text import redact
 from .._settings import Settings
 from .._sume.replies import Lost, Reply
 from . import admission, hooks
-from .admission import Changes, RequestInfo
+from .admission import Changes, Guard, RequestInfo
 from .bodies import CHUNK, TRANSFER_CHUNK, as_file
 from .client import CONNECT_TIMEOUT, STALL_TIMEOUT, SUBMITTED, Client, Submitted, params_of
 from .errors import Errors, failed_to_connect, harmless_headers, is_connection_fault

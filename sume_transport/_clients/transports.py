@@ -5,9 +5,9 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from .._calls.guard import Guard
 from .._settings import Options, Settings
 from . import httpx_of
+from .admission import Guard
 from .httpx import Guarded
 
 

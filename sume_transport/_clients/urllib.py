@@ -18,13 +18,12 @@ from urllib.error import HTTPError, URLError
 from urllib.request import OpenerDirector, Request
 
 from .._calls.call import Outcome, Send, Target
-from .._calls.guard import Guard
-from .._errors.kinds import APIError, SumeError
+from .._errors import APIError, SumeError
 from .._io import run_blocking
 from .._redaction.text import redact
 from .._sume.replies import Reply
 from . import admission
-from .admission import Changes, RequestInfo
+from .admission import Changes, Guard, RequestInfo
 from .bodies import CHUNK, as_file
 from .errors import Errors, failed_to_connect, harmless_headers, is_connection_fault
 from .hooks import Hooks

@@ -19,16 +19,14 @@ from typing import Any, NoReturn, TypeVar
 
 from .. import _process
 from .._calls.call import Outcome, Send, Target, Watch, served_as
-from .._calls.guard import Guard
-from .._errors.kinds import JournalError, SumeError
+from .._errors import JournalError, SumeError
 from .._io import ASYNC, BLOCKING, IO, Overdue, abandon_after, cancel_after, run_blocking
 from .._keys.identity import Body
-from .._sume import origins
-from .._sume.replies import Lost, Received, Reply, Result
+from .._sume import routes
+from .._sume.replies import Lost, Received, Reply, Result, parse_json
 from .._sume.routes import CREDENTIAL_HEADERS, DIRECT_UPLOAD, KEY_HEADER, is_read
-from .._sume.values import parse_json
 from . import bodies
-from .admission import Changes
+from .admission import Changes, Guard
 from .bodies import Chunks, Damaged, Hashing, Held, Rewind
 from .errors import Errors
 
@@ -250,7 +248,7 @@ class Wire(ABC):
     async def _get_link(
         self, link: str, headers: Mapping[str, str], timeout: float | None
     ) -> Incoming:
-        origins.split(link)  # raises ValueError for a scheme such as file:
+        routes.split_url(link)  # raises ValueError for a scheme such as file:
         return await self._send(self._bare_get(link, headers, timeout))
 
     async def _close(self, incoming: Incoming) -> None:

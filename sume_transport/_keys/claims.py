@@ -16,10 +16,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._errors import explain
-from .._errors.kinds import JournalError
+from .. import _errors
+from .._errors import JournalError
 from .._redaction.text import printable
-from ..journals._records import AliasRecord, KeyRecord, State
+from ..journals._store import AliasRecord, KeyRecord, State
 from . import identity, lifecycle
 from .identity import Fingerprint, Submission
 from .lifecycle import Cause, Event
@@ -436,7 +436,7 @@ class NumberedClaim(NamedClaim):
 
     def _drawn_or_refused(self, drawn: Drawn | Take | None) -> Drawn | None:
         if isinstance(drawn, Take):
-            raise Refusal(explain.retry_or_take(drawn.job_id))
+            raise Refusal(_errors.retry_or_take(drawn.job_id))
         return drawn
 
     def _with_inputs(self, tx: Transaction, record_id: str, literal_id: str) -> KeyRecord | None:

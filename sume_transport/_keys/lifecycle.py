@@ -28,7 +28,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
-from ..journals._records import FINISHED, KeyRecord, State
+from ..journals._store import FINISHED, KeyRecord, State
 
 IN_A_CALL: tuple[State, ...] = ("sending", "resuming")
 OPEN: tuple[State, ...] = ("unanswered", "interrupted", "failed")  # to any identical submit

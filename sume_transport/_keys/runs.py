@@ -1,4 +1,4 @@
-"""A run of a `replay`, and how each thread, task and child process finds the one that it is in.
+"""`replay`: a run, and how each thread, task and child process finds the one that it is in.
 
 A run belongs to the process that began it, and covers all that process's threads and tasks. The
 process also writes the run's description to a small file, its *notice*, and other processes read
@@ -20,20 +20,27 @@ import shutil
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import UUID
 from weakref import WeakSet
 
-from .. import _process
-from .._errors import explain
-from .progress import join_line
+from .. import _errors, _process
+from .._about import logger
+from .._redaction.text import printable
+from .._settings import amount, count, flag, name_text
+from . import writer
+from .progress import join_line, open_line
 from .scratch import Scratch
-from .spending import Cap, Spending
+from .spending import Cap, Planned, Spending, Totals
 from .takes import Count
+from .writer import Refusal
 
 VARIABLE = "SUME_TRANSPORT_RUN"
 _FIRST_PROCESS = "sume_transport.first_process"  # its pid, for the workers of its workers
@@ -139,10 +146,10 @@ def for_submit(*, has_operation: bool) -> Run | None:
 
 def begin(terms: Terms) -> Run:
     if outer := current():
-        raise explain.nested_replay(terms.name, outer.name)
+        raise _errors.nested_replay(terms.name, outer.name)
     first = _beginning.setdefault("terms", terms)  # which only one of two threads can do
     if first is not terms:
-        raise explain.nested_replay(terms.name, first.name)
+        raise _errors.nested_replay(terms.name, first.name)
     try:
         return _begin(terms)
     finally:
@@ -152,7 +159,7 @@ def begin(terms: Terms) -> Run:
 def _begin(terms: Terms) -> Run:
     global _own
     if _own:
-        raise explain.nested_replay(terms.name, _own.name)
+        raise _errors.nested_replay(terms.name, _own.name)
     run = Run(terms, Path(tempfile.mkdtemp(prefix="sume-replay-")))
     run.scratch.create()
     cap = [None if terms.cap.usd is None else str(terms.cap.usd), terms.cap.jobs]
@@ -166,12 +173,12 @@ def _begin(terms: Terms) -> Run:
     return run
 
 
-def is_ours(run: Run) -> bool:
+def _is_ours(run: Run) -> bool:
     """False once it has ended, and in a forked child, which may leave the block as well."""
     return run is _own
 
 
-def end(run: Run) -> None:
+def _end(run: Run) -> None:
     """From now on nobody is in the run. Its files can be read until `discard`."""
     global _own
     import multiprocessing
@@ -187,24 +194,24 @@ def end(run: Run) -> None:
         _post({"name": run.name, "children": children, "was_limited": run.is_limited})
 
 
-def discard(run: Run) -> None:
+def _discard(run: Run) -> None:
     advice = "wait for its work"
-    run.scratch.explain_loss = partial(explain.run_has_ended, run.name, "submit", advice)
+    run.scratch.explain_loss = partial(_errors.run_has_ended, run.name, "submit", advice)
     run.scratch.close()
     shutil.rmtree(str(run.folder), ignore_errors=True)
 
 
 def _refuse_if_left_behind(notice: _Notice | None) -> None:
     if began_in := _began_in.get():
-        raise explain.run_has_ended(began_in.name, "task", "await its tasks")
+        raise _errors.run_has_ended(began_in.name, "task", "await its tasks")
     if members := _process.current().instance_of(_Members):
-        raise explain.run_has_ended(members.run_name, "thread", "shut its pool down")
+        raise _errors.run_has_ended(members.run_name, "thread", "shut its pool down")
     if notice and _was_part_of(notice):
-        raise explain.run_has_ended(notice.name, "worker", "wait for its work")
+        raise _errors.run_has_ended(notice.name, "worker", "wait for its work")
     if notice and VARIABLE in os.environ and not _is_worker_of_a_run():
-        raise explain.run_has_ended(notice.name, "process", "wait for it")
+        raise _errors.run_has_ended(notice.name, "process", "wait for it")
     if notice is None and (_parents or VARIABLE in os.environ):
-        raise explain.run_is_lost(tempfile.gettempdir())
+        raise _errors.run_is_lost(tempfile.gettempdir())
 
 
 def _was_part_of(ended: _Notice) -> bool:
@@ -273,12 +280,12 @@ def _parents_notice() -> _Notice | None:
             continue
         with suppress(FileNotFoundError):
             text = Path(path).read_bytes()
-            return _parents.get(text) or _read(text)
+            return _parents.get(text) or _read_notice(text)
     # A parent takes its notice down at exit, before it waits for its children.
     return next((notice for notice in list(_parents.values()) if notice.run is None), None)
 
 
-def _read(text: bytes) -> _Notice:
+def _read_notice(text: bytes) -> _Notice:
     facts = json.loads(text)
     run = None
     if folder := facts.pop("folder", None):
@@ -308,3 +315,185 @@ def _after_fork() -> None:
 _inherited_by_workers().setdefault(_FIRST_PROCESS, os.getpid())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+# The block, and what it says when it ends
+
+
+class Replay:
+    """What a run has come to, so far or in the end."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._totals = run.spending.totals()
+        self._close_line: Callable[[Totals], None] | None = None
+
+    def __repr__(self) -> str:
+        totals = self._current_totals()
+        facts = f"bought={totals.bought} replayed={totals.replayed} usd={totals.usd}"
+        return f"<replay {printable(self._run.name)!r} {facts}>"
+
+    @property
+    def bought(self) -> int:
+        """The jobs that this run has bought, or in a dry run would buy. Refunds do not count."""
+        return self._current_totals().bought
+
+    @property
+    def replayed(self) -> int:
+        """The jobs that it got back from earlier runs."""
+        return self._current_totals().replayed
+
+    @property
+    def usd(self) -> Decimal:
+        """The price of the jobs in `bought`."""
+        return self._current_totals().usd
+
+    def _current_totals(self) -> Totals:
+        run = current()  # in a forked child, another object stands for the same run
+        if run and run.folder == self._run.folder:
+            self._count(run)
+        return self._totals
+
+    def _count(self, run: Run) -> None:
+        with suppress(Refusal):  # its files are gone, and each submit has said so
+            self._totals = run.spending.totals()
+
+    def _show_progress(self) -> None:
+        run = self._run
+        if run.terms.shows_progress and run.folder:
+            self._close_line = open_line(run.name, run.spending, run.folder)
+
+    def _end(self, *, finished: bool) -> None:
+        run = self._run
+        if not _is_ours(run):
+            return
+        _end(run)
+        try:
+            writer.catch_up(_process.current())
+        finally:  # a second Ctrl-C must not leave the terminal changed, or the jobs unmentioned
+            self._count(run)
+            if self._close_line:
+                self._close_line(self._totals)
+            with suppress(Refusal):
+                _say_last_words(run, self._totals, finished=finished)
+            _discard(run)
+
+
+@contextmanager
+def replay(
+    name: str | int | UUID,
+    *,
+    max_usd: Decimal | float | str | None = None,
+    max_jobs: int | None = None,
+    dry_run: bool = False,
+    progress: bool | None = None,
+) -> Iterator[Replay]:
+    """Make the rerun of a program that starts from the top free.
+
+    Each entry of the block is a run. A request that an earlier run of this name made gets its job
+    back, finished or not, and one that is new or changed is bought. Put `step` around each piece of
+    work; without one, the nth identical request gets the job that the nth got before.
+
+    The block covers every thread, task and child process, so it does not suit a server's requests.
+
+    Args:
+        name: Unique among all who share the Sume account or the journal.
+        max_usd: The most that this run may spend. Jobs that it gets back are free of it.
+        max_jobs: The most jobs that this run may buy.
+        dry_run: Buy nothing, and print what would be bought. `run` returns a placeholder for such a
+            job, and `download` writes nothing. The program's own side effects still happen.
+        progress: False hides the live line that a terminal or a notebook otherwise shows.
+
+    Returns:
+        An object with `bought`, `replayed` and `usd`.
+
+    Raises:
+        RuntimeError: A run is already under way. Work that submits after the block raises too.
+    """
+    cap = Cap(
+        None if max_usd is None else amount("max_usd", max_usd),
+        None if max_jobs is None else count("max_jobs", max_jobs, least=0),
+    )
+    dry = flag("dry_run", dry_run)
+    shows_progress = (progress is None or flag("progress", progress)) and not dry
+    text, now = name_text("A replay's name", name), _process.current().clock.now()
+    run = begin(Terms(text, now, cap, dry, shows_progress))
+    handle, finished = Replay(run), False
+    interrupt: KeyboardInterrupt | None = None
+
+    def end() -> None:
+        handle._end(finished=finished)
+
+    atexit.register(end)  # a block that is never left must end while Python still can
+    try:
+        handle._show_progress()
+        yield handle
+        finished = True
+    except SystemExit as exiting:
+        finished = not exiting.code
+        raise
+    except KeyboardInterrupt as error:
+        interrupt = error
+        raise
+    finally:
+        atexit.unregister(end)
+        end()
+        # Its traceback is printed after our warning, and may be long enough to bury it.
+        if interrupt and (unfinished := _unfinished(run, handle._totals)):
+            interrupt.add_note(unfinished)
+
+
+def _say_last_words(run: Run, totals: Totals, *, finished: bool) -> None:
+    name = printable(run.name)
+    if run.terms.dry:
+        print(_describe_plan(run, totals, finished=finished), flush=True)
+        return
+    logger.info(
+        "Replay %r: %s replayed (%s USD, paid earlier), %s bought (%s USD).",
+        *(name, totals.replayed, totals.replayed_usd, totals.bought, totals.usd),
+    )
+    if unfinished := _unfinished(run, totals):
+        logger.warning("%s", unfinished)
+
+
+def _unfinished(run: Run, totals: Totals) -> str | None:
+    running = totals.statuses["running"]
+    unanswered = totals.statuses["unanswered"] + totals.statuses["waiting"]
+    if not (running or unanswered):
+        return None
+    return _errors.unfinished_run(printable(run.name), running, unanswered)
+
+
+def _describe_plan(run: Run, totals: Totals, *, finished: bool) -> str:
+    """`finished`: the program reached the end of the block."""
+    planned, cap = run.spending.planned(), run.terms.cap
+    lines = [
+        f"Dry run of {printable(run.name)!r}: nothing was bought.",
+        f"Keeps {_errors.job_count(totals.replayed)} ({totals.replayed_usd} USD, paid earlier).",
+    ]
+    if planned:
+        lines.append(f"Would buy {_errors.job_count(totals.bought)}, for about {totals.usd} USD:")
+        lines += _table(planned)
+    else:
+        lines.append("Would buy nothing.")
+    if unpriced := sum(each.usd is None for each in planned):
+        lines.append(f"That sum leaves out {_errors.job_count(unpriced)} with no estimate.")
+    if cap.usd is not None and totals.usd > cap.usd:
+        lines.append(f"A real run would stop at max_usd={cap.usd}.")
+    if cap.jobs is not None and totals.bought > cap.jobs:
+        lines.append(f"A real run would stop at max_jobs={cap.jobs}.")
+    if not finished:
+        lines.append("The program stopped early, so a real run may buy more.")
+    elif totals.statuses["raised"]:
+        lines.append("A submit outside run() raised BudgetExceeded, so a real run may buy more.")
+    return "\n".join(lines)
+
+
+def _table(planned: list[Planned]) -> list[str]:
+    """One line for each kind of job, so that three candidates take one."""
+    rows = []
+    for job, times in Counter(planned).items():
+        price = "no estimate" if job.usd is None else f"{job.usd} USD"
+        rows.append((job.name, job.reason, job.model, f"{times} x {price}" if times > 1 else price))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in sorted(rows)]

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._errors.kinds import JournalError
-from ..journals._locks import ForkLock, LocalOwners
+from .._errors import JournalError
+from ..journals._owners import ForkLock, LocalOwners
 from .lifecycle import Owners
 from .writer import Refusal
 

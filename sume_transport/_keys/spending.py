@@ -20,8 +20,8 @@ from contextlib import contextmanager
 from decimal import ROUND_CEILING, Decimal
 from typing import Literal, NamedTuple
 
-from .._errors import explain
-from .._errors.kinds import BudgetExceeded
+from .. import _errors
+from .._errors import BudgetExceeded
 from .._sume.replies import JobView
 from .scratch import Scratch
 from .writer import Refusal
@@ -142,14 +142,14 @@ class Spending:
     ) -> BudgetExceeded | None:
         cap, (jobs, spent) = self.cap, _sum(tallies)
         if cap.jobs is not None and jobs >= cap.jobs:
-            return explain.over_max_jobs(cap.jobs)
+            return _errors.over_max_jobs(cap.jobs)
         if cap.usd is None:
             return None
         if spent >= cap.usd if estimate is None else spent + estimate > cap.usd:
-            return explain.over_max_usd(cap.usd, spent, estimate)
+            return _errors.over_max_usd(cap.usd, spent, estimate)
         # Only one purchase at a time may have no price, so only one job can pass the cap.
         if estimate is None and not all(each.priced for each in tallies):
-            return explain.price_unknown(cap.usd)
+            return _errors.price_unknown(cap.usd)
         return None
 
     def _note_deaths(self, db: sqlite3.Connection) -> None:

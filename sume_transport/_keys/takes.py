@@ -25,9 +25,9 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakSet
 
-from .._errors import explain
-from .._log import logger
-from ..journals._records import KeyRecord, State
+from .. import _errors
+from .._about import logger
+from ..journals._store import KeyRecord, State
 from . import lifecycle
 from .identity import Files
 from .lifecycle import Cause, Event, Owners
@@ -234,7 +234,7 @@ class Count:
         same_files = "number < ? AND files_digest = ? AND thread IS NOT NULL ORDER BY number DESC"
         last = self._first(db, take.request, same_files, take.number, take.files_digest)
         if last and last.thread != take.thread and self.scratch.is_first(db, "shared takes"):
-            logger.warning("%s", explain.UNORDERED_TAKES)
+            logger.warning("%s", _errors.UNORDERED_TAKES)
 
     def _first(
         self, db: sqlite3.Connection, request: str, where: str, *values: object, index: str = ""

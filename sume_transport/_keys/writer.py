@@ -21,14 +21,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .. import _process
-from .._errors import explain
-from .._errors.kinds import JournalError
+from .. import _errors, _process
+from .._about import logger
+from .._errors import JournalError
 from .._io import BLOCKING, IN_SUBINTERPRETER, Bell, Wakeup, run_blocking, start_thread
-from .._log import logger
-from ..journals._open import close_all
-from ..journals._records import CorruptRecord, KeyRecord, Record
-from ..journals._store import ListingJournal, Orphans, Store, adapted
+from ..journals._open import adapted, close_all
+from ..journals._store import CorruptRecord, KeyRecord, ListingJournal, Orphans, Record, Store
 from .lifecycle import Owners
 
 T = TypeVar("T")
@@ -288,7 +286,7 @@ class Writer:
         except JournalError as error:
             self._fail(str(error))
         except Exception as error:  # a store of the user's own may raise anything
-            self._fail(explain.store_failed(error))
+            self._fail(_errors.store_failed(error))
 
     # The thread
 

@@ -15,7 +15,7 @@ stack while a handler emits or a structlog processor runs, since those count fra
 caller.
 
 Each `_mask_*` function takes the original attribute and returns its replacement, which catches no
-exception and takes no lock. `HOOKS`, at the end, says where each one goes. `logs` puts it there
+exception and takes no lock. `HOOKS` says where each one goes, and `start_redacting` puts it there
 once the application has imported that library; we import none of them ourselves.
 """
 
@@ -31,9 +31,13 @@ from functools import lru_cache, partial, wraps
 from logging import Formatter, Handler, LogRecord
 from logging.handlers import MemoryHandler, QueueHandler, QueueListener
 from queue import Queue, SimpleQueue
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
+import wrapt
+
+from .._about import logger
 from .records import (
     redact_attributes,
     redact_datadog_span,
@@ -301,7 +305,7 @@ _SENTRY_TAGS = {
 def _mask_payload(keyword: str, init: Function) -> Function:
     """For Sentry, which packs events, spans and logs for sending after the user's own hooks."""
     if keyword not in inspect.signature(init).parameters:
-        raise TypeError(keyword)  # `logs` then warns that this version is not covered
+        raise TypeError(keyword)  # `_attach` then warns that this version is not covered
 
     @wraps(init)
     def hook(self: object, *args: Any, **kwargs: Any) -> None:
@@ -430,3 +434,95 @@ HOOKS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "_internal.scrubbing.MessageValueCleaner.truncate": _mask_argument,
     },
 }
+
+
+# The switch
+#
+# A library is patched at once if the application has imported it, and otherwise when it does.
+
+_INHERITED = object()  # the original of an attribute that only a base class had
+
+
+class _Patch(NamedTuple):
+    owner: Any
+    name: str
+    original: Any
+    ours: Any
+
+
+# Logging never takes this lock. It is reentrant for a signal handler that makes a client.
+_lock = threading.RLock()
+_patches: dict[str, list[_Patch]] = {}  # by module
+_awaited: set[str] = set()  # modules that the application has not imported yet
+_reported: set[str] = set()  # modules that we have warned about
+
+
+def start_redacting(wanted_by: str) -> None:
+    """Redact every log until all who asked for it have called `stop_redacting`."""
+
+    with _lock:
+        wanted.add(wanted_by)
+        modules = [name for name in HOOKS if name not in _patches and name not in _awaited]
+        _awaited.update(modules)
+    for name in modules:
+        wrapt.register_post_import_hook(partial(_attach, name), name)
+
+
+def stop_redacting(wanted_by: str) -> None:
+    """Withdraw one request for redaction, and undo the patches if it was the last."""
+
+    with _lock:
+        wanted.discard(wanted_by)
+        while _patches and not wanted:
+            for patch in _patches.popitem()[1]:
+                _undo(patch)
+
+
+def _attach(name: str, module: ModuleType) -> None:
+    """Patch one module. If it has changed too much for that, warn once and carry on."""
+
+    with _lock:
+        _awaited.discard(name)
+        if not wanted or name in _patches:
+            return
+        patches = _patches[name] = []
+        missing = []
+        for path, hook in HOOKS[name].items():
+            try:
+                patches.append(_patch(module, path, hook, patches))
+            except (AttributeError, TypeError):
+                missing.append(path)
+    if missing and name not in _reported:
+        _reported.add(name)
+        logger.warning(
+            "This version of %s has no %s to attach to, so what it writes may show keys and links."
+            " Pass that through sume_transport.redact(), or upgrade sume-transport.",
+            name,
+            missing[0],
+        )
+
+
+def _patch(module: ModuleType, path: str, hook: Any, earlier: list[_Patch]) -> _Patch:
+    *parents, name = path.split(".")
+    owner: Any = module
+    for parent in parents:
+        owner = getattr(owner, parent)
+    original = vars(owner).get(name, _INHERITED)
+    if original is _INHERITED:
+        ours = hook(getattr(owner, name))
+    else:
+        # Two names for one function share one wrapper, since libraries check whether
+        # `sys.excepthook is sys.__excepthook__`.
+        aliases = [patch.ours for patch in earlier if patch.original is original]
+        ours = aliases[0] if aliases else hook(original)
+    setattr(owner, name, ours)
+    return _Patch(owner, name, original, ours)
+
+
+def _undo(patch: _Patch) -> None:
+    if vars(patch.owner).get(patch.name) is not patch.ours:
+        return  # another library has wrapped ours, and restoring would remove its wrapper too
+    if patch.original is _INHERITED:
+        delattr(patch.owner, patch.name)
+    else:
+        setattr(patch.owner, patch.name, patch.original)

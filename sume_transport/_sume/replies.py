@@ -1,23 +1,93 @@
-"""Sume's replies, read into the few facts that we act on."""
+"""Sume's replies: read into the few facts that we act on, or written in its place.
 
-from collections.abc import Mapping
+A server may send anything, so nothing that reads a reply raises.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, NamedTuple
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal, NamedTuple
 
-from .advice import Action, next_step
-from .routes import Route
-from .values import (
-    as_amount,
-    as_id,
-    as_object,
-    as_objects,
-    as_text,
-    as_time,
-    holds_media,
-    holds_polling_link,
-    parse_retry_after,
-)
+from .routes import ID, IMAGES, Route
+
+# What to do about a failed job
+
+
+Action = Literal[
+    "fix_input",
+    "fix_auth",
+    "top_up",
+    "retry_later",
+    "retry_slowly",
+    "poll_first",
+    "read_events",
+    "support",
+    "stop",
+]
+
+WORTH_A_RETRY: frozenset[Action] = frozenset({"retry_later", "retry_slowly", "poll_first"})
+
+FIXED_ON_THE_ACCOUNT: frozenset[Action] = frozenset({"top_up", "fix_auth"})
+
+TIMEOUTS = ("generation_timeout", "worker_timeout")
+
+BY_CATEGORY: dict[str, Action] = {
+    "validation": "fix_input",
+    "generation_rejected": "read_events",
+    "auth": "fix_auth",
+    "quota": "top_up",
+    "queue": "retry_later",
+    "generation_unavailable": "retry_later",
+    "runtime_unavailable": "retry_slowly",
+    "generation_timeout": "poll_first",
+    "worker_timeout": "poll_first",
+    "internal": "support",
+}
+
+_BY_NEXT_ACTION: dict[str, Action] = {
+    "fix_input": "fix_input",
+    "authenticate": "fix_auth",
+    "add_funds": "top_up",
+    "retry_later": "retry_later",
+    "poll_status": "poll_first",
+    "inspect_events": "read_events",
+    "contact_support": "support",
+}
+
+
+def next_step(error: Mapping[str, Any] | None) -> Action:
+    """Turn a job's `error` object into one word that says what to do.
+
+    Args:
+        error: As in a job's record, or `Job.error`. An unknown category, or None, gives "support".
+
+    >>> next_step({"category": "quota"})
+    'top_up'
+    """
+    error = error or {}
+    if error.get("retryable") is False:
+        return "stop"
+    usual = BY_CATEGORY.get(_word(error.get("category")), "support")
+    asked = _BY_NEXT_ACTION.get(_word(error.get("next_action")), usual)
+    # Sume has one word for "retry"; the category says with how much care.
+    return usual if asked == "retry_later" and usual in WORTH_A_RETRY else asked
+
+
+def remedy(error: Mapping[str, Any]) -> Action:
+    """What would mend the error, even if it must not be retried as things are."""
+    return next_step({**error, "retryable": None})
+
+
+def _word(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+# Jobs and replies
 
 RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
@@ -173,9 +243,9 @@ class Reply:
         if not statuses <= _WORDS_FOR_DONE:
             return False
         # Beside a polling link, the media may only be the request's own input, echoed.
-        if holds_polling_link(self.body) and "completed" not in statuses:
+        if _holds_polling_link(self.body) and "completed" not in statuses:
             return False
-        return holds_media(self.body)
+        return _holds_media(self.body)
 
     @property
     def code(self) -> str | None:
@@ -349,3 +419,201 @@ def _job(
         return None
     word = word.lower()
     return JobView(known_id, _STATUS_SPELLINGS.get(word, word), raw, terminal)
+
+
+# Answers that we give in Sume's place
+
+
+PLACEHOLDER_ORIGIN = "https://dry-run.invalid"
+
+_SUBMIT = Route("submit", repeatable=True)
+_POLL_AFTER = 2  # seconds; the least that Sume asks for
+
+
+def as_replayed(read: Reply, root: str, path: str) -> Reply:
+    """A read of a job, as the reply to the submit that made it, which was sent to `path`."""
+    assert read.job and read.job.id
+    job, url = read.job, f"{root}/v1/jobs/{read.job.id}"
+    poll_after = None if job.ended else _POLL_AFTER
+    data: dict[str, Any] = {
+        "request_id": job.id,
+        "job": {**job.raw, "id": job.id, "status": job.status},
+        **{f"{name}_url": f"{url}/{name}" for name in ("status", "result", "events", "cancel")},
+        "cancelable": job.status == "queued",
+        "next_action": _next_action(job),
+        "next_poll_after_seconds": poll_after,
+        "recommended_poll_interval_seconds": poll_after,
+        "retry_after_seconds": job.error.get("retry_after_seconds"),
+        "result_ready": job.status == "completed",
+        "terminal": job.ended,
+        "idempotency_hit": True,
+        "sync": None,
+    }
+    credits, cents = job.usage.get("reserved_credits"), job.usage.get("reserved_usd_cents")
+    if isinstance(cents, int):
+        data["usage"] = {"credits": credits, "usd": str(Decimal(cents).scaleb(-2))}
+    headers = {"x-sume-request-id": read.request_id} if read.request_id else {}
+    # Callers go by the status: 202 says "poll". On /v1/images, 200 says "an image, and no job".
+    status = 200 if job.ended and path != IMAGES else 202
+    return Reply(_SUBMIT, status, headers, {"data": data})
+
+
+def placeholder(job_id: str, path: str, usd: Decimal | None) -> Reply:
+    """For a job that a dry run would buy. Its link is new to the journal, and leads nowhere."""
+    kind, name = ("image", "image.png") if "image" in path else ("video", "video.mp4")
+    artifact = {"type": kind, "url": f"{PLACEHOLDER_ORIGIN}/{job_id}/{name}"}
+    job = {"id": job_id, "status": "completed", "result": {"artifacts": [artifact]}}
+    usage = {} if usd is None else {"usage": {"usd": str(usd)}}
+    return Reply(_SUBMIT, 200, {}, {"data": {"job": job, "terminal": True, **usage}})
+
+
+def placeholder_id(digest: str) -> str:
+    return f"dry_run_{digest}"
+
+
+def over_budget(message: str) -> Reply:
+    reply = _refusal(402, "budget_exceeded", message, {})
+    reply.error["retryable"] = False
+    return reply
+
+
+def conflict(job_id: str | None) -> Reply:
+    message = "This key has a job, made by a request with another body"
+    return _refusal(409, "idempotency_conflict", message, {}, job_id=job_id)
+
+
+def unreadable_job() -> Reply:
+    """It does not name the job, which stays open to the next identical submit."""
+    message = "This key has a job, and Sume's record of it could not be read"
+    return _refusal(502, "job_unreadable", message, {})
+
+
+def gave_up(code: str, message: str, retry_after: float = 0) -> Reply:
+    """For a request whose turn did not come in time."""
+    headers = {"retry-after": str(math.ceil(retry_after))} if retry_after > 0 else {}
+    return _refusal(409 if code == "idempotency_conflict" else 429, code, message, headers)
+
+
+def _next_action(job: JobView) -> object:
+    if job.status == "completed":
+        return "fetch_result"
+    return job.error.get("next_action") if job.ended else "poll_status"
+
+
+def _refusal(
+    status: int, code: str, message: str, headers: dict[str, str], **details: Any
+) -> Reply:
+    error = {"code": code, "message": message, "details": {"not_sent": True, **details}}
+    return Reply(_SUBMIT, status, headers, {"error": error}, not_sent=True)
+
+
+# Single values
+
+
+_LINKS = ("https://", "http://", "data:")
+_POLLING_FIELD = re.compile(r"poll|status|cancel|events", re.IGNORECASE)
+_API_LINK = re.compile(r"(https?://[^/]+)?(/api)?/v1/[^.?]*(\?.*)?")  # with no file's extension
+_AMOUNT_TYPES = (str, int, float)
+_LONGEST_PROSE = 1000
+
+
+def parse_json(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+
+
+def as_object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def as_id(*values: object) -> str | None:
+    """The first value that is fit to be an id."""
+    for value in values:
+        if isinstance(value, str) and ID.fullmatch(value):
+            return value
+    return None
+
+
+def as_amount(*values: object) -> float | None:
+    """The first value that is a finite number from zero up, written as a number or as text."""
+    for value in values:
+        if isinstance(value, _AMOUNT_TYPES) and not isinstance(value, bool):
+            try:
+                amount = float(value)
+            except (ValueError, OverflowError):
+                continue
+            if 0 <= amount < math.inf:
+                return amount
+    return None
+
+
+def as_time(value: object) -> float | None:
+    """Seconds since the epoch, from ISO 8601 text."""
+    try:
+        moment = datetime.fromisoformat(as_text(value) or "")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _holds_media(value: object) -> bool:
+    """Whether it has a link to a file, or text as long as only an encoded file would be."""
+    return any(
+        (text.startswith(_LINKS) or len(text) > _LONGEST_PROSE) and not _is_polling_link(name, text)
+        for name, text in _texts(value)
+    )
+
+
+def _holds_polling_link(value: object) -> bool:
+    """Whether it has a link at which to ask how the work is going."""
+    return any(_is_polling_link(name, text) for name, text in _texts(value))
+
+
+def _is_polling_link(name: str, text: str) -> bool:
+    named_so = _POLLING_FIELD.search(name) and text.startswith(("https://", "http://", "/"))
+    return bool(named_so or _API_LINK.fullmatch(text))
+
+
+def _texts(value: object) -> Iterator[tuple[str, str]]:
+    """Every string at any depth, with the name of the field that holds it."""
+    pending: list[tuple[str, object]] = [("", value)]
+    while pending:
+        name, item = pending.pop()
+        if isinstance(item, dict):
+            pending += item.items()
+        elif isinstance(item, list):
+            pending += [(name, each) for each in item]
+        elif isinstance(item, str):
+            yield name, item
+
+
+def parse_retry_after(value: str, date: str | None, now: float) -> float | None:
+    """Seconds from a Retry-After header. A date counts from the server's own clock if given."""
+    if value.isascii() and value.isdigit():
+        return min(float(value), 1e18)  # too long to wait is not the same as no hint
+    if (seconds := as_amount(value)) is not None:
+        return seconds
+    if (until := _timestamp(value)) is None:
+        return None
+    sent = _timestamp(date or "")
+    return max(0.0, until - (now if sent is None else sent))
+
+
+def _timestamp(http_date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(http_date)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError, IndexError):
+        words = http_date.split()
+        beyond_9999 = "GMT" in words and any(len(w) > 4 and w.isdigit() for w in words)
+        return 1e18 if beyond_9999 else None

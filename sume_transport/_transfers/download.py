@@ -9,29 +9,44 @@ page. A job's checksum settles it. Without one, the draft has to agree with all 
 reply say of its size and type.
 """
 
+import hashlib
+import itertools
 import os
 import re
+import shutil
+import sys
+import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
-from .. import _process
+from .. import _errors, _process
 from .._clients.bodies import strong_etag
 from .._clients.client import Client
 from .._clients.wire import NO_CACHE
-from .._errors import explain
-from .._errors.kinds import SumeError
+from .._errors import JournalError, SumeError
 from .._job import Job
-from .._keys import runs
+from .._keys import identity, runs
+from .._keys.identity import digest, job_record_id
+from .._keys.ledger import Ledger
+from .._keys.writer import Query, Transaction, writer_for
+from .._process import Deadline
 from .._retries.rules import delay
-from .._sume.replies import Lost
-from .._sume.values import as_amount, as_text
+from .._sume.replies import Lost, as_amount, as_text
 from .._telemetry import Trace
-from . import open_link, origin_of, start_trace
-from .content_types import HTML, stand_in, type_by_suffix
-from .files import Draft, remove_abandoned_draft
-from .saved import Wanted, is_saved, note_saved
+from ..journals._store import JobRecord
+from . import (
+    HEAD_BYTES,
+    HTML,
+    open_link,
+    origin_of,
+    require_plain_file,
+    stand_in,
+    start_trace,
+    type_by_suffix,
+)
 
 MOST_REDIRECTS = 10
 WRITE_BYTES = 512 * 1024  # gathered for each write, which an event loop hands to a thread
@@ -41,6 +56,16 @@ _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})")
 _LENGTH = re.compile(r"[0-9]{1,18}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _TRY_AGAIN = "Nothing was saved. Next step, retry_later: download it again, which costs nothing."
+
+
+class Wanted(NamedTuple):
+    """A link, and whatever its job says of it."""
+
+    link: str
+    sha256: str | None = None
+    job_id: str | None = None
+    size: int | None = None
+    content_type: str = ""
 
 
 async def save_file(client: Client, source: object, path: object) -> Path:
@@ -68,8 +93,8 @@ async def _save(client: Client, trace: Trace, source: object, path: object) -> P
 
 
 async def fetch_to(client: Client, trace: Trace, wanted: Wanted, destination: Path) -> Path:
-    if await is_saved(client, trace, wanted, destination):
-        await client.io.in_thread(partial(remove_abandoned_draft, destination))
+    if await _is_saved(client, trace, wanted, destination):
+        await client.io.in_thread(partial(_remove_abandoned_draft, destination))
         return destination
     wanted = wanted._replace(content_type=_expected_type(wanted, destination))
     draft = Draft(destination)
@@ -82,7 +107,7 @@ async def fetch_to(client: Client, trace: Trace, wanted: Wanted, destination: Pa
         raise
     finally:
         draft.discard()  # a cancelled task cannot wait for a thread
-    await note_saved(client, trace, wanted, draft.sha256)
+    await _note_saved(client, trace, wanted, draft.sha256)
     return destination
 
 
@@ -128,7 +153,7 @@ def _expected_type(wanted: Wanted, destination: Path) -> str:
 
 
 class _Download:
-    def __init__(self, client: Client, trace: Trace, wanted: Wanted, draft: Draft) -> None:
+    def __init__(self, client: Client, trace: Trace, wanted: Wanted, draft: "Draft") -> None:
         self._client = client
         self._guard = client.guard(client.base_url)
         self._trace = trace
@@ -196,7 +221,7 @@ class _Download:
         except self._client.errors.status as error:
             name = _process.current().ids_of(job_id).get("operation")
             if job_id and name and response.status_code in (404, 410):
-                error.add_note(explain.file_is_gone(name, job_id))
+                error.add_note(_errors.file_is_gone(name, job_id))
             raise
 
     def _continues_draft(self, response: Any) -> bool:
@@ -299,3 +324,188 @@ def _length(response: Any) -> int | None:
 def _is_encoded(response: Any) -> bool:
     coding: str = response.headers.get("content-encoding", "identity")
     return coding.lower() != "identity"
+
+
+# Whether a file already is a job's result, so that `download` can leave it alone
+#
+# Only the file's hash can tell, since an edit may keep its size and its time. Sume does not always
+# give a checksum to compare it with, so the job's record in the journal keeps one of what we saved.
+
+
+JOURNAL_SECONDS = 5.0  # a download can do without the journal, so it waits little
+
+
+async def _is_saved(client: Client, trace: Trace, wanted: Wanted, file: Path) -> bool:
+    """False for a bare link, which may serve another file each time."""
+    if not (wanted.sha256 or wanted.job_id):
+        return False
+    sha256 = await client.io.in_thread(partial(_hash_of, file, wanted.size))
+    if sha256 is None or wanted.sha256:
+        return sha256 is not None and sha256 == wanted.sha256
+    with suppress(JournalError):
+        job = await _ledger(client, trace).look_up(job_record_id(str(wanted.job_id)), JobRecord)
+        return job is not None and job.saved == _receipt(wanted, sha256)
+    return False
+
+
+async def _note_saved(client: Client, trace: Trace, wanted: Wanted, sha256: str) -> None:
+    if wanted.sha256 or not wanted.job_id:
+        return
+    record_id, ledger = job_record_id(wanted.job_id), _ledger(client, trace)
+
+    def apply(tx: Transaction) -> None:
+        if job := tx.get(record_id, JobRecord):
+            tx.put(job.replace(saved=_receipt(wanted, sha256)))
+
+    ledger.tell(apply, Query([record_id]))
+    await ledger.flush()
+
+
+def _receipt(wanted: Wanted, sha256: str) -> str:
+    return digest(identity.unsigned(wanted.link), sha256)
+
+
+def _hash_of(file: Path, size: int | None) -> str | None:
+    """None unless it is a plain file that can be read, and has the size if one is given."""
+    with suppress(OSError):
+        if file.is_file() and size in (None, file.stat().st_size):
+            with file.open("rb") as content:
+                return hashlib.file_digest(content, "sha256").hexdigest()
+    return None
+
+
+def _ledger(client: Client, trace: Trace) -> Ledger:
+    here = _process.current()
+    writer = writer_for(client.guard(client.base_url).journal, here)
+    return Ledger(writer, here, Deadline(JOURNAL_SECONDS, here, client.io), trace)
+
+
+# The draft
+#
+# A download is written whole or not at all. Its bytes go to a hidden draft beside the file, which
+# is renamed once it is complete. A process that is killed leaves its draft behind. So a draft's
+# name comes from its file's and its writer holds a lock on it: the next download of that file finds
+# the draft unlocked, and removes it.
+
+
+class Draft:
+    """The unfinished file of a download.
+
+    Its methods block. Any thread may `discard` it while another is in one of them.
+    """
+
+    _file: BinaryIO
+
+    def __init__(self, destination: Path) -> None:
+        self.size = 0
+        self.head = b""  # its first bytes, which tell what kind of file it is
+        self._destination = destination
+        self._hash = hashlib.sha256()
+        self._path: Path | None = None
+        self._discarded = False
+        self._naming = threading.Lock()  # held while the draft gets or loses its name
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def create(self) -> None:
+        with suppress(FileNotFoundError):
+            require_plain_file(self._destination)
+        self._destination = self._destination.resolve()  # so that a symbolic link stays one
+        self._destination.parent.mkdir(parents=True, exist_ok=True)
+        with self._naming:
+            if self._discarded:
+                return
+            self._path, self._file = _create_beside(self._destination)
+            with suppress(OSError):  # there is no earlier file, or this disk has no modes
+                shutil.copymode(self._destination, self._path)
+
+    def append(self, content: bytes | bytearray) -> None:
+        self._file.write(content)
+        self._hash.update(content)
+        self.size += len(content)
+        self.head += content[: HEAD_BYTES - len(self.head)]
+
+    def clear(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self._hash = hashlib.sha256()
+        self.size = 0
+        self.head = b""
+
+    def publish(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        with self._naming:
+            if self._path:
+                self._close_on_windows()
+                self._path.replace(self._destination)
+                self._path = None
+                self._file.close()
+
+    def discard(self) -> None:
+        with self._naming:
+            self._discarded = True
+            path, self._path = self._path, None
+            if path:
+                with suppress(OSError), self._file:  # a full disk must not hide the first error
+                    self._close_on_windows()
+                    path.unlink()
+
+    def _close_on_windows(self) -> None:
+        """Windows will not move an open file. Elsewhere, the lock must outlast the name."""
+        if sys.platform == "win32":
+            self._file.close()
+
+
+def _remove_abandoned_draft(destination: Path) -> None:
+    """For a download that needs no draft of its own."""
+    with suppress(OSError):
+        _remove_if_abandoned(_draft_path(destination.resolve(), 0))
+
+
+def _draft_path(destination: Path, number: int) -> Path:
+    stem = digest(destination.name)[:16]  # the name itself may leave no room for more
+    return destination.with_name(f".{stem}-{number}.part")
+
+
+def _create_beside(destination: Path) -> tuple[Path, BinaryIO]:
+    numbers = itertools.count()
+    while True:
+        path = _draft_path(destination, next(numbers))
+        with suppress(OSError):
+            _remove_if_abandoned(path)
+        try:
+            file = path.open("xb")
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(destination)) from None
+        try:
+            _lock(file, path)
+        except (BlockingIOError, FileNotFoundError):  # another writer took it for abandoned
+            file.close()
+            continue
+        except OSError:  # this disk has no locks, so no other writer will get one either
+            pass
+        return path, file
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    if sys.platform == "win32":
+        path.unlink()  # which fails while its writer has it open
+        return
+    with path.open("r+b") as file:
+        _lock(file, path)
+        path.unlink()
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    """Raises BlockingIOError if another has the lock, or FileNotFoundError if the file has gone."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+        raise FileNotFoundError(path)

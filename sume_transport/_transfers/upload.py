@@ -1,30 +1,111 @@
 """An upload: ask Sume for a ticket, and send the bytes where the ticket says.
 
-Inside `replay`, the answer may be the link that the file already has. See `_calls/reuse.py`.
+Inside `replay`, the answer may be the link that the file already has. See `_calls/inputs.py`.
 """
 
+import hashlib
+import io
 import os
+from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .._calls.call import served_as
-from .._calls.inputs import uploading
-from .._calls.reuse import Offer, offered
+from .._calls.inputs import Offer, offered, uploading
+from .._clients.bodies import TRANSFER_CHUNK
 from .._clients.client import Client, api_root
-from .._errors.kinds import SumeError
+from .._errors import SumeError
 from .._io import ASYNC
 from .._keys import runs
 from .._keys.identity import digest
+from .._redaction.text import printable
+from .._sume.replies import PLACEHOLDER_ORIGIN, as_object, as_text, parse_json
 from .._sume.routes import FILE_TICKET
-from .._sume.synthetic_replies import PLACEHOLDER_ORIGIN
-from .._sume.values import as_object, as_text, parse_json
-from . import open_link, origin_of, start_trace
-from .content_types import extension_of
-from .download import fetch_to
-from .files import AsyncSource, Source, open_source
-from .saved import Wanted
+from . import (
+    HEAD_BYTES,
+    content_type_of,
+    extension_of,
+    open_link,
+    origin_of,
+    require_plain_file,
+    start_trace,
+)
+from .download import (
+    Wanted,
+    fetch_to,
+)
+
+MOST_UPLOADED = 2 * 1024**3  # bytes; Sume's limit
+
+
+class Source:
+    """The bytes of an upload, as a file that can be read again for each attempt."""
+
+    def __init__(self, file: BinaryIO, name: str, path: Path | None = None) -> None:
+        self.path = path
+        self._file = file
+        self._name = name
+        self.size = file.seek(0, os.SEEK_END)
+        self._version = self._current_version()
+        file.seek(0)
+        self.detected_type = content_type_of(file.read(HEAD_BYTES), path.suffix if path else "")
+        self.content_type = self.detected_type  # unless the caller gives one
+        file.seek(0)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(partial(self.read, TRANSFER_CHUNK), b"")
+
+    def read(self, most: int = -1) -> bytes:
+        chunk = self._file.read(most)
+        # Else the upload would be part of one version and part of another, or the wrong length.
+        if self._current_version() != self._version:
+            raise SumeError(
+                f"{self._name} changed while it was being uploaded. Next step, fix_input: upload"
+                " it once nothing is writing to it.",
+                action="fix_input",
+            )
+        return chunk
+
+    def sha256(self) -> str:
+        """Reads the whole file, and goes back to its start."""
+        hashed = hashlib.sha256()
+        while chunk := self.read(TRANSFER_CHUNK):
+            hashed.update(chunk)
+        self.seek(0)
+        return hashed.hexdigest()
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _current_version(self) -> object:
+        if isinstance(self._file, io.BytesIO):
+            return None
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+class AsyncSource(Source):
+    """A source for an `AsyncClient`, which takes anything iterable for a blocking body."""
+
+    __iter__ = None  # type: ignore[assignment]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await ASYNC.in_thread(partial(self.read, TRANSFER_CHUNK)):
+            yield chunk
 
 
 async def send_file(client: Client, file: object, content_type: str | None) -> str:
@@ -107,3 +188,26 @@ def _with_folder(path: Path) -> str:
 def _no_link(what: str) -> SumeError:
     advice = "upload it again, which costs nothing"
     return SumeError(f"{what}. Next step, retry_later: {advice}.", action="retry_later")
+
+
+def open_source(file: object, kind: type[Source]) -> Source:
+    """Raises, and names the cause, unless Sume could take the file."""
+    if isinstance(file, bytes | bytearray | memoryview):
+        _check_size("The content", memoryview(file).nbytes)
+        return kind(io.BytesIO(file), "The content")
+    if isinstance(file, str) and file.lstrip().lower().startswith(("http://", "https://", "data:")):
+        raise ValueError("upload() takes a path or bytes. A link can go in a submit as it is.")
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"upload() takes a path or bytes, not {type(file).__name__}.")
+    path = Path(file).expanduser()
+    require_plain_file(path)
+    name = printable(repr(str(path)))
+    _check_size(name, path.stat().st_size)
+    return kind(path.open("rb"), name, path)
+
+
+def _check_size(name: str, size: int) -> None:
+    if size == 0:
+        raise ValueError(f"{name} is empty, so there is nothing to upload.")
+    if size > MOST_UPLOADED:
+        raise ValueError(f"{name} has {size:,} bytes, and Sume takes {MOST_UPLOADED:,} (2 GiB).")

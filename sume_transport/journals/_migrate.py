@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ._records import (
+from ._store import (
     AliasRecord,
     Format1Record,
     JobRecord,

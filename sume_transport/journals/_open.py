@@ -1,17 +1,39 @@
-"""From the `journal` setting to a journal. Nothing is read, made or connected until it is used."""
+"""From the `journal` setting to a journal. Nothing is read, made or connected until it is used.
+
+The setting may name one of our stores, or be a store of the user's own, which `adapted` completes.
+"""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from ._store import RowJournal, Store
+from ._migrate import former_labels, upgrade, upgrade_all
+from ._store import (
+    BatchJournal,
+    CorruptRecord,
+    Format1Record,
+    Found,
+    Journal,
+    ListingJournal,
+    Orphans,
+    Record,
+    RowJournal,
+    Store,
+    Swap,
+    is_named,
+    oldest_of_each_owner,
+)
 
 Place = TypeVar("Place", str, Path)
 Where = str | os.PathLike[str] | Store | None
 
 VARIABLE = "SUME_TRANSPORT_JOURNAL"
+NO_LIMIT = 1_000_000  # for a question to a user's store, which takes only a number
 
 _CHOICES = 'a file path, a postgresql:// or redis:// URL, "memory" or a Journal object'
 _REDIS_SCHEMES = {
@@ -198,3 +220,204 @@ def _open_redis(url: str) -> Store:
 
 def _shared(place: Place, make: Callable[[Place], RowJournal]) -> Store:
     return _journals.get(place) or _journals.setdefault(place, make(place))
+
+
+def adapted(store: Store) -> ListingJournal:
+    """The store itself if it is one of ours, or else a wrapper that adds what it lacks."""
+    return store if isinstance(store, RowJournal | UsersStore) else UsersStore(store)
+
+
+# A user's own store
+
+
+class UsersStore:
+    """A store of either protocol, with a scan in place of each listing method that it lacks."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._batches = _Upgrading(store if isinstance(store, BatchJournal) else _OneAtATime(store))
+
+    def __repr__(self) -> str:
+        return repr(self._store)
+
+    def owner(self) -> str:
+        return self._batches.owner()
+
+    def living(self, owners: Collection[str]) -> set[str]:
+        return self._batches.living(owners)
+
+    def look_up(
+        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
+    ) -> Found:
+        return self._batches.look_up(ids, job_ids, orphans)
+
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
+        return self._batches.swap_all(swaps)
+
+    def records(self) -> list[Record]:
+        return self._batches.records()
+
+    def named(self, name: str) -> list[Record]:
+        return [record for record in self._listed("named", name) if is_named(record, name)]
+
+    def unfinished(self) -> list[Record]:
+        return [record for record in self._listed("unfinished") if record.unfinished]
+
+    def names(self) -> set[str]:
+        return {record.name for record in self.records() if record.name}
+
+    def _listed(self, optional_method: str, *arguments: str) -> Iterable[Record]:
+        listing = getattr(self._store, optional_method, None)
+        return self._batches.upgraded(listing(*arguments)) if callable(listing) else self.records()
+
+
+class _Upgrading:
+    """Serves a user's store in format 2, by upgrading each old record as it is read.
+
+    We cannot migrate such a store, so an old record stays in it until it is replaced or expires.
+    """
+
+    def __init__(self, store: BatchJournal) -> None:
+        self._store = store
+        self._as_stored: dict[str, Format1Record] = {}  # the old records that have been looked up
+
+    def owner(self) -> str:
+        return self._store.owner()
+
+    def living(self, owners: Collection[str]) -> set[str]:
+        return self._store.living(owners)
+
+    def look_up(
+        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
+    ) -> Found:
+        asked = {question: _under_every_label(question) for question in orphans}
+        found = self._store.look_up(ids, job_ids, set(chain(*asked.values())))
+        by_id = {
+            record_id: self._upgraded(stored) if isinstance(stored, Record) else stored
+            for record_id, stored in found.by_id.items()
+        }
+        candidates = {each: self._candidates(each, old) for each, old in found.orphans.items()}
+        answers = {
+            question: _answer(question, chain(*(candidates.get(each, ()) for each in variants)))
+            for question, variants in asked.items()
+        }
+        return found._replace(
+            by_id={record_id: record for record_id, record in by_id.items() if record},
+            by_job={job_id: self.upgraded(keys) for job_id, keys in found.by_job.items()},
+            orphans={question: records for question, records in answers.items() if records},
+        )
+
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
+        """The store gets back the very record that it gave, whose label it may have indexed."""
+        return self._store.swap_all([(old and self._original(old), new) for old, new in swaps])
+
+    def records(self) -> list[Record]:
+        stored = {record.id: record for record in self._store.records()}
+        # A job that is made from a webhook's note alone has no row here that a swap could replace.
+        return [record for record in upgrade_all(stored.values()) if record.id in stored]
+
+    def upgraded(self, records: Iterable[Record]) -> list[Record]:
+        """Returns some records of this store in format 2."""
+        return list(filter(None, map(self._upgraded, records)))
+
+    def _upgraded(self, record: Record) -> Record | None:
+        if not isinstance(record, Format1Record):
+            return record
+        self._as_stored[record.id] = record
+        return upgrade(record, self._get, self._find)
+
+    def _original(self, record: Record) -> Record:
+        stored = self._as_stored.pop(record.id, record)
+        return stored if stored.revision == record.revision else record
+
+    def _candidates(self, question: Orphans, records: list[Record]) -> list[Record]:
+        """An old key may upgrade to another label, and must not hide the keys behind it."""
+        if any(isinstance(record, Format1Record) for record in records):
+            unlimited = question._replace(limit=NO_LIMIT)
+            records = self._store.look_up((), (), [unlimited]).orphans.get(unlimited, [])
+        return self.upgraded(records)
+
+    def _get(self, record_id: str) -> Record | None:
+        stored = self._store.look_up([record_id], (), ()).by_id.get(record_id)
+        return stored if isinstance(stored, Record) else None
+
+    def _find(self, job_id: str) -> Record | None:
+        return next(iter(self._store.look_up((), [job_id], ()).by_job.get(job_id, ())), None)
+
+
+def _under_every_label(question: Orphans) -> list[Orphans]:
+    return [question, *(question._replace(label=label) for label in former_labels(question.label))]
+
+
+def _answer(question: Orphans, candidates: Iterable[Record]) -> list[Record]:
+    """Returns the oldest of each owner, among those that have the label now."""
+    admitted = {record.id: record for record in candidates if question.admits(record)}
+    return oldest_of_each_owner(admitted.values(), question.limit)
+
+
+class _OneAtATime:
+    """Serves batches from a `Journal`. A `swap_all` that raises may have made any of its swaps."""
+
+    def __init__(self, store: Journal) -> None:
+        self._store = store
+
+    def owner(self) -> str:
+        return self._store.owner()
+
+    def living(self, owners: Collection[str]) -> set[str]:
+        return {owner for owner in set(owners) if self._store.alive(owner)}
+
+    def look_up(
+        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
+    ) -> Found:
+        scan = cache(self.records)  # once at most, however many questions need it
+        by_id = {record_id: self._get(record_id) for record_id in ids}
+        by_job = {job_id: self._find(job_id) for job_id in job_ids}
+        answers = {question: self._orphans(question, scan) for question in orphans}
+        return Found(
+            {record_id: record for record_id, record in by_id.items() if record},
+            {job_id: [record] for job_id, record in by_job.items() if record},
+            {question: records for question, records in answers.items() if records},
+        )
+
+    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
+        return [self._swap(old, new) for old, new in swaps]
+
+    def records(self) -> list[Record]:
+        return list(self._store.records())
+
+    def _get(self, record_id: str) -> Record | CorruptRecord | None:
+        try:
+            return self._store.get(record_id)
+        except CorruptRecord as error:
+            return error
+
+    def _find(self, job_id: str) -> Record | None:
+        try:
+            return self._store.find(job_id)
+        except CorruptRecord:
+            return None
+
+    def _swap(self, old: Record | None, new: Record) -> bool:
+        try:
+            return bool(self._store.swap(old, new))
+        except CorruptRecord:  # what is stored is not `old`
+            return False
+
+    def _orphans(self, question: Orphans, scan: Callable[[], Iterable[Record]]) -> list[Record]:
+        first: list[Record] = []
+        with suppress(CorruptRecord):  # the scan may get past it
+            record = self._store.orphan(question.label)
+            if record is None:
+                return []
+            if question.admits(record):
+                first = [record]
+        if len(first) == question.limit:
+            return first
+        try:
+            candidates = list(filter(question.admits, scan()))
+        except CorruptRecord:  # the store can show no more than that one
+            return first
+        living = self.living({record.owner for record in candidates if record.owner})
+        orphans = (record for record in candidates if record.owner not in living)
+        return oldest_of_each_owner(orphans, question.limit)

@@ -1,7 +1,7 @@
 """A journal in Postgres, shared by any number of machines.
 
 A process has two connections. One runs statements, each of which is a transaction by itself. The
-other holds an advisory lock, which shows that the process is alive: see `_presence`.
+other holds an advisory lock, which shows that the process is alive: see `_owners`.
 """
 
 import hashlib
@@ -21,13 +21,11 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.sql import SQL, Identifier
 from psycopg.types.json import JsonLoader
 
-from .._errors.kinds import JournalError
+from .._errors import JournalError
 from .._redaction.text import MASK, printable
-from ._locks import ForkLock
-from ._presence import GRACE_SECONDS, POLL_SECONDS, Absence, Presence
-from ._records import FORMAT
+from ._owners import GRACE_SECONDS, POLL_SECONDS, Absence, ForkLock, Presence
 from ._sql import TABLE, Dialect, SQLJournal, Statements, new_rows
-from ._store import NO_OWNER, Swap, dump
+from ._store import FORMAT, NO_OWNER, Swap, dump
 
 T = TypeVar("T")
 

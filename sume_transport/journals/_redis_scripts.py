@@ -24,7 +24,7 @@ Each entry is a place, a newline, and a record's id. The places are:
 Each script takes one JSON document, and returns one.
 """
 
-from ._records import FORMAT
+from ._store import FORMAT
 
 KEYS = ("sume:{journal}:records", "sume:{journal}:index")
 CHANNEL = "sume:owner:"

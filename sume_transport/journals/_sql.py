@@ -9,8 +9,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._records import Record
-from ._store import NO_OWNER, PURGE_LIMIT, Orphans, Row, RowJournal, Rows, Swap, dump, finite
+from ._store import (
+    NO_OWNER,
+    PURGE_LIMIT,
+    Orphans,
+    Record,
+    Row,
+    RowJournal,
+    Rows,
+    Swap,
+    dump,
+    finite,
+)
 
 TABLE = "sume_journal"
 PAGE_ROWS = 500  # that a listing reads in one turn, for which a write may have to wait

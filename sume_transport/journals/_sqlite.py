@@ -16,11 +16,11 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .._errors.kinds import JournalError
-from ._locks import ForkLock, LocalOwners, LockFile
-from ._records import FORMAT, CorruptRecord
+from .._errors import JournalError
+from ._migrate import upgrade_all
+from ._owners import ForkLock, LocalOwners, LockFile
 from ._sql import PAGE_ROWS, TABLE, Dialect, SQLJournal, Statements, new_rows
-from ._store import NO_OWNER, Swap, dump, load, parse
+from ._store import FORMAT, NO_OWNER, CorruptRecord, Swap, dump, load, parse
 
 APPLICATION_ID = int.from_bytes(b"SUME")
 BUSY_SECONDS = 5.0  # to wait for another process's write
@@ -355,7 +355,6 @@ def _create_or_upgrade(db: sqlite3.Connection, path: Path) -> None:
 
 def _upgrade_format_1(db: sqlite3.Connection) -> None:
     """Move the table `records` to the new one. An older process then fails at its next use."""
-    from ._migrate import upgrade_all
 
     sound, corrupt = [], []
     for rowid, *row in _format_1_rows(db):

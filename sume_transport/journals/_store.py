@@ -1,27 +1,258 @@
-"""What a store must do to hold a journal, and what all stores share.
+"""What a journal holds, and what a store must do to hold one.
 
-A user's store follows `Journal` or `BatchJournal`. Ours are each a `RowJournal`. The rest of the
-package sees only a `ListingJournal`, which `adapted` makes of any of them.
+There are four kinds of record, in format 2. None holds a body, a credential or a link.
+
+    key      an Idempotency-Key, the request that it is for, and who may have its job
+    job      a job that a key has bought: its status and its cost
+    upload   what an upload's link holds
+    alias    another id for a key, or for an upload
+
+A store needs only the fields of `Record`. A user's store follows `Journal` or `BatchJournal`, and
+ours are each a `RowJournal`. The rest of the package sees only a `ListingJournal`.
 """
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
-from functools import cache
-from itertools import chain
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Self,
+    get_args,
+    get_origin,
+    get_type_hints,
+    runtime_checkable,
+)
 
-from .._log import logger
+from .._about import logger
+from .._errors import JournalError
 from .._redaction.text import printable
-from ._migrate import former_labels, upgrade, upgrade_all
-from ._records import CorruptRecord, Format1Record, Record
+
+FORMAT = 2  # of a stored record and of each store's layout; raise it with a migration
+
+State = Literal[
+    # The program has not been given a job's id.
+    "sending",  # its call is under way
+    "waiting",  # `run` is polling its job
+    "unanswered",  # its call ended with no answer
+    "interrupted",  # its `run` was cancelled
+    # The program has the job's id.
+    "accepted",  # and its process is to follow the job
+    "resuming",  # and a later call is taking the job back
+    "abandoned",  # and the wait for the job was cut short
+    "handed_off",  # and the job reports to a webhook
+    "failed",  # and the job has failed in a way that is worth a retry
+    # Nothing is left to do.
+    "closed",  # the program has heard how the job ended
+    "refused",  # for lack of funds, an answer that Sume may keep with the key
+    "unused",  # Sume holds nothing under the key
+]
+FINISHED: tuple[State, ...] = ("closed", "refused", "unused")
+
+# Where a key comes from: drawn at random, sent by the caller, or derived from a name.
+KeySource = Literal["random", "callers_uuid", "callers_key", "operation", "step", "take"]
+
+
+class CorruptRecord(JournalError, ValueError):
+    """One record cannot be parsed. The rest of the journal may be sound."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One row of a journal. A store keeps its `to_json()`, and finds it by these fields."""
+
+    kind: ClassVar[str]
+
+    id: str
+    created: float  # seconds since the epoch, as are the next two
+    updated: float
+    expires: float
+    revision: str = ""  # new at every write
+    name: str | None = None  # of the operation, step or take that a key or a job belongs to
+    # Only a key has other values for these.
+    state: State = "closed"
+    label: str | None = None  # what an identical submit finds it by; None if none may have it
+    owner: str | None = None  # the process that is using it
+    job_id: str | None = None
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether it is a key that `pending` lists."""
+        return self.state not in FINISHED
+
+    def replace(self, **changes: Any) -> Self:
+        """As `dataclasses.replace`, in a tenth of the time. A batch makes thousands of these."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def to_json(self) -> str:
+        """The record as one line of ASCII, for a store to keep."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return json.dumps({"kind": self.kind, **given})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Record":
+        """The record that `to_json` returned this text for, in this version or an earlier one.
+
+        Raises:
+            CorruptRecord: The text is anything else.
+        """
+        try:
+            return _from_fields(json.loads(text))
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            raise CorruptRecord(f"A record in the journal is corrupt ({error}).") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyRecord(Record):
+    """An Idempotency-Key. It is written before it is sent."""
+
+    kind = "key"
+
+    key: str
+    source: KeySource
+    fingerprint: str  # digests of the credential and the request
+    origin: str
+    route: str
+    machine: str
+    caller: str = ""  # the call that changed it last
+    # The id of the alias of the caller's key that it was last sent in place of, or "" for none.
+    stands_for: str | None = None
+    request_id: str | None = None
+    trace: str | None = None
+    generation: int = 0  # how often the key has been replaced by a new one
+    earlier_jobs: tuple[str, ...] = ()  # the jobs that it had before `job_id`
+    contested: str | None = None  # the last key that had no answer when another credential came
+    inputs: str | None = None  # the request, as known by its inputs' ETags, that a number is for
+    # Only a take has these, and a step its `files`.
+    take: int | None = None  # counted from 0
+    files: tuple[str, ...] = ()  # the names of the files that it was made from
+    files_digest: str = ""  # of those names; a take from format 1 has this alone
+    former_files_digest: str = ""  # the same, for the files that it had before these
+    adopted_by: str | None = None  # the id of the step's alias, which alone finds it now
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord(Record):
+    """A job. It has no `key` while only a webhook has told of it."""
+
+    kind = "job"
+
+    job: str  # Sume's id. Not `job_id`, by which a store is to find the job's key
+    key: str | None = None
+    model: str | None = None
+    status: str | None = None  # as it was last seen
+    hold: str | None = None  # USD, as text: the price that its submit was told
+    cost: str | None = None  # USD, as text: what Sume kept, which is 0 after a refund
+    files: tuple[str, ...] = ()
+    counted: bool = False  # its cost is in the metrics
+    timed: bool = False  # so is its duration, which a webhook or a bare status does not show
+    dropped: bool = False  # by `redo`
+    saved: str | None = None  # a digest of what `download` saved, if Sume gave no checksum
+    endings: tuple[str, ...] = ()  # the final statuses that it has been seen with
+    deliveries: tuple[str, ...] = ()  # the statuses that webhooks have brought, in order
+    error: dict[str, Any] | None = field(default=None, hash=False)  # as a webhook brought it
+
+
+@dataclass(frozen=True, kw_only=True)
+class UploadRecord(Record):
+    """What an upload holds. A link and its bytes are learned apart, perhaps by two processes.
+
+    So the record of a link or an asset has `content_id`, and the record with that id has `sha256`.
+    """
+
+    kind = "upload"
+
+    content_id: str | None = None
+    file: str | None = None  # the name of the file that was uploaded
+    file_digest: str = ""  # of that name; an upload from format 1 has this alone
+    sha256: str | None = None
+    jobs: tuple[str, ...] = ()  # that were given the link inside `replay`
+    reused_as: str | None = None  # its type and size, once `upload` has returned the link again
+
+
+@dataclass(frozen=True, kw_only=True)
+class AliasRecord(Record):
+    """Leads from a caller's key or a step to its key's record, or from a file to its link's."""
+
+    kind = "alias"
+
+    target: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format1Record(Record):
+    """A record as versions 0.1 and 0.2 wrote it. Only `_migrate` reads one."""
+
+    key: str
+    fingerprint: str
+    origin: str
+    route: str
+    machine: str
+    request_id: str | None = None
+    operation: str | None = None
+    generation: int = 0
+    trace: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps({name: value for name, value in vars(self).items() if name != "name"})
+
+
+def _json_types(kind: type[Record]) -> dict[str, Any]:
+    """For each field, the types that its value may have in a record."""
+    hints = get_type_hints(kind)
+    types: dict[str, Any] = {}
+    for name in (each.name for each in fields(kind)):
+        hint = hints[name]
+        if get_origin(hint) is Literal:
+            types[name] = (str,)
+        elif get_origin(hint) is tuple:
+            types[name] = (tuple,)
+        elif hint is float:
+            types[name] = (int, float)
+        else:
+            types[name] = tuple(get_origin(each) or each for each in get_args(hint) or [hint])
+    return types
+
+
+_KINDS: dict[str | None, type[Record]] = {
+    **{kind.kind: kind for kind in (KeyRecord, JobRecord, UploadRecord, AliasRecord)},
+    None: Format1Record,
+}
+_TYPES = {kind: _json_types(kind) for kind in _KINDS.values()}
+_STATES = frozenset(get_args(State))
+
+
+def _from_fields(stored: Any) -> Record:
+    if not isinstance(stored, dict):
+        raise TypeError("it is not an object")
+    kind = _KINDS[stored.pop("kind", None)]
+    types = _TYPES[kind]
+    for name, value in stored.items():
+        if isinstance(value, list):
+            stored[name] = value = tuple(map(str, value))
+        if not isinstance(value, types[name]):
+            raise TypeError("a field has the wrong type")
+    record = kind(**stored)
+    if record.state not in _STATES:
+        raise ValueError("its state is unknown")
+    if not math.isfinite(record.created + record.updated) or math.isnan(record.expires):
+        raise ValueError("a time is not a number")
+    return record
+
+
+# Stores
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
 PURGE_LIMIT = 1000  # expired records dropped at a time, which is more than are added meanwhile
-NO_LIMIT = 1_000_000  # for a question to a user's store, which takes only a number
 END_OF_TIME = 1e12  # seconds; stands for infinity, which JSON lacks
 
 Swap = tuple[Record | None, Record]  # the record that was read, if there was one, and the new one
@@ -125,11 +356,6 @@ class ListingJournal(BatchJournal, Protocol):
 Store = Journal | BatchJournal
 
 
-def adapted(store: Store) -> ListingJournal:
-    """The store itself if it is one of ours, or else a wrapper that adds what it lacks."""
-    return store if isinstance(store, RowJournal | UsersStore) else UsersStore(store)
-
-
 def is_named(record: Record, name: str) -> bool:
     """Whether the record belongs to this name, or to a step or take beneath it."""
     return record.name is not None and f"{record.name}/".startswith(f"{name}/")
@@ -143,202 +369,6 @@ def oldest_of_each_owner(records: Iterable[Record], limit: int) -> list[Record]:
         if counts[record.owner] <= limit:
             oldest.append(record)
     return oldest
-
-
-# A user's own store
-
-
-class UsersStore:
-    """A store of either protocol, with a scan in place of each listing method that it lacks."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._batches = _Upgrading(store if isinstance(store, BatchJournal) else _OneAtATime(store))
-
-    def __repr__(self) -> str:
-        return repr(self._store)
-
-    def owner(self) -> str:
-        return self._batches.owner()
-
-    def living(self, owners: Collection[str]) -> set[str]:
-        return self._batches.living(owners)
-
-    def look_up(
-        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
-    ) -> Found:
-        return self._batches.look_up(ids, job_ids, orphans)
-
-    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
-        return self._batches.swap_all(swaps)
-
-    def records(self) -> list[Record]:
-        return self._batches.records()
-
-    def named(self, name: str) -> list[Record]:
-        return [record for record in self._listed("named", name) if is_named(record, name)]
-
-    def unfinished(self) -> list[Record]:
-        return [record for record in self._listed("unfinished") if record.unfinished]
-
-    def names(self) -> set[str]:
-        return {record.name for record in self.records() if record.name}
-
-    def _listed(self, optional_method: str, *arguments: str) -> Iterable[Record]:
-        listing = getattr(self._store, optional_method, None)
-        return self._batches.upgraded(listing(*arguments)) if callable(listing) else self.records()
-
-
-class _Upgrading:
-    """Serves a user's store in format 2, by upgrading each old record as it is read.
-
-    We cannot migrate such a store, so an old record stays in it until it is replaced or expires.
-    """
-
-    def __init__(self, store: BatchJournal) -> None:
-        self._store = store
-        self._as_stored: dict[str, Format1Record] = {}  # the old records that have been looked up
-
-    def owner(self) -> str:
-        return self._store.owner()
-
-    def living(self, owners: Collection[str]) -> set[str]:
-        return self._store.living(owners)
-
-    def look_up(
-        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
-    ) -> Found:
-        asked = {question: _under_every_label(question) for question in orphans}
-        found = self._store.look_up(ids, job_ids, set(chain(*asked.values())))
-        by_id = {
-            record_id: self._upgraded(stored) if isinstance(stored, Record) else stored
-            for record_id, stored in found.by_id.items()
-        }
-        candidates = {each: self._candidates(each, old) for each, old in found.orphans.items()}
-        answers = {
-            question: _answer(question, chain(*(candidates.get(each, ()) for each in variants)))
-            for question, variants in asked.items()
-        }
-        return found._replace(
-            by_id={record_id: record for record_id, record in by_id.items() if record},
-            by_job={job_id: self.upgraded(keys) for job_id, keys in found.by_job.items()},
-            orphans={question: records for question, records in answers.items() if records},
-        )
-
-    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
-        """The store gets back the very record that it gave, whose label it may have indexed."""
-        return self._store.swap_all([(old and self._original(old), new) for old, new in swaps])
-
-    def records(self) -> list[Record]:
-        stored = {record.id: record for record in self._store.records()}
-        # A job that is made from a webhook's note alone has no row here that a swap could replace.
-        return [record for record in upgrade_all(stored.values()) if record.id in stored]
-
-    def upgraded(self, records: Iterable[Record]) -> list[Record]:
-        """Returns some records of this store in format 2."""
-        return list(filter(None, map(self._upgraded, records)))
-
-    def _upgraded(self, record: Record) -> Record | None:
-        if not isinstance(record, Format1Record):
-            return record
-        self._as_stored[record.id] = record
-        return upgrade(record, self._get, self._find)
-
-    def _original(self, record: Record) -> Record:
-        stored = self._as_stored.pop(record.id, record)
-        return stored if stored.revision == record.revision else record
-
-    def _candidates(self, question: Orphans, records: list[Record]) -> list[Record]:
-        """An old key may upgrade to another label, and must not hide the keys behind it."""
-        if any(isinstance(record, Format1Record) for record in records):
-            unlimited = question._replace(limit=NO_LIMIT)
-            records = self._store.look_up((), (), [unlimited]).orphans.get(unlimited, [])
-        return self.upgraded(records)
-
-    def _get(self, record_id: str) -> Record | None:
-        stored = self._store.look_up([record_id], (), ()).by_id.get(record_id)
-        return stored if isinstance(stored, Record) else None
-
-    def _find(self, job_id: str) -> Record | None:
-        return next(iter(self._store.look_up((), [job_id], ()).by_job.get(job_id, ())), None)
-
-
-def _under_every_label(question: Orphans) -> list[Orphans]:
-    return [question, *(question._replace(label=label) for label in former_labels(question.label))]
-
-
-def _answer(question: Orphans, candidates: Iterable[Record]) -> list[Record]:
-    """Returns the oldest of each owner, among those that have the label now."""
-    admitted = {record.id: record for record in candidates if question.admits(record)}
-    return oldest_of_each_owner(admitted.values(), question.limit)
-
-
-class _OneAtATime:
-    """Serves batches from a `Journal`. A `swap_all` that raises may have made any of its swaps."""
-
-    def __init__(self, store: Journal) -> None:
-        self._store = store
-
-    def owner(self) -> str:
-        return self._store.owner()
-
-    def living(self, owners: Collection[str]) -> set[str]:
-        return {owner for owner in set(owners) if self._store.alive(owner)}
-
-    def look_up(
-        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
-    ) -> Found:
-        scan = cache(self.records)  # once at most, however many questions need it
-        by_id = {record_id: self._get(record_id) for record_id in ids}
-        by_job = {job_id: self._find(job_id) for job_id in job_ids}
-        answers = {question: self._orphans(question, scan) for question in orphans}
-        return Found(
-            {record_id: record for record_id, record in by_id.items() if record},
-            {job_id: [record] for job_id, record in by_job.items() if record},
-            {question: records for question, records in answers.items() if records},
-        )
-
-    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
-        return [self._swap(old, new) for old, new in swaps]
-
-    def records(self) -> list[Record]:
-        return list(self._store.records())
-
-    def _get(self, record_id: str) -> Record | CorruptRecord | None:
-        try:
-            return self._store.get(record_id)
-        except CorruptRecord as error:
-            return error
-
-    def _find(self, job_id: str) -> Record | None:
-        try:
-            return self._store.find(job_id)
-        except CorruptRecord:
-            return None
-
-    def _swap(self, old: Record | None, new: Record) -> bool:
-        try:
-            return bool(self._store.swap(old, new))
-        except CorruptRecord:  # what is stored is not `old`
-            return False
-
-    def _orphans(self, question: Orphans, scan: Callable[[], Iterable[Record]]) -> list[Record]:
-        first: list[Record] = []
-        with suppress(CorruptRecord):  # the scan may get past it
-            record = self._store.orphan(question.label)
-            if record is None:
-                return []
-            if question.admits(record):
-                first = [record]
-        if len(first) == question.limit:
-            return first
-        try:
-            candidates = list(filter(question.admits, scan()))
-        except CorruptRecord:  # the store can show no more than that one
-            return first
-        living = self.living({record.owner for record in candidates if record.owner})
-        orphans = (record for record in candidates if record.owner not in living)
-        return oldest_of_each_owner(orphans, question.limit)
 
 
 # Our stores

@@ -27,6 +27,9 @@ import httpx
 
 from .. import _process
 from .._io import Clock
+from .._keys.writer import catch_up
+from ..journals._open import Where, open_journal
+from ..journals._sqlite import MemoryJournal
 from . import _api, _http, _servers, _webhooks
 from ._api import JobRoutes, KeyMemory, RateLimit, Submits
 from ._http import KINDS, Answer, Exchange, Intake, Request, kind_of
@@ -379,3 +382,41 @@ def _number(text: str | None) -> float | None:
         return None if text is None else float(text)
     except ValueError:
         return None
+
+
+# A process of one's own, for the length of a test
+
+
+class SkippingClock(Clock):
+    """Real time, plus every wait, which it skips."""
+
+    def __init__(self) -> None:
+        self._skipped = 0.0
+        self._lock = threading.Lock()
+
+    def now(self) -> float:
+        return super().now() + self._skipped
+
+    def monotonic(self) -> float:
+        return super().monotonic() + self._skipped
+
+    def real_wait(self, seconds: float) -> float:
+        with self._lock:
+            self._skipped += seconds
+        return 0.0
+
+
+@contextmanager
+def isolated(journal: Where = None) -> Iterator[None]:
+    """Within the block, every transport has a new memory journal, fresh pacing, and never sleeps.
+
+    It covers all threads, and clients that were enabled earlier. Give `journal` to use a real one.
+    """
+    store = MemoryJournal() if journal in (None, "memory") else open_journal(journal)
+    inner = _process.Process(SkippingClock(), journal=store)
+    outer = _process.replace_current(inner)
+    try:
+        yield
+    finally:
+        _process.replace_current(outer)
+        catch_up(inner)

@@ -3,8 +3,8 @@
 import pytest
 
 from sume_transport import SumeTransport
-from sume_transport._calls.guard import Guard
 from sume_transport._clients import wire
+from sume_transport._clients.admission import Guard
 from sume_transport.testing import faults
 
 from ..support import API, FOX, VIDEO, http, keys_sent

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sume_transport
-from sume_transport._sume.values import parse_retry_after
+from sume_transport._sume.replies import parse_retry_after
 from sume_transport.testing import faults, isolated
 
 from ..support import API, FOX, VIDEO, http, job_id, states

@@ -8,7 +8,7 @@ import pytest
 import sume_transport
 from sume_transport import WaitTimeout
 from sume_transport import _process as process
-from sume_transport._retries.polling import ReadBudget, Schedule
+from sume_transport._retries.pacing import ReadBudget, Schedule
 from sume_transport.testing import Sandbox, faults
 
 from ..support import API, AUTH, FOX, VIDEO, http, now, skip

@@ -4,7 +4,7 @@ import sume_transport
 from sume_transport import _process
 from sume_transport._cli import main
 from sume_transport.testing import Sandbox
-from sume_transport.testing._isolation import SkippingClock
+from sume_transport.testing._sandbox import SkippingClock
 
 from ..support import AUTH, http
 

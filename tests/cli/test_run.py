@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import sume_transport
-from sume_transport._bootstrap.launch import HOOK, why_unprotected
+from sume_transport._bootstrap import HOOK, why_unprotected
 from sume_transport.testing import faults
 
 from ..support import PATIENCE, ROOT, until

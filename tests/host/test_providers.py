@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics._internal.instrument import Counter, Histogram
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import sume_transport
-from sume_transport._telemetry import shield
+from sume_transport import _telemetry
 from sume_transport.testing import faults
 
 
@@ -31,7 +31,7 @@ def reader():
 @pytest.fixture
 def day_of_work(sandbox, connect, spans, reader, monkeypatch):
     """A retry, a job that completes, its webhook, and a job that fails."""
-    monkeypatch.setattr(shield, "_failed_methods", set())
+    monkeypatch.setattr(_telemetry, "_failed_methods", set())
     meters = metrics.MeterProvider([reader], shutdown_on_exit=False)
     providers = {"tracer_provider": spans.provider, "meter_provider": meters}
 
@@ -162,6 +162,6 @@ def test_a_signal_handlers_exception_is_not_taken_for_the_sdks():
     earlier = signal.signal(signal.SIGUSR1, handler)
     try:
         with pytest.raises(TimeLimit):
-            shield.Shield(span, no_op=None).end()
+            _telemetry.Shield(span, no_op=None).end()
     finally:
         signal.signal(signal.SIGUSR1, earlier)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from sume_transport._bootstrap.launch import HOOK, VARIABLE, environment_for
+from sume_transport._bootstrap import HOOK, VARIABLE, environment_for
+from sume_transport._cli import run
 from sume_transport._redaction.hooks import HOOKS
 from sume_transport.testing import Sandbox, faults
 
@@ -181,7 +182,7 @@ def test_the_start_file_names_a_function_that_adds_the_hook(monkeypatch, under_t
 def test_on_windows_the_command_is_looked_up_on_the_path_first(monkeypatch):
     with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
-        supervise = runpy.run_path(str(ROOT / "sume_transport/_cli/supervise.py"))["supervise"]
+        supervise = runpy.run_path(run.__file__, run_name=run.__name__)["supervise"]
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(subprocess, "call", lambda command, env: command)
     folder, name = os.path.split(sys.executable)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from sume_transport.journals import Orphans
-from sume_transport.journals._records import KeyRecord
+from sume_transport.journals._store import KeyRecord
 
 LABEL = "one request"
 STRANGER = "0123456789abcde"  # the name of an owner that is long gone

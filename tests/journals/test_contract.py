@@ -8,9 +8,8 @@ from typing import get_args
 import pytest
 
 from sume_transport.journals import BatchJournal, Found, Orphans, State
-from sume_transport.journals._open import open_journal
-from sume_transport.journals._records import AliasRecord, JobRecord, UploadRecord
-from sume_transport.journals._store import adapted
+from sume_transport.journals._open import adapted, open_journal
+from sume_transport.journals._store import AliasRecord, JobRecord, UploadRecord
 
 from .actions import (
     LABEL,

@@ -7,8 +7,8 @@ import pytest
 
 from sume_transport.journals import Record
 from sume_transport.journals._migrate import upgrade_all
-from sume_transport.journals._records import Format1Record
-from sume_transport.journals._store import adapted
+from sume_transport.journals._open import adapted
+from sume_transport.journals._store import Format1Record
 
 from .actions import STRANGER, add, get, orphans, revised, swap
 from .own_store import OwnStore

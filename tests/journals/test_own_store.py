@@ -5,7 +5,7 @@ import time
 import pytest
 
 from sume_transport.journals import CorruptRecord, Orphans, Record
-from sume_transport.journals._store import adapted
+from sume_transport.journals._open import adapted
 
 from .actions import LABEL, add, orphans, record, revised
 from .own_store import OwnStore

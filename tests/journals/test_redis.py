@@ -13,7 +13,7 @@ import pytest
 import redis
 
 from sume_transport import JournalError
-from sume_transport.journals import _presence, _redis
+from sume_transport.journals import _owners, _redis
 from sume_transport.journals._open import open_journal
 from sume_transport.journals._redis_scripts import KEYS
 from tests.redis_server import RedisServer
@@ -160,8 +160,8 @@ def test_a_backlog_of_expired_records_slows_only_the_first_claim(empty_redis, jo
 
 @pytest.mark.parametrize("asked", ["for orphans", "who is living", "one by one"])
 def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, asked):
-    monkeypatch.setattr(_presence, "RESTART_SECONDS", 0)
-    monkeypatch.setattr(_presence, "VERDICT_SECONDS", 600)
+    monkeypatch.setattr(_owners, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_owners, "VERDICT_SECONDS", 600)
     left_open = add_all(journal, [record(owner=f"{number:016x}") for number in range(40)])
     owners = [each.owner for each in left_open]
     questions = {"for orphans": [], "who is living": [owners], "one by one": list(zip(owners))}
@@ -171,7 +171,7 @@ def test_forty_dead_owners_share_one_grace(empty_redis, journal, monkeypatch, as
     assert set(orphans(journal)) == set(left_open)
 
     polls = calls(empty_redis.client)["evalsha"] - len(questions[asked])
-    assert 3 < polls <= _presence.GRACE_SECONDS / _presence.POLL_SECONDS + 8
+    assert 3 < polls <= _owners.GRACE_SECONDS / _owners.POLL_SECONDS + 8
 
 
 @pytest.fixture
@@ -192,7 +192,7 @@ def suspend(start_worker):
 def test_an_owner_whose_connection_drops_is_not_robbed(
     empty_redis, journal, start_worker, suspend, monkeypatch
 ):
-    monkeypatch.setattr(_presence, "GRACE_SECONDS", 20)  # so that a busy machine passes too
+    monkeypatch.setattr(_owners, "GRACE_SECONDS", 20)  # so that a busy machine passes too
     worker = start_worker(empty_redis.url)
     worker.do(claim)
     for _ in range(2):
@@ -310,7 +310,7 @@ def use_in_every_way(journal):
 
 @pytest.fixture
 def short_graces(monkeypatch):
-    monkeypatch.setattr(_presence, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_owners, "RESTART_SECONDS", 0)
     monkeypatch.setattr(_redis, "FAILOVER_SECONDS", 0.3)
 
 
@@ -387,7 +387,7 @@ def test_without_info_only_a_new_subscription_means_a_long_grace(redis_server, m
     redis_server.client.config_resetstat()
     assert not sees_alive(journal, "another")
     polls = calls(redis_server.client)["evalsha"]
-    assert polls <= _presence.GRACE_SECONDS / _presence.POLL_SECONDS + 8
+    assert polls <= _owners.GRACE_SECONDS / _owners.POLL_SECONDS + 8
 
 
 def test_scripts_are_loaded_again_when_redis_forgets_them(empty_redis, journal):
@@ -440,7 +440,7 @@ def test_a_replica_is_named_as_the_cause(tmp_path, redis_server):
 
 
 def test_a_user_who_may_not_subscribe_gets_no_name(redis_server, monkeypatch):
-    monkeypatch.setattr(_presence, "APPEAR_SECONDS", 0.2)
+    monkeypatch.setattr(_owners, "APPEAR_SECONDS", 0.2)
     journal = open_journal(redis_server.url_of_user(f"{ACL} resetchannels"))
     with pytest.raises(JournalError, match=r"subscribing to sume:owner:\* failed"):
         journal.owner()

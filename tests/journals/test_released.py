@@ -13,11 +13,10 @@ import pytest
 import redis
 
 from sume_transport import JournalError
-from sume_transport.journals import CorruptRecord, Record, _presence, _redis, _redis_scripts
+from sume_transport.journals import CorruptRecord, Record, _owners, _redis, _redis_scripts
 from sume_transport.journals._migrate import A_YEAR, upgrade_all
-from sume_transport.journals._open import open_journal
+from sume_transport.journals._open import adapted, open_journal
 from sume_transport.journals._redis import RedisJournal
-from sume_transport.journals._store import adapted
 
 from . import released
 from .actions import add, find, get, orphans, revised, swap
@@ -32,7 +31,7 @@ our_stores = pytest.mark.parametrize("store", ["sqlite", "redis"])
 
 @pytest.fixture(autouse=True)
 def short_graces_and_pages(monkeypatch):
-    monkeypatch.setattr(_presence, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_owners, "RESTART_SECONDS", 0)
     monkeypatch.setattr(_redis, "PAGE_SIZE", 20)
 
 

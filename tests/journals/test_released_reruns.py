@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import sume_transport
-from sume_transport.journals import _presence
+from sume_transport.journals import _owners
 from sume_transport.testing import Sandbox
 from tests.support import VIDEO, job_id
 
@@ -60,7 +60,7 @@ class Upgraded:
 
 @pytest.fixture
 def old(request, store, version, tmp_path, monkeypatch):
-    monkeypatch.setattr(_presence, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(_owners, "RESTART_SECONDS", 0)
     server = request.getfixturevalue("empty_redis") if store == "redis" else None
     upgraded = Upgraded(store, version, tmp_path, server)
     with upgraded.client:

@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from sume_transport import JournalError
-from sume_transport.journals import _migrate, _sqlite
-from sume_transport.journals._locks import LocalOwners
+from sume_transport.journals import _sqlite
 from sume_transport.journals._open import close_all, open_journal
+from sume_transport.journals._owners import LocalOwners
 from sume_transport.journals._sql import TIDY_WRITES
 
 from .actions import (
@@ -65,7 +65,7 @@ def upgrade_slowly(journal):
         time.sleep(0.5)
         return upgrade_all(records)
 
-    upgrade_all, _migrate.upgrade_all = _migrate.upgrade_all, slow
+    upgrade_all, _sqlite.upgrade_all = _sqlite.upgrade_all, slow
     return journal.records()
 
 

@@ -149,9 +149,9 @@ def test_an_open_key_survives_a_crash_of_the_server(sandbox, tmp_path, kind):
 
 
 def test_records_leave_redis_after_the_recovery_window(sandbox, empty_redis, monkeypatch):
-    monkeypatch.setattr("sume_transport._keys.jobs.LIFETIME", 0.5)
-    monkeypatch.setattr("sume_transport._keys.jobs.STRANGERS_LIFETIME", 0.5)
-    monkeypatch.setattr("sume_transport._keys.jobs.DAY", 0)
+    monkeypatch.setattr("sume_transport._keys.ledger.JOB_LIFETIME", 0.5)
+    monkeypatch.setattr("sume_transport._keys.ledger.STRANGERS_LIFETIME", 0.5)
+    monkeypatch.setattr("sume_transport._keys.ledger.DAY", 0)
     connected(sandbox, empty_redis.url, recovery_window=0.5).post(VIDEO, json=FOX)
     journal = open_journal(empty_redis.url)
     until(lambda: journal.swap_all([]) == journal.records() == [])  # any write purges

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from sume_transport import JournalError, _deadline, enable, pending
+from sume_transport import JournalError, _process, enable, pending
 from sume_transport.testing import faults, isolated
 
 from ..own_store import OwnStore
@@ -156,7 +156,7 @@ def test_a_cancelled_task_leaves_a_stuck_journal_at_once_and_its_claim_is_undone
 
 
 def test_a_long_wait_for_the_journal_is_announced_once(sandbox, caplog, monkeypatch):
-    monkeypatch.setattr(_deadline, "LONG_WAIT", 0.01)
+    monkeypatch.setattr(_process, "LONG_WAIT", 0.01)
     store = Stuck()
     submit = threading.Thread(target=connected(sandbox, store).post, args=[VIDEO])
     submit.start()

@@ -20,7 +20,7 @@ from sume_transport._keys.lifecycle import (
     row_for,
     state_of,
 )
-from sume_transport.journals._records import KeyRecord, State
+from sume_transport.journals._store import KeyRecord, State
 
 OWNERS = Owners("me", is_alive=lambda owner: owner == "living")
 KEY = KeyRecord(

@@ -6,7 +6,7 @@ import pytest
 
 import sume_transport
 from sume_transport import IdempotencyConflict, JobFailed, replay
-from sume_transport._calls import recover
+from sume_transport._calls import listing
 from sume_transport.testing import faults, isolated
 
 from ..support import (
@@ -180,7 +180,7 @@ def test_the_search_ends_at_its_limits(sandbox, caller, monkeypatch, limit, page
             skip(400)
     lose_a_submit(sandbox, caller, MUSIC, fault=faults.drop_request)
     if limit == "jobs":
-        monkeypatch.setattr(recover, "MOST_LISTED", 200)
+        monkeypatch.setattr(listing, "MOST_LISTED", 200)
     caller.submit(MUSIC, max_wait=0 if limit == "time" else 600)
     assert count(sandbox, "list") == pages
 

@@ -10,7 +10,7 @@ import pytest
 
 import sume_transport
 from sume_transport import BudgetExceeded, JobFailed, _process, download, redo, replay, upload
-from sume_transport.journals._records import AliasRecord, KeyRecord
+from sume_transport.journals._store import AliasRecord, KeyRecord
 from sume_transport.testing import Sandbox, faults
 
 from ..steps import film

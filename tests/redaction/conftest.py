@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from sume_transport._redaction import hooks, logs, rules
+from sume_transport._redaction import hooks, rules
 
 
 class Capture(logging.StreamHandler):
@@ -38,12 +38,12 @@ def _fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 
 def switch_off() -> None:
     for wanted_by in list(hooks.wanted):
-        logs.stop_redacting(wanted_by)
+        hooks.stop_redacting(wanted_by)
 
 
 @pytest.fixture
 def redacting(_fresh_process: None) -> None:
-    logs.start_redacting("test")
+    hooks.start_redacting("test")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import pytest
 from pythonjsonlogger.json import JsonFormatter
 
 from sume_transport import Job
-from sume_transport._redaction.logs import start_redacting, stop_redacting
+from sume_transport._redaction.hooks import start_redacting, stop_redacting
 from sume_transport._redaction.text import MASK
 
 from .planted import KEY, MEDIA_URL, OPAQUE, SECRET, SIGNED_URL

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sume_transport import redact
-from sume_transport._redaction.logs import start_redacting
+from sume_transport._redaction.hooks import start_redacting
 from sume_transport._redaction.text import printable, redact_text
 
 from .planted import KEY, SECRET, SIGNED_URL

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import sume_transport
-from sume_transport._transfers.files import _draft_path
+from sume_transport._transfers.download import _draft_path
 
 from ..support import FOX, VIDEO
 

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sume_transport import replay
-from sume_transport._keys import identity, links, media
+from sume_transport._keys import identity
 from sume_transport._keys.identity import Body
 
 LONG = "iVBORw0KGgo+/A=="
@@ -48,14 +48,14 @@ def plainly(content):
 
 
 def assert_as_ever(content):
-    with patch.object(media, "LONG", 12):
+    with patch.object(identity, "LONG_STRING", 12):
         text, fields, files = identity.canonical(Body(content))
     plain_text, plain_fields = plainly(content)
     assert repr(fields) == repr(plain_fields)
-    assert links.find(text) == links.find(plain_text)
+    assert identity.links_in(text) == identity.links_in(plain_text)
     for hashes in ({}, {LINK: "0" * 64}):
-        quickly = identity.body_digest(links.with_hashes(text, hashes), files)
-        assert quickly == identity.digest(links.with_hashes(plain_text, hashes))
+        quickly = identity.body_digest(identity.with_hashes(text, hashes), files)
+        assert quickly == identity.digest(identity.with_hashes(plain_text, hashes))
 
 
 @seeded
@@ -90,7 +90,7 @@ def test_photos_of_a_real_size_never_reach_the_parser(separators):
 
 def test_a_job_that_was_bought_the_plain_way_comes_back(sandbox, shop):
     photo = "data:image/png;base64," + base64.b64encode(Random(0).randbytes(100_000)).decode()
-    for long in (10**9, media.LONG):
-        with patch.object(media, "LONG", long), replay("shop"):
+    for long in (10**9, identity.LONG_STRING):
+        with patch.object(identity, "LONG_STRING", long), replay("shop"):
             shop.image(photo)
     assert sandbox.charges == 1

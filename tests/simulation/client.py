@@ -7,11 +7,11 @@ from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider
 
 from sume_transport._calls.call import Target
-from sume_transport._calls.guard import Guard
 from sume_transport._calls.wait import Follower
+from sume_transport._clients.admission import Guard
 from sume_transport._keys.identity import Body
 from sume_transport._settings import Settings
-from sume_transport._sume import origins
+from sume_transport._sume import routes
 from sume_transport._sume.replies import Lost
 
 from . import wire
@@ -32,7 +32,7 @@ _GUARD = Guard(
     },
     "transport",
 )
-_split = cache(origins.split)
+_split = cache(routes.split_url)
 
 
 class NotJSON(Exception):

@@ -9,8 +9,7 @@ from sume_transport import JournalError, _process
 from sume_transport._keys import runs, scratch, writer
 from sume_transport._keys.claims import Claim
 from sume_transport._keys.lifecycle import Owners
-from sume_transport.journals._records import KeyRecord
-from sume_transport.journals._store import Found, oldest_of_each_owner
+from sume_transport.journals._store import Found, KeyRecord, oldest_of_each_owner
 
 from .loop import sleep
 from .oracle import require

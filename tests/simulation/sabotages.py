@@ -1,9 +1,9 @@
 """Ways to break one rule of the library. Each takes pytest's `monkeypatch`."""
 
-from sume_transport._calls import call, identify, inputs, recover
-from sume_transport._deadline import Deadline
+from sume_transport._calls import call, inputs, recover, submit
 from sume_transport._keys import claims, identity, lifecycle, names, takes
 from sume_transport._keys.lifecycle import Event
+from sume_transport._process import Deadline
 from sume_transport._retries import rules
 from sume_transport._sume.replies import JobView, Reply
 
@@ -16,7 +16,7 @@ def _change_claims(patch, **fields):
     def changed(*arguments, **options):
         return claims.Claimant(*arguments, **options)._replace(**fields)
 
-    patch.setattr(identify, "Claimant", changed)
+    patch.setattr(submit, "Claimant", changed)
 
 
 def _change_row(patch, event, old, new):

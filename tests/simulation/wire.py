@@ -4,8 +4,7 @@ import hashlib
 import json
 from typing import NamedTuple
 
-from sume_transport._sume.replies import Lost, Reply
-from sume_transport._sume.values import parse_json
+from sume_transport._sume.replies import Lost, Reply, parse_json
 
 API = "https://api.sume.com"
 MEDIA = "https://media.sume.com"

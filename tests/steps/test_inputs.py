@@ -16,7 +16,7 @@ import requests
 
 import sume_transport
 from sume_transport import IdempotencyConflict, replay, step
-from sume_transport._keys.links import unsigned
+from sume_transport._keys.identity import unsigned
 from sume_transport.testing import isolated
 
 from ..journals.released import COMMITS

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import pytest
 
 import sume_transport
-from sume_transport._telemetry.metrics import MOST_MODELS
+from sume_transport._telemetry import MOST_MODELS
 from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import Sandbox, faults, isolated
 

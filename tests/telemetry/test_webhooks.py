@@ -8,7 +8,7 @@ import time
 import pytest
 
 import sume_transport
-from sume_transport._calls.deliveries import SECOND_LOOK
+from sume_transport._webhooks import SECOND_LOOK
 from sume_transport.journals._sqlite import MemoryJournal
 
 from ..support import API, AUTH, FOX, PATIENCE, VIDEO, http, job_id, lose_a_submit, skip

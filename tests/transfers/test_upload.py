@@ -10,7 +10,7 @@ import traceback
 import pytest
 
 import sume_transport
-from sume_transport._transfers.files import Source
+from sume_transport._transfers.upload import Source
 from sume_transport.testing import Sandbox, faults
 
 from ..support import AUTH, VIDEO, http, skip

@@ -221,7 +221,7 @@ def _take_out(packages: "set[str]") -> "dict[str, Any]":
 
 def _protect() -> None:
     try:
-        from sume_transport._bootstrap.child import protect
+        from sume_transport._bootstrap import protect
 
         protect()
     except ImportError as error:

@@ -1,17 +1,159 @@
-"""Turning a reply into an error that reads: what happened, the ids, what to do."""
+"""Our exceptions, and the words of every error and warning.
 
-from collections.abc import Mapping
+Each text says what happened, gives the ids, and says what to do next.
+
+SumeError
+  JobFailed
+  JobCanceled                  from wait and run only
+  WaitTimeout                  from wait and run only
+  JournalError
+  BudgetExceeded               inside replay only
+  InvalidWebhook               from read_webhook only
+  APIError                     also the client library's HTTPStatusError
+    InsufficientCredits
+    RateLimited
+    QueueFull
+    ProviderCapacityExceeded
+    IdempotencyConflict
+"""
+
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from .._redaction.text import printable
-from .._sume.advice import MENDED_ON_THE_ACCOUNT, WORTH_A_RETRY, Action, next_step, remedy
-from .._sume.replies import QUEUE_FULL, RATE_LIMITED, JobView, Reply
-from .._sume.routes import Route
-from .._sume.values import as_amount, as_objects, as_text
-from . import kinds
+from ._redaction.text import printable, redact
+from ._sume.replies import (
+    FIXED_ON_THE_ACCOUNT,
+    QUEUE_FULL,
+    RATE_LIMITED,
+    WORTH_A_RETRY,
+    Action,
+    JobView,
+    Reply,
+    as_amount,
+    as_objects,
+    as_text,
+    next_step,
+    remedy,
+)
+from ._sume.routes import Route
+
+# All that a support ticket may hold. Free text is left out, since it may quote the prompt.
+_REPORTED = (
+    *("request_id", "submit_request_id", "job_id", "idempotency_key", "status", "status_code"),
+    *("code", "category", "stage", "retryable", "retry_after", "next_action", "action", "started"),
+    *("name", "model", "amount", "refund"),
+)
+
+
+class SumeError(Exception):
+    """The base of all our errors. Each says what happened, gives the ids, and says what to do."""
+
+    request_id: str | None = None
+    job_id: str | None = None
+    idempotency_key: str | None = None
+    action: Action | None = None
+    remedy: Action | None = None  # the action, had `retryable: false` not made it "stop"
+    retry_after: float | None = None
+
+    def __init__(self, message: str = "", **facts: Any) -> None:
+        Exception.__init__(self, message)
+        vars(self).update(facts)
+        self.remedy = self.remedy or self.action
+
+    def report(self) -> str:
+        """A support ticket: ids, category and timeline, and no secret, prompt or link."""
+        return ticket(type(self).__name__, vars(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        facts = {name: redact(value) for name, value in vars(self).items()}
+        return type(self), redact(self.args), facts
+
+
+class JobFailed(SumeError):
+    """An accepted job has failed. Not an httpx error, so a poll loop cannot swallow it."""
+
+    category: str | None = None
+    stage: str | None = None
+    retryable: bool | None = None
+    public_reason: str | None = None
+    next_action: str | None = None
+    submit_request_id: str | None = None
+    operation: str | None = None
+    response: Any = None
+    events: Sequence[Mapping[str, str]] = ()  # set by wait and run
+    started: bool | None = None
+
+
+class JobCanceled(SumeError):
+    """The job that `wait` or `run` was following has been canceled."""
+
+
+class WaitTimeout(SumeError):
+    """`wait` or `run` ran out of time. The job still runs, and still bills."""
+
+
+class JournalError(SumeError):
+    """The journal cannot be used. A submit that raises this has bought nothing."""
+
+
+class BudgetExceeded(SumeError):
+    """A submit would take its run past `max_usd` or `max_jobs`, or buy in a dry run.
+
+    Nothing was sent.
+    """
+
+
+class InvalidWebhook(SumeError):
+    """A webhook delivery that cannot be trusted. Answer it with a 400, and do not act on it."""
+
+
+class APIError(SumeError):
+    """Sume answered with an HTTP error. As raised, it is also your client library's own."""
+
+    status_code: int | None = None
+    code: str | None = None
+    category: str | None = None
+    job_status: str | None = None  # of a job that `cancel` came too late for
+    request: Any
+    response: Any
+
+
+class InsufficientCredits(APIError):
+    """The balance, or the key's spend limit, does not cover the job."""
+
+
+class RateLimited(APIError):
+    """Too many requests, for longer than the call could wait."""
+
+
+class QueueFull(APIError):
+    """The account's queue stayed full for longer than the call could wait."""
+
+
+class ProviderCapacityExceeded(APIError):
+    """The model's provider had no capacity at any attempt."""
+
+
+class IdempotencyConflict(APIError):
+    """The key already belongs to a request with another body."""
+
+
+def ticket(title: str, facts: Mapping[str, Any]) -> str:
+    lines = [f"Sume support ticket: {title}"]
+    lines += [
+        f"{name}: {printable(facts[name])}" for name in _REPORTED if facts.get(name) is not None
+    ]
+    if events := facts.get("events"):
+        lines.append("timeline:")
+        lines += [f"  {event['created_at']}  {event['type']}" for event in events]
+    return "\n".join(lines)
+
+
+# Jobs and replies
+
 
 MOST_EVENTS = 200
 
@@ -81,7 +223,7 @@ THROWAWAY_KEYS = (
 )
 
 
-def bad_end(job: JobView, ids: Mapping[str, Any]) -> kinds.SumeError:
+def bad_end(job: JobView, ids: Mapping[str, Any]) -> SumeError:
     """The error for a job that has ended, and has not completed."""
     if job.failed:
         return job_failed(job, ids)
@@ -97,7 +239,7 @@ def unknown_job(job_id: str) -> str:
     )
 
 
-def job_failed(job: JobView, ids: Mapping[str, Any]) -> kinds.JobFailed:
+def job_failed(job: JobView, ids: Mapping[str, Any]) -> JobFailed:
     facts = _facts(job.error, "category", "stage", "public_reason", "next_action", "code")
     facts["retry_after"] = as_amount(job.error.get("retry_after_seconds"))
     facts |= {"action": job.action, **ids}
@@ -112,9 +254,9 @@ def job_failed(job: JobView, ids: Mapping[str, Any]) -> kinds.JobFailed:
         advice = f"it cannot succeed as things are, so {_ADVICE[mend]}"
     if job.charged and (named or job.action in WORTH_A_RETRY):
         advice = _CHARGED if job.action in WORTH_A_RETRY else f"{advice}. {_CHARGED}"
-    elif named and job.action not in WORTH_A_RETRY and mend not in MENDED_ON_THE_ACCOUNT:
+    elif named and job.action not in WORTH_A_RETRY and mend not in FIXED_ON_THE_ACCOUNT:
         advice += _NAMED_FAILURE
-    return kinds.JobFailed(_sentences(what, facts, advice), **facts)
+    return JobFailed(_sentences(what, facts, advice), **facts)
 
 
 def api_error(
@@ -125,7 +267,7 @@ def api_error(
     operation: str | None,
     *,
     outcome_unknown: bool,
-) -> kinds.APIError:
+) -> APIError:
     kind, action = _classify(reply)
     advice = _NO_SUCH_JOB if reply.not_found and route.job_id else None
     if route.transfer and reply.status in (403, 404):
@@ -163,28 +305,28 @@ def api_error(
     return kind(text, **facts)
 
 
-def _job_canceled(ids: Mapping[str, Any]) -> kinds.JobCanceled:
+def _job_canceled(ids: Mapping[str, Any]) -> JobCanceled:
     facts = {"action": "stop", **ids}
     advice = "if you still want the result, submit a new job"
     advice += ", after redo() or under a new name" if ids.get("operation") else ""
-    return kinds.JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
+    return JobCanceled(_sentences("Sume job was canceled", facts, advice), **facts)
 
 
-def _unknown_end(job: JobView, ids: Mapping[str, Any]) -> kinds.SumeError:
+def _unknown_end(job: JobView, ids: Mapping[str, Any]) -> SumeError:
     facts = {"action": "read_events", **ids}
     what = f"Sume says that the job has ended, with the unknown status {printable(job.status)!r}"
     advice = "read the job and its events to see whether it has a result"
-    return kinds.SumeError(_sentences(what, facts, advice), **facts)
+    return SumeError(_sentences(what, facts, advice), **facts)
 
 
-def wait_timeout(timeout: float, ids: Mapping[str, Any]) -> kinds.WaitTimeout:
-    facts = {"action": "poll_first", "request_id": ids.get("submit_request_id"), **ids}
+def wait_timeout(timeout: float, ids: Mapping[str, Any]) -> WaitTimeout:
+    facts = {"action": "poll_first", **ids}
     what = f"Stopped waiting after {timeout:g} s. The job still runs, and still bills"
     advice = "call wait() with this job id, or cancel the job"
-    return kinds.WaitTimeout(_sentences(what, facts, advice), **facts)
+    return WaitTimeout(_sentences(what, facts, advice), **facts)
 
 
-def unreadable_submit(reply: Reply, key: str | None) -> kinds.SumeError:
+def unreadable_submit(reply: Reply, key: str | None) -> SumeError:
     facts: dict[str, Any] = {"request_id": reply.request_id, "idempotency_key": key}
     facts["action"], advice = "support", None
     what = f"Sume answered {reply.status} with no job that could be read; one may exist"
@@ -195,7 +337,7 @@ def unreadable_submit(reply: Reply, key: str | None) -> kinds.SumeError:
             "look for the job in your account before you submit again. On this route, use"
             " client.post() and follow its reply yourself"
         )
-    return kinds.SumeError(_sentences(what, facts, advice), **facts)
+    return SumeError(_sentences(what, facts, advice), **facts)
 
 
 def lost_submit(key: str, *, may_exist: bool, honours_key: bool) -> str:
@@ -229,7 +371,7 @@ def bought_beside(job_id: str) -> str:
     )
 
 
-def retry_or_take(job_id: str | None) -> kinds.SumeError:
+def retry_or_take(job_id: str | None) -> SumeError:
     facts: dict[str, Any] = {"job_id": job_id, "action": "poll_first"}
     what = (
         "Nothing was sent: the wait for an identical request's job was cut short, so this submit"
@@ -239,7 +381,7 @@ def retry_or_take(job_id: str | None) -> kinds.SumeError:
         "for a retry, pass resume=True or call wait() with that job's id; for another take, give"
         " each take a name of its own with step()"
     )
-    return kinds.SumeError(_sentences(what, facts, advice), **facts)
+    return SumeError(_sentences(what, facts, advice), **facts)
 
 
 def another_bodys_job(operation: str, job_id: str | None) -> str:
@@ -287,27 +429,27 @@ def run_is_lost(folder: str | Path) -> RuntimeError:
 
 
 def unfinished_run(name: str, running: int, unanswered: int) -> str:
-    counts = [f"{jobs(running)} still running and billing"] if running else []
-    counts += [f"{jobs(unanswered)} unconfirmed, which may bill"] if unanswered else []
+    counts = [f"{job_count(running)} still running and billing"] if running else []
+    counts += [f"{job_count(unanswered)} unconfirmed, which may bill"] if unanswered else []
     return (
         f"Replay {name!r} ended with {' and '.join(counts)}. Run it again to get them back at no"
         f" charge, or stop those that have not started with: sume-transport cancel {quote(name)}"
     )
 
 
-def over_max_jobs(most: int) -> kinds.BudgetExceeded:
-    what = f"This run has bought the {jobs(most)} that max_jobs allows"
+def over_max_jobs(most: int) -> BudgetExceeded:
+    what = f"This run has bought the {job_count(most)} that max_jobs allows"
     return _over_budget(what, "max_jobs", fits_next_run=most > 0)
 
 
-def over_max_usd(most: Decimal, spent: Decimal, estimate: Decimal | None) -> kinds.BudgetExceeded:
+def over_max_usd(most: Decimal, spent: Decimal, estimate: Decimal | None) -> BudgetExceeded:
     price = "another job" if estimate is None else f"another of about {estimate:.2f} USD"
     what = f"This run has spent {spent} USD on jobs, and max_usd={most} has no room for {price}"
     fits = most > 0 if estimate is None else estimate <= most
     return _over_budget(what, "max_usd", fits_next_run=fits)
 
 
-def price_unknown(most: Decimal | None) -> kinds.BudgetExceeded:
+def price_unknown(most: Decimal | None) -> BudgetExceeded:
     what = (
         f"Sume gives no estimate for this job, and the price of an earlier one is still unknown, so"
         f" max_usd={most} cannot be kept"
@@ -315,37 +457,37 @@ def price_unknown(most: Decimal | None) -> kinds.BudgetExceeded:
     return _over_budget(what, "max_usd", fits_next_run=True)
 
 
-def stale_upload(*, answered: bool) -> kinds.SumeError:
+def stale_upload(*, answered: bool) -> SumeError:
     facts: dict[str, Any] = {"action": "fix_input" if answered else "retry_later"}
     trouble = "no longer serves its file" if answered else "could not be reached to check it"
     what = f"This submit was not sent, for a link that upload() reused {trouble}"
     advice = "upload the file again, or run the program again, and it gets a link that works"
-    return kinds.SumeError(_sentences(what, facts, advice), **facts)
+    return SumeError(_sentences(what, facts, advice), **facts)
 
 
-def dry_submit() -> kinds.BudgetExceeded:
+def dry_submit() -> BudgetExceeded:
     facts: dict[str, Any] = {"action": "stop"}
     what = "This submit would buy a job in a dry run, so nothing was sent"
     advice = "use run(), which returns a placeholder, to see the rest of the plan"
-    return kinds.BudgetExceeded(_sentences(what, facts, advice), **facts)
+    return BudgetExceeded(_sentences(what, facts, advice), **facts)
 
 
-def _over_budget(what: str, setting: str, *, fits_next_run: bool) -> kinds.BudgetExceeded:
+def _over_budget(what: str, setting: str, *, fits_next_run: bool) -> BudgetExceeded:
     facts: dict[str, Any] = {"action": "stop"}
     advice = f"raise {setting}"
     if fits_next_run:
         advice = f"run the program again to go on from here, or {advice}"
-    return kinds.BudgetExceeded(_sentences(f"{what}. Nothing was sent", facts, advice), **facts)
+    return BudgetExceeded(_sentences(f"{what}. Nothing was sent", facts, advice), **facts)
 
 
-def jobs(count: int) -> str:
+def job_count(count: int) -> str:
     return f"{count:,} job" if count == 1 else f"{count:,} jobs"
 
 
 # Canceling and redoing
 
 
-def not_canceled(job: JobView, refusal: Reply) -> kinds.APIError:
+def not_canceled(job: JobView, refusal: Reply) -> APIError:
     facts: dict[str, Any] = {"job_id": job.id, "request_id": refusal.request_id}
     facts |= {"status_code": refusal.status, "code": refusal.code, "job_status": job.status}
     facts["action"] = "poll_first"
@@ -354,20 +496,20 @@ def not_canceled(job: JobView, refusal: Reply) -> kinds.APIError:
         "completed": "The job has completed, so it cannot be canceled, and it is billed",
     }.get(job.status, f"Sume has not canceled the job, which is {job.status} and may still bill")
     advice = "call wait() with this job id to get the result that you pay for"
-    return kinds.APIError(_sentences(what, facts, advice), **facts)
+    return APIError(_sentences(what, facts, advice), **facts)
 
 
-def cancel_unconfirmed(job_id: str, request_id: str | None) -> kinds.SumeError:
+def cancel_unconfirmed(job_id: str, request_id: str | None) -> SumeError:
     facts: dict[str, Any] = {"job_id": job_id, "request_id": request_id, "action": "retry_later"}
     what = "Sume's replies do not show whether the job is canceled, so it may still bill"
-    return kinds.SumeError(_sentences(what, facts, "cancel it again, which is safe"), **facts)
+    return SumeError(_sentences(what, facts, "cancel it again, which is safe"), **facts)
 
 
-def no_such_name(name: str, nearest: list[str]) -> kinds.SumeError:
+def no_such_name(name: str, nearest: list[str]) -> SumeError:
     text = f"The journal has no name or job {printable(name)!r}."
     others = ", ".join(repr(printable(other)) for other in nearest)
     hint = f" The nearest: {others}." if nearest else ""
-    return kinds.SumeError(text + hint, action="fix_input")
+    return SumeError(text + hint, action="fix_input")
 
 
 def file_is_gone(name: str, job_id: str) -> str:
@@ -377,17 +519,17 @@ def file_is_gone(name: str, job_id: str) -> str:
     )
 
 
-def redo_unnamed(job_id: str) -> kinds.SumeError:
+def redo_unnamed(job_id: str) -> SumeError:
     text = (
         f"Job {printable(job_id)} has no name, so there is nothing to drop. Once its id has reached"
         " the program, the same request buys another."
     )
-    return kinds.SumeError(text, action="fix_input")
+    return SumeError(text, action="fix_input")
 
 
-def redo_under_way(name: str) -> kinds.SumeError:
+def redo_under_way(name: str) -> SumeError:
     text = f"A submit of {name!r} is under way. Let its program finish, or stop it, and redo again."
-    return kinds.SumeError(text, action="retry_later")
+    return SumeError(text, action="retry_later")
 
 
 # Set-up
@@ -408,7 +550,7 @@ def unprotected(place: str) -> str:
     )
 
 
-def history(job: JobView, reply: Reply | None) -> dict[str, Any]:
+def job_history(job: JobView, reply: Reply | None) -> dict[str, Any]:
     """A job's `events`, from a read of them, and whether it ever `started`."""
     fields = ("id", "type", "status", "message", "created_at")
     latest = reply.events[-MOST_EVENTS:] if reply else []
@@ -417,25 +559,25 @@ def history(job: JobView, reply: Reply | None) -> dict[str, Any]:
     return {"events": events, "started": started if events or "started_at" in job.raw else None}
 
 
-def _classify(reply: Reply) -> tuple[type[kinds.APIError], Action]:
+def _classify(reply: Reply) -> tuple[type[APIError], Action]:
     if reply.out_of_funds:
-        return kinds.InsufficientCredits, "top_up"
+        return InsufficientCredits, "top_up"
     if reply.code in QUEUE_FULL:
-        return kinds.QueueFull, "retry_later"
+        return QueueFull, "retry_later"
     if reply.code in RATE_LIMITED or reply.status == 429:
-        return kinds.RateLimited, "retry_later"
+        return RateLimited, "retry_later"
     if reply.code == "provider_capacity_exceeded":
-        return kinds.ProviderCapacityExceeded, "retry_later"
+        return ProviderCapacityExceeded, "retry_later"
     if reply.conflict:  # with no job named, the key's first request is still being served
-        return kinds.IdempotencyConflict, "fix_input" if reply.named_job_id else "retry_later"
+        return IdempotencyConflict, "fix_input" if reply.named_job_id else "retry_later"
     if reply.code == "job_not_completed":
-        return kinds.APIError, "poll_first"
+        return APIError, "poll_first"
     if reply.status in (401, 403):
-        return kinds.APIError, "fix_auth"
+        return APIError, "fix_auth"
     if reply.status in (400, 404, 413, 422):
-        return kinds.APIError, "fix_input"
+        return APIError, "fix_input"
     passing = {"next_action": "retry_later"} if reply.status >= 500 or reply.status == 408 else {}
-    return kinds.APIError, next_step(passing | {k: v for k, v in reply.error.items() if v != ""})
+    return APIError, next_step(passing | {k: v for k, v in reply.error.items() if v != ""})
 
 
 def _facts(error: Mapping[str, Any], *names: str) -> dict[str, Any]:

@@ -1,31 +1,203 @@
-"""A call's span, and the spans of its attempts.
+"""Spans and metrics, through the OpenTelemetry API alone.
 
-`run`, `wait`, `upload` and `download` have a span too, and the calls that they make are its parts.
-A whole and its parts share one `sume.operation`, whichever of them learns it, so that a search for
-a name finds the span that failed.
+Each call has an INTERNAL span, and each of its attempts a CLIENT span. `run`, `wait`, `upload` and
+`download` have a span too, and the calls that they make are its parts. A whole and its parts share
+one `sume.operation`, whichever of them learns it, so that a search for a name finds the span that
+failed.
 """
 
+import re
+import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import urlsplit
 
 from opentelemetry import context, trace
 
-from .._recent import Recent
-from .._redaction.text import printable, redact_text
-from .._sume.replies import JobView, Reply
-from .._sume.values import as_text
-from .._version import VERSION
-from .metrics import SCOPE, Metrics, is_a_models_name
-from .shield import Shield, absorb
+from ._about import NAME, VERSION, logger
+from ._recent import Recent
+from ._redaction.text import printable, redact_text
+from ._sume.replies import BY_CATEGORY, Action, JobView, Reply, as_text
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
+
+
+# The application's SDK
+
+
+_failed_methods: set[str] = set()
+
+
+class Shield:
+    """Stands in for an object of the application's SDK, so that its faults never fail a call.
+
+    When a method raises, the API's no-op object of the same kind answers in its place.
+    """
+
+    def __init__(self, real: Any, no_op: Any) -> None:
+        self.real = real
+        self._no_op = no_op
+
+    def __getattr__(self, name: str) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return getattr(self.real, name)(*args, **kwargs)
+            except Exception as error:
+                _absorb(name, error)
+                return getattr(self._no_op, name)(*args, **kwargs)
+
+        setattr(self, name, method)  # so that the next use is an ordinary attribute
+        return method
+
+
+def _absorb(method: str, error: Exception) -> None:
+    """Warn once of an SDK's error. A signal handler's, such as a task's time limit, is raised."""
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+    if method not in _failed_methods:
+        _failed_methods.add(method)
+        logger.warning(
+            "OpenTelemetry's %s() raised %s. Calls to Sume go on, but some spans or metrics will"
+            " be missing.",
+            method,
+            printable(repr(error)),
+        )
+
+
+# Metrics
+#
+# Each new value of an attribute is a new series, which a backend keeps and bills for. So every
+# value here comes from a short list, or from a set that stops growing. A metric always has the same
+# attributes, with "none" where one does not apply, since Prometheus expects that.
+
+
+MOST_MODELS = 100  # that get a series of their own
+MOST_UNPROVEN_MODELS = 20  # after so many, only a model that has had a job gets one
+
+SubmitOutcome = Literal["bought", "replayed", "refused", "unanswered"]
+JournalCause = Literal["unavailable", "timeout", "damaged"]
+WebhookRefusal = Literal["unsigned", "bad_signature", "bad_timestamp", "bad_body"]
+WebhookOutcome = (
+    Literal["accepted", "redelivered", "ignored", "early", "unknown_job"] | WebhookRefusal
+)
+
+_MODEL = re.compile(r"\w[\w./:@+-]{0,79}", re.ASCII)
+_REQUEST_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_JOB_BUCKETS = (1, 2.5, 5, 10, 20, 30, 60, 120, 180, 300, 600, 1200, 1800, 3600)
+
+
+class Metrics:
+    """The instruments of one provider. None stands for the global one."""
+
+    def __init__(self, meters: "MeterProvider | None") -> None:
+        from opentelemetry import metrics  # slow to import
+
+        self._meters = meters
+        self._api = getattr(metrics, "_internal", None)
+        self._models: set[str] = set()
+        metering = Shield(metrics if meters is None else meters, metrics.NoOpMeterProvider())
+        meter = Shield(metering.get_meter(NAME, VERSION), metrics.NoOpMeter(NAME))
+
+        def counter(name: str, unit: str, description: str) -> Shield:
+            real = meter.create_counter(name, unit, description)
+            return Shield(real, metrics.NoOpCounter(name))
+
+        def histogram(name: str, buckets: tuple[float, ...], description: str) -> Shield:
+            try:
+                advice = {"explicit_bucket_boundaries_advisory": buckets}
+                real = meter.real.create_histogram(name, "s", description, **advice)
+            except Exception:  # a meter that was written for an older API takes no buckets
+                real = meter.create_histogram(name, "s", description)
+            return Shield(real, metrics.NoOpHistogram(name))
+
+        self.request_duration = histogram(
+            "http.client.request.duration", _REQUEST_BUCKETS, "Duration of HTTP client requests."
+        )
+        self.retries = counter("sume.retries", "{retry}", "Requests sent again.")
+        self.waited = counter("sume.wait.time", "s", "Time spent waiting to send.")
+        self.takeovers = counter("sume.takeovers", "{key}", "Open keys taken over.")
+        self._submits = counter("sume.submits", "{submit}", "Submits, by what they came to.")
+        self._jobs = counter("sume.jobs", "{job}", "Jobs that have ended, once for a journal.")
+        self._job_duration = histogram(
+            "sume.job.duration", _JOB_BUCKETS, "Time that jobs were queued, and that they ran."
+        )
+        self._failures = counter("sume.job.failures", "{job}", "Jobs seen to fail.")
+        self._cost = counter("sume.cost", "USD", "Cost of the jobs seen to complete.")
+        self._journal_errors = counter(
+            "sume.journal.errors", "{call}", "Calls that met trouble with the journal."
+        )
+        self._webhooks = counter("sume.webhooks", "{delivery}", "Webhook deliveries.")
+
+    @property
+    def are_collected(self) -> bool:
+        """False until the application has set up an SDK, which it may do at any time."""
+        # With no provider set, the public function searches the environment at each call.
+        return self._meters is not None or getattr(self._api, "_METER_PROVIDER", "?") is not None
+
+    def submit_ended(
+        self, model: str | None, outcome: SubmitOutcome, action: Action | None
+    ) -> None:
+        facts = {
+            "sume.model": self._label(model, has_job=outcome in ("bought", "replayed")),
+            "sume.submit.outcome": outcome,
+            "sume.error.action": action or "none",
+        }
+        self._submits.add(1, facts)
+
+    def job_ended(self, model: str | None, job: JobView) -> None:
+        facts = {
+            "sume.model": self._label(model),
+            "sume.job_status": job.status,
+            "sume.error.category": _category(job) if job.failed else "none",
+        }
+        self._jobs.add(1, facts)
+
+    def job_took(self, model: str | None, phases: Mapping[str, float]) -> None:
+        for phase, seconds in phases.items():
+            facts = {"sume.model": self._label(model), "sume.job.phase": phase}
+            self._job_duration.record(seconds, facts)
+
+    def job_cost(self, model: str | None, usd: Decimal) -> None:
+        self._cost.add(float(usd), {"sume.model": self._label(model)})
+
+    def failure_seen(self, job: JobView) -> None:
+        facts = {"sume.error.category": _category(job), "sume.error.action": job.action}
+        self._failures.add(1, facts)
+
+    def journal_failed(self, cause: JournalCause) -> None:
+        self._journal_errors.add(1, {"sume.journal.cause": cause})
+
+    def webhook_read(self, outcome: WebhookOutcome) -> None:
+        self._webhooks.add(1, {"sume.webhook.outcome": outcome})
+
+    def _label(self, model: str | None, *, has_job: bool = True) -> str:
+        """A request may name anything, so made-up models must leave room for the real ones."""
+        if model is None:
+            return "none"
+        room = MOST_MODELS if has_job else MOST_UNPROVEN_MODELS
+        if model not in self._models and len(self._models) < room and _is_a_models_name(model):
+            self._models.add(model)
+        return model if model in self._models else "other"
+
+
+def _is_a_models_name(text: str) -> bool:
+    """Not a prompt, a link or a key that was put in the wrong field."""
+    return bool(_MODEL.fullmatch(text)) and "://" not in text and redact_text(text) == text
+
+
+def _category(job: JobView) -> str:
+    category = str(job.error.get("category"))
+    return category if category in BY_CATEGORY else "other"
+
+
+# Spans
 
 _SILENCE = context._SUPPRESS_HTTP_INSTRUMENTATION_KEY  # which every HTTP instrumentor obeys
 _NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
@@ -60,7 +232,7 @@ class Telemetry:
         self.metrics = Metrics(meters)
         self._tracers = tracers
         tracing = Shield(trace if tracers is None else tracers, trace.NoOpTracerProvider())
-        self._tracer = tracing.get_tracer(SCOPE, VERSION)
+        self._tracer = tracing.get_tracer(NAME, VERSION)
 
     def start(
         self,
@@ -190,7 +362,7 @@ class Trace:
             "operation.name": "generate_content",
             "provider.name": "sume",
             "response.id": job and job.id,
-            **{name: text for name, text in models.items() if text and is_a_models_name(text)},
+            **{name: text for name, text in models.items() if text and _is_a_models_name(text)},
         }
         whole._span.set_attributes(_attributes(facts, "gen_ai."))
 
@@ -336,7 +508,7 @@ def _start_span(tracer: trace.Tracer, *args: Any, **kwargs: Any) -> Shield:
     try:
         span = tracer.start_span(*args, **kwargs)
     except Exception as error:
-        absorb("start_span", error)
+        _absorb("start_span", error)
         span = trace.INVALID_SPAN
     return Shield(span, trace.INVALID_SPAN)
 

@@ -1,1 +1,0 @@
-"""Our exceptions, and the words in them."""
