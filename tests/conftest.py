@@ -1,8 +1,14 @@
+import gc
 import os
+import shutil
 import signal
+import sys
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import anyio.from_thread
+import certifi
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -11,11 +17,12 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import sume_transport
 from sume_transport import _process as process
 from sume_transport._redaction.hooks import stop_redacting
+from sume_transport.journals import _open
 from sume_transport.testing import Readings, Sandbox, isolated
 
 from .postgres_server import empty_postgres, lasting_postgres, postgres_server  # noqa: F401
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
-from .support import AUTH, ROOT, Caller, Scripts, http
+from .support import AUTH, Caller, Scripts, http
 
 pytest_plugins = ["pytester"]
 
@@ -23,9 +30,50 @@ pytest_plugins = ["pytester"]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
-# Many images switch bytecode off. Each process of a test would then compile the library anew.
-if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
-    os.environ["PYTHONPYCACHEPREFIX"] = str(ROOT / ".pytest_cache" / "bytecode")
+# Many images switch bytecode off. Every run would then compile the tests anew, and every process
+# of a test the library.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests last for the whole run, so the garbage collector need never visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_certificate(scratch):
+    """No test reaches a public host, and a client takes 25 ms to load all the usual ones."""
+    first, end, _ = Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----\n")
+    file = scratch / "certificate.pem"
+    file.write_text(first + end)
+    os.environ["SSL_CERT_FILE"] = str(file)
+
+
+@pytest.fixture(scope="session")
+def scratch():
+    """A folder in memory where there is one, since each new journal syncs its disk several times.
+
+    A container's is often tiny, or refuses to run the programs that some tests write.
+    """
+    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2**30
+    usable = roomy and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC
+    parent = "/dev/shm" if usable else None
+    with TemporaryDirectory(prefix="pytest-", dir=parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder).resolve()
+
+
+@pytest.fixture
+def tmp_path(scratch):
+    """In place of pytest's own, which lists every earlier test's folder to name the next."""
+    with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +84,13 @@ def clean_slate(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SUME_TRANSPORT_JOURNAL", str(tmp_path / "journal.sqlite3"))
     monkeypatch.setattr(process, "_current", process.Process())
+    journals = {}
+    monkeypatch.setattr(_open, "_journals", journals)
     yield
     sume_transport.uninstall()
     stop_redacting("transport")
+    for journal in list(journals.values()):
+        journal.close()
 
 
 @pytest.fixture

@@ -2,15 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from sume_transport.journals import _open
 from sume_transport.journals._open import open_journal
 
 from .workers import Worker
-
-
-@pytest.fixture(autouse=True)
-def no_journal_is_open(monkeypatch):
-    monkeypatch.setattr(_open, "_journals", {})
 
 
 @pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
