@@ -5,46 +5,33 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Self
 
 import psycopg
 import pytest
 
-from sume_transport.journals import _open
-from sume_transport.journals._postgres import PostgresJournal
+from .service import Service, require
 
-from .redis_server import free_port
-
-START_SECONDS = 30
 PASSWORD = "hunter2"
+_REQUIRED = "SUME_TEST_REQUIRE_POSTGRES"
 # Neither program will run as root.
 _AS_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
 
 
-class _Service:
-    """Runs between `start()` and `stop()`, or as a context manager. A restart keeps the port."""
+class _SpeaksPostgres(Service):
+    STOP = signal.SIGINT
 
     def __init__(self) -> None:
-        self.port = free_port()
         # Not under pytest's folder, which only its own user may enter.
-        self._folder = Path(tempfile.mkdtemp(prefix="sume-postgres-"))
+        super().__init__(Path(tempfile.mkdtemp(prefix="sume-postgres-")), **_AS_USER)
         if _AS_USER:
             os.chown(self._folder, _AS_USER["user"], _AS_USER["group"])
-        self._command: list[str] = []
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
-        self.close_journals()
-        self.kill()
+        super().__exit__()
         shutil.rmtree(self._folder)
 
     @property
@@ -54,54 +41,26 @@ class _Service:
     def url_for(self, user="postgres", database="postgres", password=PASSWORD) -> str:
         return f"postgresql://{user}:{password}@127.0.0.1:{self.port}/{database}"
 
-    def start(self) -> None:
-        """Return once the server answers."""
-        log = self._folder / "log"
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                self._command, cwd=self._folder, stdout=output, stderr=output, **_AS_USER
-            )
-        deadline = time.monotonic() + START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            try:
-                self.sql("SELECT 1")
-                return
-            except psycopg.OperationalError:
-                time.sleep(0.02)
-        self.kill()
-        pytest.fail(f"{self._command[0]} did not start:\n{log.read_text()}")
-
-    def stop(self) -> None:
-        self._end(signal.SIGINT)
-
-    def kill(self) -> None:
-        """As in a crash: Postgres must recover when it next starts."""
-        self._end(signal.SIGQUIT)
-
     def sql(self, statement, parameters=None):
         """Run it as the superuser, and return its rows."""
         with psycopg.connect(self.url_for(), autocommit=True) as db:
             cursor = db.execute(statement, parameters)
             return cursor.fetchall() if cursor.description else []
 
-    def close_journals(self) -> None:
-        """Or their threads would go on dialling a port that is no longer this server's."""
-        for place, journal in list(_open._journals.items()):
-            if isinstance(journal, PostgresJournal) and str(self.port) in str(place):
-                journal.close()
-
-    def _end(self, how: signal.Signals) -> None:
-        if self._process:
-            self._process.send_signal(how)
-            self._process.wait()
-            self._process = None
+    def _answers(self) -> bool:
+        try:
+            return bool(self.sql("SELECT 1"))
+        except psycopg.OperationalError:
+            return False
 
 
-class PostgresServer(_Service):
+class PostgresServer(_SpeaksPostgres):
     """It survives its own crash. Without fsync, it would not survive the machine's."""
 
+    KILL = signal.SIGQUIT  # which ends its sessions too, and leaves it to recover when it starts
+
     def __init__(self, replica_of: "PostgresServer | None" = None) -> None:
-        programs = _require(postgres_programs(), "Postgres")
+        programs = require(postgres_programs(), "Postgres", _REQUIRED)
         super().__init__()
         (self._folder / "password").write_text(PASSWORD)
         if replica_of:
@@ -140,10 +99,10 @@ class PostgresServer(_Service):
 _SESSIONS_OF_JOURNALS = "FROM pg_stat_activity WHERE application_name = 'sume_transport'"
 
 
-class PgBouncer(_Service):
+class PgBouncer(_SpeaksPostgres):
     def __init__(self, server: PostgresServer, mode: str, *settings: str) -> None:
         found = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
-        program = _require(found, "PgBouncer")
+        program = require(found, "PgBouncer", _REQUIRED)
         super().__init__()
         lines = [
             "[databases]",
@@ -160,9 +119,6 @@ class PgBouncer(_Service):
         (self._folder / "users").write_text(f'"postgres" "{PASSWORD}"\n')
         (self._folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
         self._command = [program, "pgbouncer.ini"]
-
-    def kill(self) -> None:
-        self._end(signal.SIGKILL)
 
 
 class Schema:
@@ -192,8 +148,7 @@ def lasting_postgres():
 @pytest.fixture
 def empty_postgres(lasting_postgres):
     """One server for many tests, since a new one takes a second or two to make."""
-    yield Schema(lasting_postgres)
-    lasting_postgres.close_journals()
+    return Schema(lasting_postgres)
 
 
 def postgres_programs() -> Path | None:
@@ -202,11 +157,3 @@ def postgres_programs() -> Path | None:
         return Path(on_path).resolve().parent
     installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
     return max((path.parent for path in installed), default=None)
-
-
-def _require(found, name):
-    if found:
-        return found
-    if os.environ.get("SUME_TEST_REQUIRE_POSTGRES") == "1":
-        pytest.fail(f"{name} is not installed, and SUME_TEST_REQUIRE_POSTGRES=1 requires it")
-    pytest.skip(f"{name} is not installed: install it to run the Postgres tests")

@@ -3,8 +3,7 @@
 import os
 import shutil
 import signal
-import socket
-import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,16 +16,12 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from sume_transport.journals import _open
-from sume_transport.journals._redis import RedisJournal
 from sume_transport.journals._redis_scripts import KEYS
 
-START_SECONDS = 20
+from .service import START_SECONDS, Service, free_port, require
 
 
-class RedisServer:
-    """Runs between `start()` and `stop()`, or as a context manager. A restart keeps the port."""
-
+class RedisServer(Service):
     def __init__(
         self,
         tmp_path: Path,
@@ -34,8 +29,8 @@ class RedisServer:
         appendonly: bool = False,
         options: Sequence[str] = (),
     ) -> None:
-        _require_redis()
-        self.port = free_port()
+        require(shutil.which("redis-server"), "redis-server", "SUME_TEST_REQUIRE_REDIS")
+        super().__init__(Path(tempfile.mkdtemp(prefix="redis-", dir=tmp_path)))
         userinfo = f":{quote(password, safe='')}@" if password else ""
         self.url = f"redis://{userinfo}127.0.0.1:{self.port}/0"
         self.client = redis.Redis(
@@ -46,23 +41,12 @@ class RedisServer:
             decode_responses=True,
             retry=Retry(NoBackoff(), 1),
         )
-        self._folder = tmp_path / f"redis-{self.port}"
-        self._folder.mkdir()
         self._command = [
             *("redis-server", "--bind", "127.0.0.1", "--port", str(self.port)),
-            *("--save", "", "--logfile", "redis.log", "--requirepass", password or ""),
+            *("--save", "", "--requirepass", password or ""),
             *("--appendonly", "yes" if appendonly else "no", "--appendfsync", "always"),
             *options,
         ]
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close_journals()
-        self.kill()
 
     @classmethod
     def cluster_node(cls, tmp_path: Path) -> Self:
@@ -95,7 +79,6 @@ class RedisServer:
         settings = [
             f"port {sentinel.port}",
             "bind 127.0.0.1",
-            "logfile redis.log",
             f"sentinel monitor {service} 127.0.0.1 {self.port} {quorum}",
             f"sentinel down-after-milliseconds {service} 1000",
             f"sentinel failover-timeout {service} 3000",
@@ -103,31 +86,6 @@ class RedisServer:
         (sentinel._folder / "sentinel.conf").write_text("\n".join(settings) + "\n")
         sentinel._command = ["redis-server", "sentinel.conf", "--sentinel"]
         return sentinel
-
-    def start(self) -> None:
-        """Return once the server answers."""
-        self._process = subprocess.Popen(self._command, cwd=self._folder)
-        give_up = time.monotonic() + START_SECONDS
-        while self._process.poll() is None and time.monotonic() < give_up:
-            try:
-                self.client.ping()
-                return
-            except redis.ConnectionError:
-                time.sleep(0.01)
-        self.kill()
-        pytest.fail(f"redis-server did not start: see {self._folder / 'redis.log'}")
-
-    def stop(self) -> None:
-        self._end(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._end(signal.SIGKILL)
-
-    def close_journals(self) -> None:
-        """Or their threads would go on dialling a port that is no longer this server's."""
-        for place, journal in list(_open._journals.items()):
-            if isinstance(journal, RedisJournal) and f":{self.port}" in str(place):
-                journal.close()
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -146,12 +104,15 @@ class RedisServer:
             assert time.monotonic() < give_up, "the cluster did not form"
             time.sleep(0.02)
 
+    def _answers(self) -> bool:
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
     def _end(self, how: signal.Signals) -> None:
         self.client.connection_pool.disconnect()
-        if self._process:
-            self._process.send_signal(how)
-            self._process.wait()
-            self._process = None
+        super()._end(how)
 
 
 @pytest.fixture
@@ -170,19 +131,4 @@ def lasting_redis(tmp_path_factory):
 def empty_redis(lasting_redis):
     """One server for many tests, since a new one takes nobody for dead in its first seconds."""
     lasting_redis.client.flushall()
-    yield lasting_redis
-    lasting_redis.close_journals()
-
-
-def _require_redis() -> None:
-    if shutil.which("redis-server"):
-        return
-    if os.environ.get("SUME_TEST_REQUIRE_REDIS") == "1":
-        pytest.fail("redis-server is not on PATH, and SUME_TEST_REQUIRE_REDIS=1 requires it")
-    pytest.skip("redis-server is not on PATH: install it to run the Redis tests")
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return lasting_redis

@@ -18,7 +18,7 @@ from sume_transport.journals import _postgres
 from sume_transport.journals._open import open_journal
 
 from ..postgres_server import PASSWORD, PgBouncer, PostgresServer
-from ..redis_server import free_port
+from ..service import free_port
 from .actions import (
     STRANGER,
     add,

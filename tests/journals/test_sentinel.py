@@ -8,7 +8,8 @@ import redis
 
 from sume_transport import JournalError
 from sume_transport.journals._open import open_journal
-from tests.redis_server import RedisServer, free_port
+from tests.redis_server import RedisServer
+from tests.service import free_port
 
 from .actions import add, claim, eventually, take_over
 from .permissions import ACL, NOTHING_DANGEROUS

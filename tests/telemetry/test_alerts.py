@@ -13,7 +13,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 import sume_transport
 from sume_transport.testing import faults, isolated
 
-from ..redis_server import free_port
+from ..service import free_port
 from ..support import FOX, ROOT, until
 
 pytestmark = pytest.mark.skipif(

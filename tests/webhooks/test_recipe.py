@@ -14,7 +14,8 @@ import pytest
 import sume_transport
 from sume_transport.testing import Sandbox
 
-from ..redis_server import RedisServer, free_port
+from ..redis_server import RedisServer
+from ..service import free_port
 from ..support import PATIENCE, ROOT, until
 
 RECIPE = (ROOT / "examples/studio.py").read_text()
