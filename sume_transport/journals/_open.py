@@ -1,6 +1,8 @@
 """From the `journal` setting to a journal. Nothing is read, made or connected until it is used.
 
-The setting may name one of our stores, or be a store of the user's own, which `adapted` completes.
+A path, a URL or "memory" names one of our stores, and a process has one object for each. The
+setting may also be a store of the user's own. The last part of this file wraps such a store, so
+that the rest of the package can treat it as one of ours.
 """
 
 import os
@@ -29,12 +31,12 @@ from ._store import (
     oldest_of_each_owner,
 )
 
-Place = TypeVar("Place", str, Path)
+_Place = TypeVar("_Place", str, Path)
 Where = str | os.PathLike[str] | Store | None
 
 VARIABLE = "SUME_TRANSPORT_JOURNAL"
-NO_LIMIT = 1_000_000  # for a question to a user's store, which takes only a number
 
+_NO_LIMIT = 1_000_000  # stands for "all of them", since `Orphans.limit` has to be a number
 _CHOICES = 'a file path, a postgresql:// or redis:// URL, "memory" or a Journal object'
 _REDIS_SCHEMES = {
     "redis": "redis",
@@ -50,7 +52,8 @@ _POSTGRES_SCHEME = re.compile(r"postgres(ql)?(\+\w+)?", re.IGNORECASE)  # SQLAlc
 _POSTGRES_KEYWORDS = re.compile(r"\w+\s*=")
 # What is left of a line of a .env file, by the loaders that do not strip comments.
 _COMMENT = re.compile(r"(^|\s)#")
-# A near miss must not quietly become a file, which no other replica would share.
+# Text that is not taken for a path. A mistyped URL must not quietly become a local file, which no
+# other replica would share.
 _NO_PATH = re.compile(
     r"""
       :// | \$\{                                    # a URL, or a variable left unexpanded
@@ -85,7 +88,7 @@ def open_journal(where: Where) -> Store:
 
 
 def close_all() -> None:
-    """Leave each journal file whole by itself. Call it at exit, after the last writes.
+    """Move each journal's log into its file, and disconnect. Call it at exit, after the last write.
 
     A later write still works, and this process keeps its keys until it is gone.
     """
@@ -96,7 +99,7 @@ def close_all() -> None:
 def missing_file(where: Where) -> Path | None:
     """The journal's path, if it is a file that does not exist yet."""
     place = _located(where)
-    path = Path(os.path.expanduser(place)) if isinstance(place, os.PathLike) else None  # noqa: PTH111
+    path = _expanded(place) if isinstance(place, os.PathLike) else None
     return path if path and not os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
 
 
@@ -140,12 +143,17 @@ def _configured() -> str | Path | None:
 
 
 def _parse(text: str) -> str | Path | None:
+    """Returns a Path for a file, None for blank text, and a str for "memory" or a server."""
     text = text.strip()
     if text.lower() == "memory":
         return "memory"
     if _NO_PATH.search(text) or _POSTGRES_KEYWORDS.match(text) or _COMMENT.search(text):
         return text
-    return Path(os.path.expanduser(text)) if text else None  # noqa: PTH111 (Path's can raise)
+    return _expanded(text) if text else None
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
 
 
 def _open_memory() -> Store:
@@ -160,7 +168,7 @@ def _open_file(path: os.PathLike[str]) -> Store:
     name = os.fsdecode(path)
     if "\0" in name or re.match(r"[\w+]{2,}:/", name):
         raise ValueError("journal is not a valid file path. If it is a URL, pass it as a str.")
-    return _shared(Path(os.path.realpath(os.path.expanduser(name))), SQLiteJournal)  # noqa: PTH111
+    return _shared(Path(os.path.realpath(_expanded(name))), SQLiteJournal)
 
 
 def _open_server(text: str) -> Store:
@@ -218,68 +226,35 @@ def _open_redis(url: str) -> Store:
     return _shared(url, RedisJournal)
 
 
-def _shared(place: Place, make: Callable[[Place], RowJournal]) -> Store:
+def _shared(place: _Place, make: Callable[[_Place], RowJournal]) -> Store:
+    """If two threads race here, both get the journal that was stored first."""
     return _journals.get(place) or _journals.setdefault(place, make(place))
-
-
-def adapted(store: Store) -> ListingJournal:
-    """The store itself if it is one of ours, or else a wrapper that adds what it lacks."""
-    return store if isinstance(store, RowJournal | UsersStore) else UsersStore(store)
 
 
 # A user's own store
 
 
-class UsersStore:
-    """A store of either protocol, with a scan in place of each listing method that it lacks."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._batches = _Upgrading(store if isinstance(store, BatchJournal) else _OneAtATime(store))
-
-    def __repr__(self) -> str:
-        return repr(self._store)
-
-    def owner(self) -> str:
-        return self._batches.owner()
-
-    def living(self, owners: Collection[str]) -> set[str]:
-        return self._batches.living(owners)
-
-    def look_up(
-        self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
-    ) -> Found:
-        return self._batches.look_up(ids, job_ids, orphans)
-
-    def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
-        return self._batches.swap_all(swaps)
-
-    def records(self) -> list[Record]:
-        return self._batches.records()
-
-    def named(self, name: str) -> list[Record]:
-        return [record for record in self._listed("named", name) if is_named(record, name)]
-
-    def unfinished(self) -> list[Record]:
-        return [record for record in self._listed("unfinished") if record.unfinished]
-
-    def names(self) -> set[str]:
-        return {record.name for record in self.records() if record.name}
-
-    def _listed(self, optional_method: str, *arguments: str) -> Iterable[Record]:
-        listing = getattr(self._store, optional_method, None)
-        return self._batches.upgraded(listing(*arguments)) if callable(listing) else self.records()
+def adapted(store: Store) -> ListingJournal:
+    """The store itself if it is one of ours, or else a wrapper that adds what it lacks."""
+    return store if isinstance(store, RowJournal | _UsersStore) else _UsersStore(store)
 
 
-class _Upgrading:
-    """Serves a user's store in format 2, by upgrading each old record as it is read.
+class _UsersStore:
+    """A user's store, with the two things that ours have and it may lack.
 
-    We cannot migrate such a store, so an old record stays in it until it is replaced or expires.
+    Listings: where it has no `named` or `unfinished`, we scan its records.
+
+    Format 2: we cannot migrate it, so an old record stays there until it is replaced or expires.
+    Each is upgraded as it is read.
     """
 
-    def __init__(self, store: BatchJournal) -> None:
-        self._store = store
+    def __init__(self, store: Store) -> None:
+        self._given = store
+        self._store = store if isinstance(store, BatchJournal) else _OneAtATime(store)
         self._as_stored: dict[str, Format1Record] = {}  # the old records that have been looked up
+
+    def __repr__(self) -> str:
+        return repr(self._given)
 
     def owner(self) -> str:
         return self._store.owner()
@@ -290,6 +265,7 @@ class _Upgrading:
     def look_up(
         self, ids: Collection[str], job_ids: Collection[str], orphans: Collection[Orphans]
     ) -> Found:
+        # An old key is still stored under its old label, so each question is asked under those too.
         asked = {question: _under_every_label(question) for question in orphans}
         found = self._store.look_up(ids, job_ids, set(chain(*asked.values())))
         by_id = {
@@ -303,21 +279,33 @@ class _Upgrading:
         }
         return found._replace(
             by_id={record_id: record for record_id, record in by_id.items() if record},
-            by_job={job_id: self.upgraded(keys) for job_id, keys in found.by_job.items()},
+            by_job={job_id: self._all_upgraded(keys) for job_id, keys in found.by_job.items()},
             orphans={question: records for question, records in answers.items() if records},
         )
 
     def swap_all(self, swaps: Sequence[Swap]) -> list[bool]:
-        """The store gets back the very record that it gave, whose label it may have indexed."""
+        """`old` is passed as it was before its upgrade, since the store may index its label."""
         return self._store.swap_all([(old and self._original(old), new) for old, new in swaps])
 
     def records(self) -> list[Record]:
         stored = {record.id: record for record in self._store.records()}
-        # A job that is made from a webhook's note alone has no row here that a swap could replace.
+        # Leave out a job that is made up from a webhook's note, since no swap could replace it.
         return [record for record in upgrade_all(stored.values()) if record.id in stored]
 
-    def upgraded(self, records: Iterable[Record]) -> list[Record]:
-        """Returns some records of this store in format 2."""
+    def named(self, name: str) -> list[Record]:
+        return [record for record in self._listed("named", name) if is_named(record, name)]
+
+    def unfinished(self) -> list[Record]:
+        return [record for record in self._listed("unfinished") if record.unfinished]
+
+    def names(self) -> set[str]:
+        return {record.name for record in self.records() if record.name}
+
+    def _listed(self, optional_method: str, *arguments: str) -> list[Record]:
+        listing = getattr(self._given, optional_method, None)
+        return self._all_upgraded(listing(*arguments)) if callable(listing) else self.records()
+
+    def _all_upgraded(self, records: Iterable[Record]) -> list[Record]:
         return list(filter(None, map(self._upgraded, records)))
 
     def _upgraded(self, record: Record) -> Record | None:
@@ -331,11 +319,15 @@ class _Upgrading:
         return stored if stored.revision == record.revision else record
 
     def _candidates(self, question: Orphans, records: list[Record]) -> list[Record]:
-        """An old key may upgrade to another label, and must not hide the keys behind it."""
+        """Returns the records that may answer a question, in format 2.
+
+        An old key may have another label once it is upgraded, and then it has used up a place in
+        the answer for nothing. So if there is an old key, we ask again with no limit.
+        """
         if any(isinstance(record, Format1Record) for record in records):
-            unlimited = question._replace(limit=NO_LIMIT)
+            unlimited = question._replace(limit=_NO_LIMIT)
             records = self._store.look_up((), (), [unlimited]).orphans.get(unlimited, [])
-        return self.upgraded(records)
+        return self._all_upgraded(records)
 
     def _get(self, record_id: str) -> Record | None:
         stored = self._store.look_up([record_id], (), ()).by_id.get(record_id)
@@ -405,8 +397,9 @@ class _OneAtATime:
             return False
 
     def _orphans(self, question: Orphans, scan: Callable[[], Iterable[Record]]) -> list[Record]:
+        """`Journal.orphan` returns one record, so we scan only if that is not enough."""
         first: list[Record] = []
-        with suppress(CorruptRecord):  # the scan may get past it
+        with suppress(CorruptRecord):  # the scan may still find sound records
             record = self._store.orphan(question.label)
             if record is None:
                 return []
@@ -416,7 +409,7 @@ class _OneAtATime:
             return first
         try:
             candidates = list(filter(question.admits, scan()))
-        except CorruptRecord:  # the store can show no more than that one
+        except CorruptRecord:  # the store cannot list its records
             return first
         living = self.living({record.owner for record in candidates if record.owner})
         orphans = (record for record in candidates if record.owner not in living)

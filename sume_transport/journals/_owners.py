@@ -1,8 +1,13 @@
 """Who is alive among the processes that share a journal.
 
-A dying process writes nothing, so something else has to show that it has gone: a lock on a file, or
-a connection to a server. The system drops either as the process ends, however it ends. A lease
-would have to be waited out, and a quick rerun would pay again meanwhile.
+A record names the process that owns it, and another process may take the record over once that one
+is dead. A dying process writes nothing, so something else has to show that it has gone: a lock on a
+file, or a connection to a server. The system drops either as the process ends, however it ends. A
+lease would have to be waited out, and a quick rerun would pay again meanwhile.
+
+    LocalOwners   for the processes of one machine, by locks on a file
+    Presence      for those that share a Redis or a Postgres, by a connection each
+    ForkLock      lets a forked child of either start afresh, as a new owner
 """
 
 import math
@@ -22,9 +27,28 @@ from weakref import WeakSet
 
 from .._errors import JournalError
 
+# A *grace* is how long an owner must stay absent from a server before we believe that it is dead.
+GRACE_SECONDS = 0.25  # enough for a living owner whose connection dropped to connect again
+RESTART_SECONDS = 3  # the grace after a server starts; Redis counts whole seconds, so two at least
+VERDICT_SECONDS = 5.0  # an owner that was found dead this recently gets no second grace
+POLL_SECONDS = 0.02
+
+APPEAR_SECONDS = 2.0  # for this process to show itself on a server for the first time
+MOST_WATCHED = 500  # other owners that are watched during one owner's grace
+PING_SECONDS = 1.0  # well within a restart's grace, since a reboot closes no connection
+MAX_RECONNECT_SECONDS = 0.1  # between tries to connect; well within the shortest grace
+
+_NAME = re.compile(r"[0-9a-f]{15}")  # as `_new_name` makes them
+
+
+# Forks
+
 
 class ForkLock:
-    """A reentrant lock that every fork takes, so that no child finds it stuck or the state torn.
+    """A reentrant lock that is held during every fork.
+
+    So a child never finds it held by a thread that the child lacks, nor finds the state that it
+    guards half changed.
 
     Both callbacks run with the lock held. Never make or take one of these while holding another.
     """
@@ -112,7 +136,7 @@ class LocalOwners:
             return set(names) - dead
 
     def close(self) -> None:
-        """Give up the name. So does a forked child, which has none of its parent's locks."""
+        """Give up the name. A forked child calls this too, since it inherits no locks."""
         with self.lock:
             self._file.close()
             self._name = _new_name()
@@ -149,14 +173,15 @@ class LockFile:
         except BaseException:
             os.close(descriptor)
             raise
-        self._close = weakref.finalize(self, os.close, descriptor)  # a worker outlives many runs
+        # A worker that outlives many runs would otherwise leak a descriptor for each.
+        self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
 
     def is_held(self, name: str) -> bool:
         return _is_held(self._descriptor, int(name, 16))
 
     def close_if_replaced(self) -> bool:
-        """Let go of a file that its path no longer leads to, and say whether we did."""
+        """Close the file if it has been deleted or replaced. Returns whether it had been."""
         if self._opened is None:
             return False
         with suppress(FileNotFoundError):
@@ -169,9 +194,6 @@ class LockFile:
         if self.is_open:
             self._opened = None
             self._close()
-
-
-_NAME = re.compile(r"[0-9a-f]{15}")
 
 
 def _new_name() -> str:
@@ -241,17 +263,6 @@ else:
 # which a living owner would have come back.
 
 
-GRACE_SECONDS = 0.25  # for a living owner whose connection dropped to show itself again
-RESTART_SECONDS = 3  # the same after a server starts; Redis counts whole seconds, so two at least
-VERDICT_SECONDS = 5.0  # after it was last seen absent, for which a dead owner gets no second grace
-APPEAR_SECONDS = 2.0  # for this process to show itself for the first time
-POLL_SECONDS = 0.02
-MOST_WATCHED = 500  # owners that share a grace without having been asked about
-PING_SECONDS = 1.0  # well within a restart's grace, since a reboot closes no connection
-# Well within the shortest grace, which is all that a process that saw no outage gives.
-MAX_RECONNECT_SECONDS = 0.1
-
-
 class Absence(NamedTuple):
     """Those of some owners that the server does not see at this moment."""
 
@@ -270,7 +281,7 @@ class Beacon(Protocol):
         """Return once the server shows our name to everyone."""
 
     def watch(self, seconds: float) -> bool:
-        """Wait that long, or until the connection breaks, and ping. False asks for a new one."""
+        """Wait that long, or until the connection breaks, and ping. False means reconnect."""
 
     def disconnect(self) -> None: ...
 
@@ -282,9 +293,11 @@ class Beacon(Protocol):
 
 
 class Presence(ABC):
+    """Shows this process on a server, and judges the others. A subclass does the asking."""
+
     def __init__(self) -> None:
-        self._name = secrets.token_hex(8)
-        self._keeper: Keeper | None = None
+        self.name = secrets.token_hex(8)  # `me` returns it once the server shows it
+        self._keeper: _Keeper | None = None
         self._found_dead: dict[str, float] = {}  # when each was last seen absent
         self._lock = ForkLock(in_child=self._start_afresh)
 
@@ -311,31 +324,32 @@ class Presence(ABC):
     def me(self) -> str:
         """This process's name, once everyone can see that it is alive."""
         if self._keeper and self._keeper.confirmed:
-            return self._name
+            return self.name
         deadline = time.monotonic() + APPEAR_SECONDS
-        while self._absence([self._name]).owners:
+        while self._absence([self.name]).owners:
             keeper = self._keeper or self._start_keeper()
             if time.monotonic() > deadline:
                 raise self._cannot_appear(keeper.problem)
             time.sleep(POLL_SECONDS)
-        return self._name
+        return self.name
 
     def living(self, owners: Collection[str]) -> set[str]:
-        if set(owners) <= {self._name}:
+        if set(owners) <= {self.name}:
             return set(owners)
         absence = self._absence(owners)
         self._note_the_present(set(owners) - absence.owners)
         return set(owners) - self.confirm_dead(absence)
 
     def confirm_dead(self, absence: Absence) -> set[str]:
-        """Those of the absent owners that stay away for a grace, or have lately done so."""
+        """Those of the absent owners that stay away for a grace, or were just found dead."""
         recent = time.monotonic() - VERDICT_SECONDS
         self._found_dead = {owner: at for owner, at in self._found_dead.items() if at > recent}
-        dead = absence.owners - {self._name}
-        server_is_new = absence.grace > GRACE_SECONDS  # which voids earlier verdicts
+        dead = absence.owners - {self.name}
+        # After a restart or a failover everyone is absent, so earlier verdicts do not count.
+        server_is_new = absence.grace > GRACE_SECONDS
         unconfirmed = dead if server_is_new else dead - self._found_dead.keys()
         if unconfirmed:
-            dead = self._watch(dead) - {self._name}
+            dead = self._watch(dead) - {self.name}
         self._found_dead |= dict.fromkeys(dead, time.monotonic())
         return dead & absence.owners
 
@@ -345,9 +359,10 @@ class Presence(ABC):
             keeper.end()
 
     def _watch(self, suspects: set[str]) -> set[str]:
-        """Everyone who stays away for one grace, if any of the suspects does.
+        """Returns the owners that stay away for one grace, or none once every suspect is back.
 
-        Other owners are watched too, since processes often die together and are asked about singly.
+        Other owners are watched too. Processes often die together and are then asked about one at a
+        time, which would cost a grace for each.
         """
         watched = suspects.union(self._some_owners(MOST_WATCHED))
         absent, grace = self._absence(watched)
@@ -361,7 +376,10 @@ class Presence(ABC):
         return absent if absent & suspects else set()
 
     def _grace_after_outage(self) -> float:
-        """A pooler or proxy that was down has kept the others out too, though the server is old."""
+        """Seconds of grace that are left since this process last failed to connect.
+
+        If a pooler or a proxy was down, it kept the others out too, and the server cannot tell us.
+        """
         keeper = self._keeper
         return keeper.shut_out_at + RESTART_SECONDS - time.monotonic() if keeper else 0.0
 
@@ -370,20 +388,20 @@ class Presence(ABC):
         for owner in owners:
             self._found_dead.pop(owner, None)
 
-    def _start_keeper(self) -> "Keeper":
+    def _start_keeper(self) -> "_Keeper":
         with self._lock:
             if not self._keeper:
-                self._keeper = Keeper(self._new_beacon(self._name), self._lock)
+                self._keeper = _Keeper(self._new_beacon(self.name), self._lock)
             return self._keeper
 
     def _start_afresh(self) -> None:
         if self._keeper:
             self._keeper.beacon.leave_to_parent()
         self._keeper = None
-        self._name = secrets.token_hex(8)
+        self.name = secrets.token_hex(8)
 
 
-class Keeper:
+class _Keeper:
     """A daemon thread that keeps a beacon up, through cut connections, restarts and failovers."""
 
     def __init__(self, beacon: Beacon, no_fork: ForkLock) -> None:
@@ -407,12 +425,14 @@ class Keeper:
                 self.problem = str(error)
                 if not self.confirmed:
                     self.shut_out_at = time.monotonic()
-            pause = 0.0 if self.confirmed else min(2 * pause or POLL_SECONDS, MAX_RECONNECT_SECONDS)
+            # Reconnect at once after losing a good connection, and back off after a failed try.
+            backoff = min(2 * pause or POLL_SECONDS, MAX_RECONNECT_SECONDS)
+            pause = 0.0 if self.confirmed else backoff
             self.confirmed = False
             self.beacon.disconnect()
 
     def _show_and_watch(self) -> None:
-        with self._no_fork:  # a child forked now would get a socket that it cannot find
+        with self._no_fork:  # a child forked now could not close its copy of the socket
             self.beacon.connect()
         self.beacon.show()
         self.confirmed = True

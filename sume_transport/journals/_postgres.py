@@ -125,7 +125,8 @@ _SOME_OWNERS = f"""
         SELECT owner FROM {TABLE} WHERE unfinished AND owner <> '{NO_OWNER}' LIMIT :most
     ) AS owned
 """
-_RECORDS_PER_OWNER = 10  # read in search of other owners, who only share a wait if they are found
+# To find some owners, we read this many records for each. One that we miss gets its own grace.
+_RECORDS_PER_OWNER = 10
 
 
 class _PostgresPresence(Presence):
@@ -166,8 +167,8 @@ class _LockBeacon:
     def show(self) -> None:
         assert self._db
         self._db.apply(_SESSION)
-        # A probe has the lock for a moment. Our own last session has it until the server sees that
-        # its connection is cut, and shows us alive meanwhile.
+        # The lock may be taken: for a moment by another process's probe, or by our own previous
+        # session until the server sees that its connection is cut. That one shows us alive too.
         while self._db.run("SELECT pg_try_advisory_lock(:lock)", lock=self._lock) != [True]:
             time.sleep(POLL_SECONDS)
 
@@ -279,7 +280,9 @@ class _Server:
     def __init__(self, conninfo: str) -> None:
         self._options, self._schema = _parse(conninfo)
         self.address = _address(self._options, self._schema)
-        self.may_make_tables = True  # until they are found: a new one would buy every name again
+        # False once they have been found. If they vanish later, empty ones in their place would
+        # have every name bought again.
+        self.may_make_tables = True
         self._db: _Connection | None = None
         self._turn = threading.Lock()  # no fork waits for it, since a reply may take seconds
         self._on_fork = ForkLock(in_child=self._start_afresh)
@@ -320,7 +323,7 @@ class _Server:
 
     def _open(self) -> _Connection:
         self._db = db = self.connect()
-        self._refuse_shared_session(db)  # first, or our settings would reach the pooler's others
+        self._refuse_shared_session(db)  # first, or our settings would reach other clients
         path = {"search_path": Identifier(self._schema).as_string(db)} if self._schema else {}
         db.apply(_SESSION | path)
         db.run(_COMMIT_DURABLY)
@@ -353,7 +356,7 @@ class _Server:
         if is_missing():
             if not self.may_make_tables:
                 raise self.refusal(f"it has no table {TABLE}", _NO_TABLE)
-            # Outside the transaction, which would not see the tables of a process that was first.
+            # Lock before the transaction starts, or it would not see another process's new tables.
             # After an error, closing the connection frees the lock.
             db.run("SELECT pg_advisory_lock(:lock)", lock=_lock_of(TABLE))
             if is_missing():

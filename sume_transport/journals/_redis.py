@@ -1,8 +1,8 @@
 """A journal in Redis or Valkey, shared by any number of machines.
 
-`_redis_scripts` describes its layout. This file has the journal, its connection, the way that
-processes show that they are alive, and the migration from the layout of versions 0.1 and 0.2.
-Nothing connects until it is used.
+`_redis_scripts` has its layout, and the Lua that reads and writes it. This file has, in order, the
+journal, the connection, the reading of a URL, how a process shows that it is alive (see `_owners`),
+and the migration from the layout of versions 0.1 and 0.2. Nothing connects until it is used.
 """
 
 import json
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import redis
@@ -43,19 +43,55 @@ from ._store import (
     load,
 )
 
+T = TypeVar("T")
+_Send = Callable[
+    [Sequence[tuple[Any, ...]]], list[Any]
+]  # sends commands, and returns their replies
+
 PAGE_SIZE = 500  # records that one script lists or copies, while Redis serves nobody else
 FAILOVER_SECONDS = 6.0  # the grace after a promotion: a ping, and two timeouts on the old primary
 CORRUPT_LIFETIME = 30 * 24 * 3600.0  # seconds; the longest that format 1 kept a record by default
+TIMEOUT_SECONDS = 2.0  # to connect, and for each reply, unless the URL sets socket_timeout
+SENTINEL_PORT = 26379
+
+# Besides its own errors, redis-py lets out those of sockets, TLS set-up and host name encoding.
+_FAILURES = (redis.RedisError, OSError, ValueError)
+
+_DEFAULT_OPTIONS = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+# With these, replies have one shape in every version of redis-py, and only we resend.
+_FIXED_OPTIONS = {
+    "protocol": 2,
+    "decode_responses": False,
+    "health_check_interval": 0,
+    "retry": Retry(NoBackoff(), 0),
+}
+_DIRECT_FORM = "redis://user:password@host:6379/0"
+_SENTINEL_FORM = "redis+sentinel://user:password@host:26379,host:26379/service/0"
+
+_UNAVAILABLE = "Check that Redis is up and accepts this user's writes."
+_NOT_ALLOWED = "Give this user the permissions that docs/deployment.md lists for Redis."
+_REDIRECTED = (
+    "It is one of several Cluster nodes, and redirections are not followed. Point journal= or"
+    " SUME_TRANSPORT_JOURNAL at one server, at the primary of a single shard, or at Sentinels."
+)
+_REMEDIES: dict[type[Exception], str] = {
+    OutOfMemoryError: "Redis is full. Raise its maxmemory, or free some of it.",
+    ReadOnlyError: "It is a replica. Point journal= or SUME_TRANSPORT_JOURNAL at the primary.",
+    NoPermissionError: _NOT_ALLOWED,
+    MovedError: _REDIRECTED,
+}
+# How Redis 7.0 and 7.2 word a refusal inside a script, for which redis-py has no class.
+_REFUSED_IN_SCRIPT = ("The user executing the script", "ACL failure in script")
 
 
 class RedisJournal(RowJournal):
     def __init__(self, url: str) -> None:
-        self._link = Link(url)
-        self._presence = RedisPresence(self._link)
-        super().__init__(f"in Redis at {self._link.address}")
+        self._server = _Server(url)
+        self._presence = _RedisPresence(self._server)
+        super().__init__(f"in Redis at {self._server.address}")
 
     def __repr__(self) -> str:
-        return f"<RedisJournal {self._link.address}>"
+        return f"<RedisJournal {self._server.address}>"
 
     def owner(self) -> str:
         return self._presence.me()
@@ -73,7 +109,7 @@ class RedisJournal(RowJournal):
 
     def close(self) -> None:
         self._presence.close()
-        self._link.drop_idle()
+        self._server.drop_idle()
 
     def _fetch(self, ids: list[str], job_ids: list[str], orphans: list[Orphans]) -> Rows:
         request = {
@@ -83,6 +119,7 @@ class RedisJournal(RowJournal):
             "me": self._presence.name,
         }
         reply = self._run(scripts.LOOK_UP, request)
+        # These rows have an owner that is not subscribed, which may be dead or only reconnecting.
         unattended = reply["unattended"]
         gone = {NO_OWNER}
         if absent := {owner for _, owner, _ in unattended} - gone:
@@ -113,13 +150,17 @@ class RedisJournal(RowJournal):
                 return rows.values()
 
     def _run(self, script: str, request: object) -> Any:
-        while "unmigrated" in (reply := self._link.run(script, request)):
-            self._link.on_one_connection(lambda send: _migrate(send, self._parse))
+        """Returns a script's reply, after migrating the journal if the script asks for that."""
+        while "unmigrated" in (reply := self._server.run(script, request)):
+            self._server.on_one_connection(lambda send: _migrate(send, self._parse))
         return reply
 
 
 def _encode(record: Record, lifetime: float) -> dict[str, object]:
-    """It is given a lifetime, and not a time, so that our clock and the server's need not agree."""
+    """A record as the scripts take it.
+
+    It has a lifetime, and not a time of expiry, so that our clock and the server's need not agree.
+    """
     return {
         "id": record.id,
         "revision": record.revision,
@@ -159,48 +200,12 @@ def _name_place(name: str) -> str:
     return f"name {json.dumps(name)}"
 
 
-# The connection: one resend, and errors that name the cause but no password
+# The connection
 
 
-T = TypeVar("T")
-Send = Callable[[Sequence[tuple[Any, ...]]], list[Any]]  # sends commands, and returns their replies
+class _Server:
+    """Runs scripts, with one resend, and raises errors that name the cause but no password."""
 
-TIMEOUT_SECONDS = 2.0  # to connect, and for each reply, unless the URL sets socket_timeout
-SENTINEL_PORT = 26379
-
-# Besides its own errors, redis-py lets out those of sockets, TLS set-up and host name encoding.
-FAILURES = (redis.RedisError, OSError, ValueError)
-
-_DEFAULT_OPTIONS = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
-# Replies then have one shape in every version of redis-py, and nothing is resent unknown to us.
-_FIXED_OPTIONS = {
-    "protocol": 2,
-    "decode_responses": False,
-    "health_check_interval": 0,
-    "retry": Retry(NoBackoff(), 0),
-}
-_FORMS = {
-    False: "redis://user:password@host:6379/0",
-    True: "redis+sentinel://user:password@host:26379,host:26379/service/0",
-}
-
-_UNAVAILABLE = "Check that Redis is up and accepts this user's writes."
-_NOT_ALLOWED = "Give this user the permissions that docs/deployment.md lists for Redis."
-_REDIRECTED = (
-    "It is one of several Cluster nodes, and redirections are not followed. Point journal= or"
-    " SUME_TRANSPORT_JOURNAL at one server, at the primary of a single shard, or at Sentinels."
-)
-_REMEDIES: dict[type[Exception], str] = {
-    OutOfMemoryError: "Redis is full. Raise its maxmemory, or free some of it.",
-    ReadOnlyError: "It is a replica. Point journal= or SUME_TRANSPORT_JOURNAL at the primary.",
-    NoPermissionError: _NOT_ALLOWED,
-    MovedError: _REDIRECTED,
-}
-# How Redis 7.0 and 7.2 word a refusal inside a script, for which redis-py has no class.
-_REFUSED_IN_SCRIPT = ("The user executing the script", "ACL failure in script")
-
-
-class Link:
     def __init__(self, url: str) -> None:
         self._url = url
         self._open_pool()
@@ -208,8 +213,8 @@ class Link:
         self._lock = ForkLock(in_child=self._open_pool)
 
     def new_connection(self) -> Any:
-        """A connection of the caller's own, not yet connected."""
-        return new_connection(self._pool)
+        """A connection like the pool's but outside it, not yet connected."""
+        return _new_connection(self._pool)
 
     def run(self, script: str, request: object) -> Any:
         """Run one of `_redis_scripts`, and return its reply. Raises `JournalError`."""
@@ -217,7 +222,7 @@ class Link:
         evaluate = self._registered(script)
         return self._try_twice(lambda attempt: load(evaluate(scripts.KEYS, (document, attempt))))
 
-    def on_one_connection(self, work: Callable[[Send], None]) -> None:
+    def on_one_connection(self, work: Callable[[_Send], None]) -> None:
         """Do work whose commands must all reach one run of one server. Raises `JournalError`.
 
         The pool would replace a broken connection unseen. Here, the work starts again instead.
@@ -244,13 +249,13 @@ class Link:
         answer changes, redis-py closes the pool's idle connections.
         """
         if isinstance(self._pool, SentinelConnectionPool):
-            with suppress(*FAILURES):
+            with suppress(*_FAILURES):
                 host, port = self._pool.get_master_address()  # type: ignore[no-untyped-call]
                 return host, port
         return None
 
     def refusal(self, problem: str, remedy: str = _UNAVAILABLE) -> JournalError:
-        for password in self._passwords:
+        for password in _passwords_of(self._pool):
             problem = problem.replace(password, MASK)
         return JournalError(
             f"The journal in Redis at {self.address} cannot be used ({printable(problem)})."
@@ -261,17 +266,18 @@ class Link:
         self._pool.disconnect(inuse_connections=False)
 
     def _open_pool(self) -> None:
-        self._pool, self.address, self._passwords = server_at(self._url)
+        self._pool, self.address = _pool_for(self._url)
         self._registered = cache(redis.Redis(connection_pool=self._pool).register_script)
 
     def _try_twice(self, action: Callable[[str], T]) -> T:
+        """The action is told which try this is, so that a write can recognise its own result."""
         for attempt in ("first", "resent"):
             try:
                 return action(attempt)
             except (redis.ConnectionError, redis.TimeoutError, ReadOnlyError, MovedError) as error:
                 refusal = self._explain(error)
                 self.drop_idle()  # whatever broke this connection has likely broken those
-            except FAILURES as error:
+            except _FAILURES as error:
                 refusal = self._explain(error)
                 break
         raise refusal  # out here, so that redis-py's error is not chained to it
@@ -294,40 +300,32 @@ class Link:
 # From a URL to a pool of connections
 
 
-class Server(NamedTuple):
-    pool: Any
-    address: str  # for messages
-    passwords: list[str]  # to keep out of them
-
-
-def server_at(url: str) -> Server:
-    """Raises `ValueError` for a malformed URL."""
-    behind_sentinels = url.partition("://")[0].endswith("+sentinel")
-    try:
-        server = _behind_sentinels(url) if behind_sentinels else _direct(url)
-        new_connection(server.pool)  # refuses an unknown option
-        return server
-    except (*FAILURES, TypeError):
-        pass  # the parsers' own errors quote pieces of the password, so must not be chained
+def _pool_for(url: str) -> tuple[Any, str]:
+    """Returns a pool, and its address for messages. Raises `ValueError` for a malformed URL."""
+    has_sentinels = url.partition("://")[0].endswith("+sentinel")
+    # The parsers' own errors quote pieces of the password, so they must not be chained to ours.
+    with suppress(*_FAILURES, TypeError):
+        pool, address = _behind_sentinels(url) if has_sentinels else _direct(url)
+        _new_connection(pool)  # refuses an unknown option
+        return pool, address
+    form = _SENTINEL_FORM if has_sentinels else _DIRECT_FORM
     raise ValueError(
-        f"journal is not a valid Redis URL. Write {_FORMS[behind_sentinels]}, with"
-        " any / ? # or @ in the password percent-encoded, and only redis-py's options."
+        f"journal is not a valid Redis URL. Write {form}, with any / ? # or @ in the password"
+        " percent-encoded, and only redis-py's options."
     )
 
 
-def new_connection(pool: Any) -> Any:
-    """A connection like the pool's but outside it, not yet connected."""
+def _new_connection(pool: Any) -> Any:
     return pool.connection_class(**pool.connection_kwargs)
 
 
-def _direct(url: str) -> Server:
+def _direct(url: str) -> tuple[Any, str]:
     options = _options(url)
     place = options.get("path") or f"{options['host']}:{options.get('port', 6379)}"
-    address = f"{place} (database {options.get('db', 0)})"
-    return Server(redis.ConnectionPool(**options), address, _passwords(options))
+    return redis.ConnectionPool(**options), f"{place} (database {options.get('db', 0)})"
 
 
-def _behind_sentinels(url: str) -> Server:
+def _behind_sentinels(url: str) -> tuple[Any, str]:
     parts = urlsplit(url)
     userinfo, at, hosts = parts.netloc.rpartition("@")
     service, _, database = parts.path.removeprefix("/").partition("/")
@@ -348,8 +346,7 @@ def _behind_sentinels(url: str) -> Server:
     addresses = [_host_and_port(host) for host in hosts.split(",")]
     sentinels = Sentinel(addresses, sentinel_kwargs=sentinel_options)
     pool = SentinelConnectionPool(unquote(service), sentinels, **options)  # type: ignore[no-untyped-call]
-    address = f"{service} of the Sentinels {hosts} (database {options.get('db', 0)})"
-    return Server(pool, address, _passwords(options, sentinel_options))
+    return pool, f"{service} of the Sentinels {hosts} (database {options.get('db', 0)})"
 
 
 def _options(url: str) -> dict[str, Any]:
@@ -374,66 +371,67 @@ def _host_and_port(text: str) -> tuple[str, int]:
     return parts.hostname, parts.port or SENTINEL_PORT
 
 
-def _passwords(*options: dict[str, Any]) -> list[str]:
+def _passwords_of(pool: Any) -> list[str]:
+    options = [pool.connection_kwargs]
+    if isinstance(pool, SentinelConnectionPool):
+        options.append(pool.sentinel_manager.sentinel_kwargs)
     return [each["password"] for each in options if each.get("password")]
 
 
 # Who is alive
 
 
-class RedisPresence(Presence):
+class _RedisPresence(Presence):
     """Each process subscribes to a channel of its own."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._subscription: Subscription | None = None
+    def __init__(self, server: _Server) -> None:
+        self._server = server
+        self._subscription: _Subscription | None = None
         super().__init__()
 
-    @property
-    def name(self) -> str:
-        """This process's name, whether or not it is shown yet."""
-        return self._name
+    def grace(self, facts: dict[str, Any]) -> float:
+        """Seconds to watch an absent owner for, by what the script's `server_facts` says.
 
-    def grace(self, server: dict[str, Any]) -> float:
-        """How long to watch an absence. It shortens once the server has been in place that long."""
-        if "started" not in server:
+        It is longer just after a restart or a promotion, when living owners are still reconnecting.
+        """
+        if "started" not in facts:
             # Without INFO, we know only that the server is at least as old as our subscription.
             self._start_keeper()
-            age = self._subscription.age if self._subscription and server["sees_me"] else 0.0
+            age = self._subscription.age if self._subscription and facts["sees_me"] else 0.0
             return FAILOVER_SECONDS if age < FAILOVER_SECONDS else _owners.GRACE_SECONDS
-        if server.get("promoted", FAILOVER_SECONDS) < FAILOVER_SECONDS:
+        if facts.get("promoted", FAILOVER_SECONDS) < FAILOVER_SECONDS:
             return FAILOVER_SECONDS
-        if server["started"] < _owners.RESTART_SECONDS:
+        if facts["started"] < _owners.RESTART_SECONDS:
             return _owners.RESTART_SECONDS
         return _owners.GRACE_SECONDS
 
     def _absence(self, owners: Collection[str]) -> Absence:
-        reply = self._link.run(scripts.ABSENT, {"owners": list(owners), "me": self._name})
+        reply = self._server.run(scripts.ABSENT, {"owners": list(owners), "me": self.name})
         return Absence(set(reply["absent"]), self.grace(reply["server"]))
 
     def _absence_again(self, owners: Collection[str]) -> Absence:
-        self._link.follow_primary()  # the absent may have followed it before us
+        self._server.follow_primary()  # after a failover, they may have moved before us
         return self._absence(owners)
 
     def _some_owners(self, limit: int) -> Collection[str]:
-        return list(self._link.run(scripts.SOME_OWNERS, {"limit": limit}))
+        return list(self._server.run(scripts.SOME_OWNERS, {"limit": limit}))
 
-    def _new_beacon(self, name: str) -> "Subscription":
-        self._subscription = Subscription(self._link, scripts.CHANNEL + name)
+    def _new_beacon(self, name: str) -> "_Subscription":
+        self._subscription = _Subscription(self._server, scripts.CHANNEL + name)
         return self._subscription
 
     def _cannot_appear(self, problem: str) -> JournalError:
-        return self._link.refusal(f"subscribing to {scripts.CHANNEL}* failed: {problem}")
+        return self._server.refusal(f"subscribing to {scripts.CHANNEL}* failed: {problem}")
 
 
-class Subscription:
+class _Subscription:
     """The `Beacon` of a process that uses Redis."""
 
-    failures: tuple[type[Exception], ...] = FAILURES
+    failures: tuple[type[Exception], ...] = _FAILURES
 
-    def __init__(self, link: Link, channel: str) -> None:
-        self._link = link
-        self._connection = link.new_connection()
+    def __init__(self, server: _Server, channel: str) -> None:
+        self._server = server
+        self._connection = server.new_connection()
         self._channel = channel
         self._began = time.monotonic()
 
@@ -453,7 +451,7 @@ class Subscription:
     def watch(self, seconds: float) -> bool:
         connection = self._connection
         if not connection.can_read(seconds):
-            primary = self._link.follow_primary()
+            primary = self._server.follow_primary()
             if primary and primary != (connection.host, connection.port):
                 return False
             connection.send_command("PING")
@@ -470,10 +468,10 @@ class Subscription:
 # The migration from format 1
 
 
-def _migrate(send: Send, parse: Callable[[Row], Record | CorruptRecord]) -> None:
+def _migrate(send: _Send, parse: Callable[[Row], Record | CorruptRecord]) -> None:
     """Move the journal of version 0.1 or 0.2, if there is one, into today's two keys.
 
-    1. Set `sume:format` to 2. Every old script checks it first, so the old keys now stand still.
+    1. Set `sume:format` to 2. Every old script checks it first, so old processes stop writing.
     2. Copy the records, a page at a time, and then mark the journal as copied.
     3. Delete the old keys.
     4. Open the journal. No script serves a record before this.
@@ -495,7 +493,7 @@ def _migrate(send: Send, parse: Callable[[Row], Record | CorruptRecord]) -> None
     _evaluate(send, scripts.OPEN, {})
 
 
-def _old_rows(send: Send) -> Iterable[Row]:
+def _old_rows(send: _Send) -> Iterable[Row]:
     """Both versions kept each record in a hash of its own, with "=" before its revision."""
     rows = {}
     for keys in _scan(send, "sume:record:*", "hash"):
@@ -524,14 +522,14 @@ def _upgraded(
     return corrupt + [_encode(record, record.expires - now) for record in upgrade_all(sound)]
 
 
-def _delete_old_keys(send: Send) -> None:
+def _delete_old_keys(send: _Send) -> None:
     for kind, redis_type in (("record", "hash"), ("open", "zset"), ("job", "zset")):
         for keys in _scan(send, f"sume:{kind}:*", redis_type):
             send([("DEL", key) for key in keys])
     send([("DEL", f"sume:{name}") for name in ("deadlines", "owners", "migration", "primary")])
 
 
-def _scan(send: Send, pattern: str, redis_type: str) -> Iterator[list[bytes]]:
+def _scan(send: _Send, pattern: str, redis_type: str) -> Iterator[list[bytes]]:
     cursor = b"0"
     while True:
         command = ("SCAN", cursor, "MATCH", pattern, "COUNT", PAGE_SIZE, "TYPE", redis_type)
@@ -542,5 +540,5 @@ def _scan(send: Send, pattern: str, redis_type: str) -> Iterator[list[bytes]]:
             return
 
 
-def _evaluate(send: Send, script: str, request: object) -> None:
+def _evaluate(send: _Send, script: str, request: object) -> None:
     send([("EVAL", script, len(scripts.KEYS), *scripts.KEYS, dump(request).encode())])
