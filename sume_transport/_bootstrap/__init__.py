@@ -7,8 +7,8 @@ A Python that is given another PYTHONPATH, or -E or -I, would miss the hook. So 
 `sume_transport.pth`, and `sume_transport.start` for Python 3.15 on (PEP 829). Both call
 `_sume_transport_start`, which puts the folder on `sys.path` if the command's variable is set.
 
-That variable names a scratch folder, where each Python leaves word of whether it is protected. The
-command reads it at the end, because a child's stderr may never be seen.
+That variable names a scratch folder, where each Python leaves a file that says whether it is
+protected. The command reads those at the end, because a child's stderr may never be seen.
 """
 
 import logging
@@ -30,11 +30,22 @@ from .._about import logger
 from .._api import install_for_unchanged_script
 from .._redaction.text import printable
 
+VARIABLE = "SUME_TRANSPORT_COMMAND"  # repeated in the hook and the start-up files
+_RESUME = "SUME_TRANSPORT_COMMAND_RESUMES"  # set by --resume
+HOOK = str(Path(__file__).with_name("hook"))
+
+# The command that `_hook_starts_unaided` runs, which must not be checked in its turn.
+_TRIAL = [sys.executable, "-I", "-c", "pass  # sume-transport"]
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
+# A cluster of flags, and then perhaps an option whose value follows, at once or as the next word.
+_OPTIONS = re.compile(r"-(?P<flags>[^-cmWX]*)(?P<option>[cmWX]?)(?P<value>.*)", re.DOTALL)
+
+
 # What the hook does in a Python that has the library
 
 
 def protect() -> None:
-    install_for_unchanged_script(resume=RESUME in os.environ)
+    install_for_unchanged_script(resume=_RESUME in os.environ)
     show_log()
     wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", _check_child)
 
@@ -56,6 +67,7 @@ def _shown_by_root(record: logging.LogRecord) -> bool:
 
 
 def _check_child(start: Callable[..., None], _popen: object, args: Any, kwargs: Any) -> None:
+    """Wraps `Popen`, to warn of a Python that would miss the hook. It is started all the same."""
     command = args[0] if args else kwargs.get("args")
     if isinstance(command, list | tuple):
         given = kwargs.get("env")
@@ -63,32 +75,19 @@ def _check_child(start: Callable[..., None], _popen: object, args: Any, kwargs: 
         problem = why_unprotected([os.fsdecode(word) for word in command], environment)
         if problem:
             print(f"sume-transport: NOT PROTECTED: {printable(problem)}", file=sys.stderr)
-            _report(f"unprotected-{os.getpid()}", problem)
+            with suppress(KeyError, OSError):  # the command may have ended
+                report = Path(os.environ[VARIABLE], f"unprotected-{os.getpid()}")
+                report.write_bytes(os.fsencode(problem))
     start(*args, **kwargs)
-
-
-def _report(name: str, text: str) -> None:
-    with suppress(KeyError, OSError):  # the command may have ended
-        Path(os.environ[VARIABLE], name).write_bytes(os.fsencode(text))
 
 
 # The environment that brings the hook, and the ways of starting Python that would miss it
 
 
-VARIABLE = "SUME_TRANSPORT_COMMAND"  # the hook and the start-up files spell it out
-RESUME = "SUME_TRANSPORT_COMMAND_RESUMES"  # set by --resume
-HOOK = str(Path(__file__).with_name("hook"))
-
-_TRIAL = [sys.executable, "-I", "-c", "pass  # sume-transport"]
-_PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
-# A cluster of flags, and then perhaps an option whose value follows, at once or as the next word.
-_OPTIONS = re.compile(r"-(?P<flags>[^-cmWX]*)(?P<option>[cmWX]?)(?P<value>.*)", re.DOTALL)
-
-
 def environment_for(reports: Path, *, resume: bool) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [HOOK, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, VARIABLE: str(reports)}
-    return {**environment, RESUME: "1"} if resume else environment
+    return {**environment, _RESUME: "1"} if resume else environment
 
 
 def why_unprotected(command: Sequence[str], environment: Mapping[str, str]) -> str | None:
@@ -114,7 +113,7 @@ def _why_no_pythonpath(python: str, flags: str, environment: Mapping[str, str]) 
 
 
 def _flags(arguments: Sequence[str]) -> str:
-    """The interpreter's own, which end where the script, the module or the code is named."""
+    """Returns the letters of Python's own flags, which end at the script, at -m or at -c."""
     flags, words = "", iter(arguments)
     for word in words:
         options = _OPTIONS.fullmatch(word)
@@ -129,6 +128,7 @@ def _flags(arguments: Sequence[str]) -> str:
 
 
 def _is_ours(python: str) -> bool:
+    """Whether it is in the same environment as this Python, and so has our start-up files."""
     found = shutil.which(python)
     return found is not None and Path(found).absolute().parent == Path(sys.executable).parent
 

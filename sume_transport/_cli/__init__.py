@@ -1,8 +1,12 @@
-"""The `sume-transport` command."""
+"""The `sume-transport` command: its arguments, and its exit codes.
 
-import argparse
+Each subcommand is a function, which is called with its arguments by name. Its docstring is its
+--help, and it ends with a message by raising `Failure`.
+"""
+
 import os
 import sys
+from argparse import REMAINDER, ArgumentParser
 from collections.abc import Sequence
 
 from .. import JournalError, SumeError
@@ -35,12 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sume-transport", epilog=_EXIT_CODES)
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="sume-transport", epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
-    def command(name: str, action: object, *, journal: bool = False) -> argparse.ArgumentParser:
+    def command(name: str, action: object, *, journal: bool = False) -> ArgumentParser:
         summary = (action.__doc__ or "").partition("\n")[0]
         sub = commands.add_parser(name, help=summary, description=action.__doc__)
         sub.set_defaults(command=action)
@@ -51,22 +55,80 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--journal", help=f"{places} (default: {default})")
         return sub
 
-    run.add_arguments(command("run", run.run, journal=True))
-    show = command("show", jobs.show, journal=True)
-    show.add_argument("name", nargs="?", metavar=_NAME)
-    show.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
-    show.add_argument(
+    _run_arguments(command("run", run.run, journal=True))
+    _show_arguments(command("show", jobs.show, journal=True))
+    _name_and_yes(command("redo", jobs.redo, journal=True))
+    _name_and_yes(command("cancel", jobs.cancel, journal=True))
+    _audit_arguments(command("audit", audit.audit, journal=True))
+    command("demo", demo.demo)
+    _sandbox_arguments(command("sandbox", demo.serve))
+    _pending_arguments(command("pending", jobs.pending, journal=True))
+    command("forget", jobs.forget, journal=True).add_argument("key", metavar="KEY")
+    command("report", jobs.report, journal=True).add_argument("name", metavar=_NAME)
+    return parser
+
+
+def _run_arguments(parser: ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [-h] [--journal JOURNAL] [--resume]"
+        " [--replay NAME [--max-usd N] [--max-jobs N]] -- COMMAND [ARGS ...]"
+    )
+    parser.epilog = (
+        "The exit code is the command's own, or 127 if it is not found, 126 if it cannot be run,"
+        " and 2 for wrong usage. Example: sume-transport run --replay catalogue -- python make.py"
+    )
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="for a program that waits for each job that it submits: give back, free, a job that"
+        " an earlier run stopped waiting for",
+    )
+    parser.add_argument(
+        "--replay",
+        dest="replay_name",
+        metavar="NAME",
+        help="for a program that starts from the top each time: give back, free, every job that"
+        " earlier runs of this name made. Not for a program that skips its own finished takes",
+    )
+    parser.add_argument(
+        "--max-usd",
+        metavar="N",
+        help="with --replay: the most that this run may spend. A submit that would pass it gets a"
+        " 402, and is not sent. Jobs that come back from earlier runs do not count",
+    )
+    parser.add_argument(
+        "--max-jobs", metavar="N", help="with --replay: the most jobs that this run may buy"
+    )
+    parser.add_argument(
+        "words", nargs=REMAINDER, metavar="COMMAND", help="the program, and its arguments"
+    )
+
+
+def _show_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar=_NAME)
+    _json_option(parser)
+    parser.add_argument(
         "--links", action="store_true", help="ask Sume for each job's links; needs SUME_API_KEY"
     )
-    for name, action in (("redo", jobs.redo), ("cancel", jobs.cancel)):
-        sub = command(name, action, journal=True)
-        sub.add_argument("name", metavar=_NAME)
-        sub.add_argument("--yes", action="store_true", help="do not ask, even if there are several")
-    audit.add_arguments(command("audit", audit.audit, journal=True))
-    command("demo", demo.demo)
 
-    sandbox = command("sandbox", demo.serve)
-    sandbox.add_argument("--port", type=int, default=8787, help="0 picks one (default: 8787)")
+
+def _name_and_yes(parser: ArgumentParser) -> None:
+    parser.add_argument("name", metavar=_NAME)
+    parser.add_argument("--yes", action="store_true", help="do not ask, even if there are several")
+
+
+def _audit_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--since",
+        default="24h",
+        metavar="WHEN",
+        help="hours, days or a date in local time: 24h, 7d, 2026-12-01 (default: 24h)",
+    )
+    _json_option(parser)
+
+
+def _sandbox_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=8787, help="0 picks one (default: 8787)")
     for option, kind, default, meaning in (
         ("--job-seconds", float, 5.0, "how long a job takes (default: 5)"),
         ("--latency", float, 0.0, "seconds from making a job to replying"),
@@ -75,19 +137,21 @@ def _parser() -> argparse.ArgumentParser:
         ("--balance-usd", float, None, "funds; a job costs 0.99"),
         ("--redelivery-seconds", float, 20.0, "the first wait to resend a webhook (default: 20)"),
     ):
-        sandbox.add_argument(option, type=kind, default=default, metavar="N", help=meaning)
+        parser.add_argument(option, type=kind, default=default, metavar="N", help=meaning)
     faults = f"{', '.join(demo.BREAKS)}, or an error code such as queue_full"
     for option, name, meaning in (
         ("--faults", "script", f"one for each of the first submits: {faults}"),
         ("--fail", "failures", "one category for each of the first jobs, such as worker_timeout"),
     ):
-        sandbox.add_argument(option, dest=name, default="", metavar="A,B", help=meaning)
+        parser.add_argument(option, dest=name, default="", metavar="A,B", help=meaning)
 
-    pending = command("pending", jobs.pending, journal=True)
-    pending.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
-    pending.add_argument(
+
+def _pending_arguments(parser: ArgumentParser) -> None:
+    _json_option(parser)
+    parser.add_argument(
         "--check", action="store_true", help="ask Sume what became of each; needs SUME_API_KEY"
     )
-    command("forget", jobs.forget, journal=True).add_argument("key", metavar="KEY")
-    command("report", jobs.report, journal=True).add_argument("name", metavar=_NAME)
-    return parser
+
+
+def _json_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")

@@ -1,14 +1,14 @@
 """`sume-transport audit`: what the account's jobs cost, and which were bought more than once.
 
-Identical requests are no double purchase if the program named them apart. Sume's list shows that
-even with no journal, since the key of each order, step and take has a stem of its own. The journal
-adds the names themselves, which jobs `redo` has dropped, and what uploads hold.
+Two jobs are a double purchase if they have the same request and were bought for the same *piece* of
+work. A piece is one order, step or take, and its keys share a stem, so Sume's list tells pieces
+apart even with no journal. The journal adds their names, which jobs `redo` has dropped, and what
+uploads hold.
 
 An account may have any number of jobs, so they go into a temporary SQLite database, which spills to
 disk and is deleted when it is closed. It holds no prompt or link.
 """
 
-import argparse
 import heapq
 import itertools
 import json
@@ -25,13 +25,11 @@ from .. import _process
 from .._history import look_up, top_of
 from .._keys import identity
 from .._redaction.text import printable
-from .._sume.replies import JobView, as_text
+from .._sume.replies import JobView
 from ..journals._store import JobRecord, KeyRecord, UploadRecord
-from .console import PATIENT_WAIT, Account, Failure, print_table, require_journal, utc
+from .console import ZERO_USD, Account, Failure, key_of, print_table, require_journal, utc
 
-MOST_NAMES = 20  # that are listed, the costliest first
-NOTHING = Decimal("0.00")
-
+_MOST_NAMES = 20  # that are listed, the costliest first
 _SECONDS = {"h": 3600, "d": 24 * 3600}
 _NAMED_KEY = re.compile(r"(?P<stem>(op|st|rp)-[0-9a-f]{32})-[0-9]+")
 _MAY_BE_WANTED = (
@@ -41,8 +39,9 @@ _MAY_BE_WANTED = (
 
 _TABLE = "CREATE TABLE jobs (request, piece, top, id PRIMARY KEY, name, key, created, status, usd)"
 _INSERT = "INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-# A job with no name is counted with its request's first named one, whose retry it may be.
-# Not a join, which SQLite runs in quadratic time here. The list gives the newest job first.
+# A job with no name is counted with its request's first named one, whose retry it may be. That is
+# found by a window, since SQLite runs the same join in quadratic time. Sume lists the newest job
+# first, so of two jobs with the same time, the later row is the older.
 _REPEATS = """
     WITH purchases AS (
         SELECT *, rowid AS place, coalesce(piece, first_value(piece) OVER named_first) AS meant
@@ -60,16 +59,6 @@ _REPEATS = """
 _NAMED = "SELECT top, usd FROM jobs WHERE top IS NOT NULL ORDER BY top"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--since",
-        default="24h",
-        metavar="WHEN",
-        help="hours, days or a date in local time: 24h, 7d, 2026-12-01 (default: 24h)",
-    )
-    parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
-
-
 def audit(journal: str | None, since: str, as_json: bool) -> None:
     """Total the account's jobs, and list identical requests that were bought more than once.
 
@@ -78,7 +67,7 @@ def audit(journal: str | None, since: str, as_json: bool) -> None:
     start = _parse_since(since, _process.current().clock.now())
     if journal:
         require_journal(journal)
-    with Account(PATIENT_WAIT) as account, closing(Tally()) as tally:
+    with Account(patient=True) as account, closing(Tally()) as tally:
         try:
             _read_jobs(account, start, journal, tally)
         finally:
@@ -103,15 +92,15 @@ def _parse_since(text: str, now: float) -> float:
 def _read_jobs(account: Account, since: float, journal: str | None, tally: "Tally") -> None:
     _show_progress("Reading the list of jobs")
     for page in filter(None, account.pages(account.default_root, since)):
-        jobs = [_whole(account, job) for job in page]
+        jobs = [_with_cost(account, job) for job in page]
         requests, namings = _requests(jobs, journal), _namings(jobs, journal)
         for job, request, naming in zip(jobs, requests, namings, strict=True):
             tally.add(job, request, *naming)
         _show_progress(f"Read {tally.totals.jobs:,} jobs, back to {utc(jobs[-1].created)}")
 
 
-def _whole(account: Account, job: JobView) -> JobView:
-    """Sume does not say whether the list's rows have a job's cost."""
+def _with_cost(account: Account, job: JobView) -> JobView:
+    """Sume does not promise that its list shows costs, so a job that lacks one is read singly."""
     return job if job.usage else account.job(account.default_root, job.id) or job
 
 
@@ -144,7 +133,7 @@ def _upload_hashes(bodies: bytes, journal: str | None) -> dict[str, str]:
     return {link: hashes[each] for link, each in content_ids.items() if each in hashes}
 
 
-# Which were named apart
+# Which piece of work each job was bought for
 
 
 def _namings(jobs: list[JobView], journal: str | None) -> Iterator[tuple[str | None, str | None]]:
@@ -153,60 +142,51 @@ def _namings(jobs: list[JobView], journal: str | None) -> Iterator[tuple[str | N
     by_id = look_up(record_ids, JobRecord, journal)
     records = [by_id.get(record_id) for record_id in record_ids]
     matches = [
-        _NAMED_KEY.fullmatch(_key_of(job) or (record and record.key) or "")
+        _NAMED_KEY.fullmatch(key_of(job) or (record and record.key) or "")
         for job, record in zip(jobs, records, strict=True)
     ]
-    # The key names a job whose reply was lost, and which so has no record.
+    # A job whose reply was lost has no record, but its key's record has its name.
     keys = look_up([match["stem"] for match in matches if match], KeyRecord, journal)
     for record, match in zip(records, matches, strict=True):
         if match is None:
             yield None, None
             continue
         known = keys.get(match["stem"]) or record
-        # A name's keys are one piece of work, but for those that `redo` has put behind it.
+        # All of a name's keys are one piece. But a job that `redo` dropped was meant to be bought
+        # again, so its key is a piece by itself.
         yield (
             known.name if known else None,
             match[0] if record and record.dropped else match["stem"],
         )
 
 
-def _key_of(job: JobView) -> str | None:
-    return as_text(job.raw.get("idempotency_key"))
-
-
 # The sums and the groups
 
 
 @dataclass
-class Totals:
+class _Totals:
+    """What the account's jobs cost, by Sume's list. The fields are those that --json prints."""
+
     jobs: int = 0
-    cost_usd: Decimal = NOTHING
-    refunded_usd: Decimal = NOTHING
-    held_usd: Decimal = NOTHING  # for jobs that are running, or whose refund is not final
+    cost_usd: Decimal = ZERO_USD
+    refunded_usd: Decimal = ZERO_USD
+    held_usd: Decimal = ZERO_USD  # for jobs that are running, or whose refund is not final
     unpriced_jobs: int = 0
     uncompared_jobs: int = 0
 
 
-class Purchase(NamedTuple):
-    id: str
+class _Purchase(NamedTuple):
+    """One of the jobs that a request bought, as it is printed."""
+
+    job_id: str
     name: str | None
     key: str | None
-    created: float | None
+    created: str | None
     status: str
     usd: Decimal | None
 
 
-class Group(NamedTuple):
-    """The jobs that one request bought, oldest first."""
-
-    jobs: list[Purchase]
-
-    @property
-    def extra_usd(self) -> Decimal:
-        return sum((job.usd for job in self.jobs[1:] if job.usd), NOTHING)
-
-
-class NameTotal(NamedTuple):
+class _NameTotal(NamedTuple):
     """The jobs at or under a top name."""
 
     name: str
@@ -215,10 +195,12 @@ class NameTotal(NamedTuple):
 
 
 class Tally:
+    """The jobs that have been read so far."""
+
     def __init__(self) -> None:
         import sqlite3  # which the other commands can do without
 
-        self.totals = Totals()
+        self.totals = _Totals()
         self._database = sqlite3.connect("")
         self._database.execute(_TABLE)
 
@@ -229,7 +211,7 @@ class Tally:
         self, job: JobView, request: str | None, name: str | None = None, piece: str | None = None
     ) -> None:
         """`request` is the same for identical requests. A job that is listed twice counts once."""
-        key, usd = _key_of(job), job.usd
+        key, usd = key_of(job), job.usd
         row = (
             request if _is_bought(job) else None,
             piece,
@@ -246,18 +228,21 @@ class Tally:
             self.totals.uncompared_jobs += request is None
             self._add_money(job)
 
-    def groups(self) -> Iterator[Group]:
-        """Each request that was bought more than once, oldest first."""
+    def groups(self) -> Iterator[list[_Purchase]]:
+        """Yields the jobs of each request that was bought more than once, oldest first."""
         for _, rows in itertools.groupby(self._database.execute(_REPEATS), lambda row: row[:2]):
-            yield Group([_purchase(*row[2:]) for row in rows])
+            yield [
+                _Purchase(printable(job_id), name, key, utc(created), status, usd and Decimal(usd))
+                for _, _, job_id, name, key, created, status, usd in rows
+            ]
 
-    def costliest_names(self) -> list[NameTotal]:
-        return heapq.nlargest(MOST_NAMES, self._names(), key=lambda total: total.usd)
+    def costliest_names(self) -> list[_NameTotal]:
+        return heapq.nlargest(_MOST_NAMES, self._names(), key=lambda total: total.usd)
 
-    def _names(self) -> Iterator[NameTotal]:
+    def _names(self) -> Iterator[_NameTotal]:
         for name, rows in itertools.groupby(self._database.execute(_NAMED), lambda row: row[0]):
             amounts = [Decimal(usd or 0) for _, usd in rows]
-            yield NameTotal(name, len(amounts), sum(amounts, NOTHING))
+            yield _NameTotal(name, len(amounts), sum(amounts, ZERO_USD))
 
     def _add_money(self, job: JobView) -> None:
         totals, usd = self.totals, job.refunded_usd if job.refunded else job.usd
@@ -276,15 +261,9 @@ def _is_bought(job: JobView) -> bool:
     return job.charged or not (job.refunded or job.status in ("failed", "canceled"))
 
 
-def _purchase(
-    job_id: str,
-    name: str | None,
-    key: str | None,
-    created: float | None,
-    status: str,
-    usd: str | None,
-) -> Purchase:
-    return Purchase(job_id, name, key, created, status, None if usd is None else Decimal(usd))
+def _extra_usd(group: list[_Purchase]) -> Decimal:
+    """What the jobs after the first cost."""
+    return sum((job.usd for job in group[1:] if job.usd), ZERO_USD)
 
 
 # Printing
@@ -310,12 +289,12 @@ def _print_text(since: float, tally: Tally) -> None:
     if names := tally.costliest_names():
         print("\nThe names that cost the most:")
         print_table([("NAME", "JOBS", "USD"), *names], indent="  ")
-    count, extra = 0, Decimal(0)
+    count, extra = 0, ZERO_USD
     for group in tally.groups():
-        count, extra = count + 1, extra + group.extra_usd
-        print(f"\nBought {len(group.jobs)} times, for {group.extra_usd:,.2f} USD extra:")
-        rows = [list(_as_json(job).values()) for job in group.jobs]
-        print_table([("JOB ID", "NAME", "KEY", "CREATED", "STATUS", "USD"), *rows], indent="  ")
+        count += 1
+        extra += _extra_usd(group)
+        print(f"\nBought {len(group)} times, for {_extra_usd(group):,.2f} USD extra:")
+        print_table([("JOB ID", "NAME", "KEY", "CREATED", "STATUS", "USD"), *group], indent="  ")
     if count:
         print(f"\nRequests bought more than once: {count:,}, for {extra:,.2f} USD extra.")
         print(_MAY_BE_WANTED)
@@ -328,21 +307,10 @@ def _print_json(since: float, tally: Tally) -> None:
     names = [total._asdict() for total in tally.costliest_names()]
     head = {"since": utc(since), **vars(tally.totals), "names": names, "note": _MAY_BE_WANTED}
     print(json.dumps(head, default=str).removesuffix("}") + ', "groups": [', end="")
-    separator, extra = "", Decimal("0.00")
+    separator, extra = "", ZERO_USD
     for group in tally.groups():
-        jobs = [_as_json(job) for job in group.jobs]
-        line = json.dumps({"extra_usd": group.extra_usd, "jobs": jobs}, default=str)
+        jobs = [job._asdict() for job in group]
+        line = json.dumps({"extra_usd": _extra_usd(group), "jobs": jobs}, default=str)
         print(f"{separator}\n  {line}", end="")
-        separator, extra = ",", extra + group.extra_usd
+        separator, extra = ",", extra + _extra_usd(group)
     print(f'\n], "extra_usd": "{extra}"}}')
-
-
-def _as_json(job: Purchase) -> dict[str, object]:
-    return {
-        "job_id": printable(job.id),
-        "name": job.name,
-        "key": job.key,
-        "created": utc(job.created),
-        "status": job.status,
-        "usd": job.usd,
-    }

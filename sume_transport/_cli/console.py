@@ -1,10 +1,11 @@
-"""What the commands share: a way to fail, a journal, tables, a question, and Sume's account."""
+"""What the commands share: failing with a message, printing, and asking Sume about an account."""
 
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Self
 
 import httpx
@@ -17,6 +18,13 @@ from .._sume.routes import Origins, api_route, list_page, split_url
 from ..journals._open import missing_file, open_journal
 from ..journals._store import RowJournal
 
+SentKey = tuple[str, str]  # an origin, and an Idempotency-Key that was sent to it
+
+ZERO_USD = Decimal("0.00")
+
+_QUICK_WAIT = 3.0  # seconds for each call, when somebody is waiting for one answer
+_PATIENT_WAIT = 600.0  # when there are many calls to make, so that a rate limit is waited out
+
 
 class Failure(Exception):
     """Ends a command with one line of explanation."""
@@ -27,6 +35,7 @@ class Failure(Exception):
 
 
 def require_journal(journal: str | None) -> None:
+    """Refuse a journal that does not exist, or a mistyped one would look like an empty one."""
     if path := missing_file(journal):
         raise Failure(f"There is no journal at {path}. See --journal.", 2)
     store = open_journal(journal)
@@ -62,15 +71,11 @@ def confirm(question: str) -> None:
 # Asking Sume
 
 
-QUICK_WAIT = 3.0  # seconds for each call, when somebody is waiting for one answer
-PATIENT_WAIT = 600.0  # when there are many calls to make, so that a rate limit is waited out
-
-
 class Account:
     """The account of SUME_API_KEY."""
 
-    def __init__(self, max_wait: float, journal: str | None = "memory") -> None:
-        """By default it has a journal of its own, since a read can settle a key."""
+    def __init__(self, *, patient: bool, journal: str | None = "memory") -> None:
+        """Reading a job can close its key, so by default this keeps out of the user's journal."""
         api_key = os.environ.get("SUME_API_KEY", "").strip().strip("'\"")
         if not api_key:
             raise Failure("Set SUME_API_KEY to ask Sume.", 2)
@@ -81,6 +86,7 @@ class Account:
         self._origins = Origins((), ())
         self.default_root = self._origins.default_root
         client = httpx.Client(headers={"x-api-key": api_key}, timeout=30)
+        max_wait = _PATIENT_WAIT if patient else _QUICK_WAIT
         self._client = enable(client, journal=journal, raise_on="never", max_wait=max_wait)
 
     def __enter__(self) -> Self:
@@ -113,19 +119,28 @@ class Account:
                     return error.job_status
                 raise
 
-    def jobs_by_key(
-        self, root: str, keys: Collection[str], since: float
-    ) -> Iterator[tuple[str, JobView]]:
-        """Yields the newest job of each key that has one, in one pass through the list."""
-        wanted = set(keys)
-        for page in self.pages(root, since - CLOCK_MARGIN):
-            for job in page:
-                key = as_text(job.raw.get("idempotency_key"))
-                if key and key in wanted:
-                    wanted.remove(key)
-                    yield key, job
-            if not wanted:
-                return
+    def search(
+        self, sent_at: Mapping[SentKey, float]
+    ) -> tuple[dict[SentKey, JobView], dict[str, Failure]]:
+        """Look in Sume's list for the jobs of some keys, given when each was first sent.
+
+        Returns the newest job of each key that has one, and the failure at each origin whose list
+        could not be read far enough. There, a key with no job here may still have one.
+        """
+        found, failures = {}, {}
+        for root in {origin for origin, _ in sent_at}:
+            wanted = {key: at for (origin, key), at in sent_at.items() if origin == root}
+            try:
+                for page in self.pages(root, min(wanted.values()) - CLOCK_MARGIN):
+                    for job in page:
+                        if (key := key_of(job)) and key in wanted:
+                            del wanted[key]
+                            found[root, key] = job
+                    if not wanted:
+                        break
+            except Failure as failure:
+                failures[root] = failure
+        return found, failures
 
     def pages(self, root: str, since: float) -> Iterator[list[JobView]]:
         """The jobs that were made since that time, newest first."""
@@ -146,7 +161,8 @@ class Account:
 
     @contextmanager
     def _asking(self, root: str) -> Iterator[None]:
-        # Others may write to a journal, so its word alone does not decide where the key goes.
+        # The root may come from a journal that others can write to. They must not be able to have
+        # the API key sent to a host of their own.
         if self._origins.root_of(*split_url(root)) != root:
             raise Failure(f"{root} is not known as Sume. If it is, set SUME_API_BASE_URL to it.")
         try:
@@ -155,3 +171,7 @@ class Account:
             raise Failure(str(error)) from None
         except httpx.HTTPError as error:
             raise Failure(f"Cannot ask {root}: {error or type(error).__name__}") from None
+
+
+def key_of(job: JobView) -> str | None:
+    return as_text(job.raw.get("idempotency_key"))

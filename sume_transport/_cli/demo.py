@@ -1,4 +1,8 @@
-"""The two commands that put the sandbox in Sume's place: `demo` and `sandbox`."""
+"""The two commands that put the sandbox in Sume's place: `demo` and `sandbox`.
+
+The demo plays one scene for each kind of trouble, prints their trace, and fails unless the sandbox
+charged for exactly the jobs that each scene wanted. `sandbox` only serves it, for other programs.
+"""
 
 import logging
 import os
@@ -22,20 +26,20 @@ from .. import InsufficientCredits, JobFailed, enable, redo, wait
 from ..testing import Sandbox, faults
 from .console import Failure, print_table
 
-VIDEO = "/v1/video-router/generate"
+_VIDEO = "/v1/video-router/generate"
 
 _PRODUCTS = 8
 _KILLED_AT = (3, 8, 13)  # jobs bought so far
 _DISLIKED = "catalogue/3/video"
 
-# The stories that need a process of their own. Each script follows the prelude.
+# The scenes that need a process of their own. Each script follows the prelude.
 _PRELUDE = """
 import sys, httpx, sume_transport
 url, api_key, journal, *arguments = sys.argv[1:]
 client = httpx.Client(base_url=url, headers={"x-api-key": api_key}, trust_env=False)
 sume_transport.enable(client, base_url=url, journal=journal)
 """
-_ONE_SUBMIT = f'client.post("{VIDEO}", json={{"prompt": arguments[0]}})'
+_ONE_SUBMIT = f'client.post("{_VIDEO}", json={{"prompt": arguments[0]}})'
 _PIPELINE = f"""
 def make(step, link):
     body = {{"model": f"sandbox-{{step}}", "prompt": "on a table", "image_url": link}}
@@ -51,6 +55,27 @@ if "dry" not in arguments:
     print(f"The run got {{run.replayed}} back free, and bought {{run.bought}} for {{run.usd}} USD.")
 """
 
+_INSTALL = "install the otel extra"
+_OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+_SHOWN_ATTRIBUTES = (
+    "http.response.status_code",
+    "error.type",
+    "sume.error.category",
+    "sume.error.action",
+)
+
+# The words that `sandbox --faults` takes, besides Sume's error codes.
+BREAKS = {
+    "ok": faults.ok,
+    "drop_request": faults.drop_request,
+    "drop_reply": faults.drop_reply,
+    "cut_reply": faults.cut_reply,
+    "hang": faults.hang,
+}
+
+
+# demo
+
 
 def demo() -> None:
     """Show the library at work against a local stand-in. It needs no key and no network."""
@@ -61,27 +86,29 @@ def play(recording: "Recording") -> None:
     sandbox = Sandbox(job_seconds=0.3, poll_after=0.2)
     with tempfile.TemporaryDirectory() as folder, sandbox.serve() as url:
         print(f"Sume is played by a local sandbox at {url}. Nothing here costs money.")
-        show = _Show(sandbox, url, Path(folder), recording.provider)
-        with show.client, show.tracer.start_as_current_span("demo"), _logging("sume_transport"):
-            show.lost_reply()
-            show.killed_process()
-            show.rate_limit()
-            show.no_funds()
-            show.failed_job()
-            show.redacted_log()
-            show.pipeline()
-            show.redo()
+        scenes = _Scenes(sandbox, url, Path(folder), recording.provider)
+        with scenes.client, scenes.tracer.start_as_current_span("demo"), _logging("sume_transport"):
+            scenes.lost_reply()
+            scenes.killed_process()
+            scenes.rate_limit()
+            scenes.no_funds()
+            scenes.failed_job()
+            scenes.redacted_log()
+            scenes.pipeline()
+            scenes.redo()
     print("\nThe trace")
     recording.print_and_send()
     print("\nThe sandbox's ledger")
-    print_table([("", "WANTED", "CHARGED"), *show.ledger], indent="   ")
-    wanted = sum(wanted for _, wanted, _ in show.ledger)
+    print_table([("", "WANTED", "CHARGED"), *scenes.ledger], indent="   ")
+    wanted = sum(wanted for _, wanted, _ in scenes.ledger)
     print(f"   {wanted} jobs wanted, {sandbox.charges} charged.")
-    if sandbox.charges != wanted or any(row[1] != row[2] for row in show.ledger):
+    if sandbox.charges != wanted or any(row[1] != row[2] for row in scenes.ledger):
         raise Failure("The jobs charged are not the jobs wanted.")
 
 
-class _Show:
+class _Scenes:
+    """Each public method plays a scene, and adds a row to `ledger`."""
+
     def __init__(
         self, sandbox: Sandbox, url: str, folder: Path, tracers: trace.TracerProvider | None
     ) -> None:
@@ -197,7 +224,7 @@ class _Show:
         self.ledger.append((title, jobs, self._bought))
 
     def _submit(self) -> httpx.Response:
-        return self.client.post(VIDEO, json={"prompt": self._title})
+        return self.client.post(_VIDEO, json={"prompt": self._title})
 
 
 class _Narrator(logging.Handler):
@@ -207,6 +234,7 @@ class _Narrator(logging.Handler):
 
 @contextmanager
 def _logging(name: str) -> Iterator[logging.Logger]:
+    """Print that logger's records as part of the story."""
     logger, handler = logging.getLogger(name), _Narrator()
     logger.addHandler(handler)
     try:
@@ -223,12 +251,9 @@ def _say(text: str) -> None:
 # The demo's trace: printed, and sent by OTLP if the standard variables ask for that
 
 
-_INSTALL = "install the otel extra"
-_ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
-_SHOWN = ("http.response.status_code", "error.type", "sume.error.category", "sume.error.action")
-
-
 class Recording:
+    """The demo's spans. `provider` is None if the OpenTelemetry SDK is not installed."""
+
     def __init__(self) -> None:
         self.provider: Any = None
         try:
@@ -256,12 +281,14 @@ class Recording:
         for scene in (span for root in children[None] for span in children[root.context.span_id]):
             if scene.name in ("A lost reply", "A rate limit", "A failed job"):
                 _print_tree(scene, children, depth=1)
-        if any(map(os.environ.get, _ENDPOINTS)):
+        if any(map(os.environ.get, _OTLP_VARIABLES)):
             print(f"   {_send(spans)}")
 
 
 def _print_tree(span: Any, children: dict[Any, list[Any]], depth: int) -> None:
-    facts = dict.fromkeys(str(span.attributes[name]) for name in _SHOWN if name in span.attributes)
+    facts = dict.fromkeys(
+        str(span.attributes[name]) for name in _SHOWN_ATTRIBUTES if name in span.attributes
+    )
     notes = [*facts, *filter(None, map(_note, span.events))]
     if "sume.error.action" in span.attributes:
         notes.append(span.attributes.get("sume.request_id", ""))
@@ -289,15 +316,6 @@ def _send(spans: Any) -> str:
 
 
 # sandbox
-
-
-BREAKS = {
-    "ok": faults.ok,
-    "drop_request": faults.drop_request,
-    "drop_reply": faults.drop_reply,
-    "cut_reply": faults.cut_reply,
-    "hang": faults.hang,
-}
 
 
 def serve(port: int, script: str, failures: str, **settings: Any) -> None:

@@ -1,4 +1,8 @@
-"""The commands for jobs and keys: `show`, `redo`, `cancel`, `pending`, `forget` and `report`."""
+"""The commands for jobs and keys: `show`, `redo`, `cancel`, `pending`, `forget` and `report`.
+
+`_history` reads and changes the journal. These ask Sume where that is needed, and print. Each
+command's docstring is its --help, and its helpers follow it.
+"""
 
 import gc
 import heapq
@@ -19,20 +23,10 @@ from .._settings import name_text
 from .._sume.replies import ENDINGS, JobView, as_text
 from ..journals._open import missing_file
 from ..journals._store import KeyRecord
-from .console import (
-    PATIENT_WAIT,
-    QUICK_WAIT,
-    Account,
-    Failure,
-    confirm,
-    print_table,
-    require_journal,
-    utc,
-)
+from .console import ZERO_USD, Account, Failure, confirm, key_of, print_table, require_journal, utc
 
 LATEST = 20  # top names, and jobs with no name, that an overview lists
 
-NOTHING = Decimal("0.00")
 _AFTER_CANCEL = {
     "canceled": "canceled",
     "failed": "had failed already",
@@ -42,29 +36,14 @@ _AFTER_CANCEL = {
 }
 
 
-def find(name: str, journal: str | None) -> Listing:
-    """For a command that asks Sume, and so can do with the id of a job that the journal lacks."""
-    name_text("The name", name)
-    if "://" in name and not _history.listing(name, journal).jobs:
-        raise Failure("Give a name, or a JOB_ID such as job_1a2b with no URL around it.", 2)
-    if journal or not _history.is_job_id(name):
-        require_journal(journal)
-    if not _history.is_job_id(name):
-        return _history.existing(name, journal)
-    found = _history.listing(name, journal)
-    stranger = JobEntry(None, name.strip(), None, None, None, 0.0, False)
-    return found if found.jobs or found.keys else Listing([stranger], [])
-
-
-# show
-
-
 @dataclass
-class Totals:
+class _Totals:
+    """What some jobs cost, by the journal. The fields are those that --json prints."""
+
     jobs: int = 0
-    cost_usd: Decimal = NOTHING  # of the jobs that have ended
-    held_usd: Decimal = NOTHING  # for the rest
-    dropped_usd: Decimal = NOTHING  # the part of those two that is for dropped jobs
+    cost_usd: Decimal = ZERO_USD  # of the jobs that have ended
+    held_usd: Decimal = ZERO_USD  # for the rest
+    dropped_usd: Decimal = ZERO_USD  # the part of those two that is for dropped jobs
     refunded_jobs: int = 0
     unpriced_jobs: int = 0
 
@@ -85,25 +64,48 @@ class Totals:
         return totals
 
 
+def _find(name: str, journal: str | None) -> Listing:
+    """Returns what a name or a job's id stands for, to a command that goes on to ask Sume.
+
+    Sume needs only a job's id. So such a job need not be in the journal, nor need there be one.
+    """
+    name_text("The name", name)
+    if "://" in name and not _history.listing(name, journal).jobs:
+        raise Failure("Give a name, or a JOB_ID such as job_1a2b with no URL around it.", 2)
+    if journal or not _history.is_job_id(name):
+        require_journal(journal)
+    if not _history.is_job_id(name):
+        return _history.existing(name, journal)
+    found = _history.listing(name, journal)
+    unknown = JobEntry(None, name.strip(), None, None, None, 0.0, False)
+    return found if found.jobs or found.keys else Listing([unknown], [])
+
+
+def _not_at_sume(job_ids: list[str]) -> Failure:
+    return Failure(f"Sume has no job {', '.join(job_ids)} for this API key.")
+
+
+# show
+
+
 def show(journal: str | None, name: str | None, as_json: bool, links: bool) -> None:
     """List the jobs at or under a name, and what they have cost.
 
     With no name, it lists the top names and the latest jobs that have none. It changes nothing.
     """
-    if links and name is not None:
-        found = find(name, journal)
-    else:
-        require_journal(journal)
-        found = _everything(journal) if name is None else _existing(name, journal)
-    jobs, top_names = found.jobs, None
+    top_names = None
     if name is None:
+        found = _everything(journal)
         unnamed = (job for job in found.jobs if job.name is None)
         jobs = heapq.nlargest(LATEST, unnamed, key=lambda job: job.created)
         top_names = _top_names(found.jobs)
+    else:
+        found = _find(name, journal) if links else _existing(name, journal)
+        jobs = found.jobs
     links_of: dict[str, list[str]] = {}
     if links:
-        jobs, links_of = _with_sumes_word(jobs, found.origins)
-    totals = Totals.of(found.jobs if name is None else jobs)
+        jobs, links_of = _updated_from_sume(jobs, found.origins)
+    totals = _Totals.of(found.jobs if name is None else jobs)
 
     if as_json:
         rows = [_as_json(job, links_of.get(job.job_id)) for job in jobs]
@@ -117,11 +119,12 @@ def show(journal: str | None, name: str | None, as_json: bool, links: bool) -> N
         _print_totals(totals, len(found.unanswered))
         _print_links(links_of)
     if links and (missing := [job.job_id for job in jobs if job.job_id not in links_of]):
-        raise Failure(f"Sume has no job {', '.join(missing)} for this API key.")
+        raise _not_at_sume(missing)
 
 
 def _everything(journal: str | None) -> Listing:
-    """Records hold no cycles, and looking for some would take a quarter of the time."""
+    require_journal(journal)
+    # Records hold no cycles, and the collector would spend a quarter of the time looking for some.
     gc.disable()
     try:
         return _history.listing(None, journal)
@@ -130,6 +133,7 @@ def _everything(journal: str | None) -> Listing:
 
 
 def _existing(name: str, journal: str | None) -> Listing:
+    require_journal(journal)
     return _history.existing(name_text("The name", name), journal)
 
 
@@ -140,17 +144,17 @@ def _top_names(jobs: list[JobEntry]) -> list[dict[str, Any]]:
         if job.name:
             groups[_history.top_of(job.name)].append(job)
     return [
-        {"name": name, "latest": utc(its[0].created), **vars(Totals.of(its))}
+        {"name": name, "latest": utc(its[0].created), **vars(_Totals.of(its))}
         for name, its in groups.items()
     ]
 
 
-def _with_sumes_word(
+def _updated_from_sume(
     jobs: list[JobEntry], origins: dict[str, str]
 ) -> tuple[list[JobEntry], dict[str, list[str]]]:
     """Returns the jobs as Sume has them now, and the links of each that it knows."""
     current, links_of = [], {}
-    with Account(_wait_for(jobs)) as account:
+    with Account(patient=len(jobs) > 1) as account:
         for job in jobs:
             view = account.job(origins.get(job.job_id, account.default_root), job.job_id)
             if view:
@@ -197,7 +201,7 @@ def _print_jobs(jobs: Sequence[JobEntry]) -> None:
     print()
 
 
-def _print_totals(totals: Totals, unanswered: int) -> None:
+def _print_totals(totals: _Totals, unanswered: int) -> None:
     print(f"{_errors.job_count(totals.jobs)}. Cost: {totals.cost_usd:,} USD")
     if totals.held_usd:
         print(f"Also held, for jobs that have not been seen to end: {totals.held_usd:,} USD")
@@ -215,7 +219,7 @@ def _print_totals(totals: Totals, unanswered: int) -> None:
 
 
 def _print_links(links_of: dict[str, list[str]]) -> None:
-    """Not through `printable`, which would mask them."""
+    """`printable` would mask the links, so their control characters are escaped here instead."""
     if links_of:
         print()
     for job_id, links in links_of.items():
@@ -224,10 +228,6 @@ def _print_links(links_of: dict[str, list[str]]) -> None:
                 c if c.isprintable() else quote_url(c, errors="replace") for c in link
             )
             print(f"{printable(job_id)}  {harmless}")
-
-
-def _wait_for(jobs: Sequence[object]) -> float:
-    return PATIENT_WAIT if len(jobs) > 1 else QUICK_WAIT
 
 
 # redo
@@ -239,23 +239,23 @@ def redo(journal: str | None, name: str, yes: bool) -> None:
     It buys nothing and cancels nothing. It asks first if there are several.
     """
     require_journal(journal)
-    doomed = _history.to_redo(name_text("The name", name), journal)
-    if not doomed.keys:
+    chosen = _history.to_redo(name_text("The name", name), journal)
+    if not chosen.keys:
         print(f"Nothing to drop: {printable(name)!r} has no job that a run would get back.")
         return
-    _print_jobs(doomed.jobs)
-    for key in doomed.keys:
+    _print_jobs(chosen.jobs)
+    for key in chosen.keys:
         if not key.job_id:
             print(f"{printable(key.name)}: a submit whose job, if it has one, is not known")
-    jobs = _errors.job_count(len(doomed.keys))
-    if len(doomed.keys) > 1 and not yes:
-        totals = Totals.of(doomed.jobs)
+    jobs = _errors.job_count(len(chosen.keys))
+    if len(chosen.keys) > 1 and not yes:
+        totals = _Totals.of(chosen.jobs)
         usd = totals.cost_usd + totals.held_usd
         at_least = "at least " if totals.unpriced_jobs else ""
         confirm(f"Drop these {jobs}, which cost {at_least}{usd:,} USD?")
-    _history.drop(doomed.keys, journal)
-    print(f"Dropped {jobs}. The next run buys {'it' if len(doomed.keys) == 1 else 'them'} again.")
-    if running := len(doomed.unfinished):
+    _history.drop(chosen.keys, journal)
+    print(f"Dropped {jobs}. The next run buys {'it' if len(chosen.keys) == 1 else 'them'} again.")
+    if running := len(chosen.unfinished):
         print(
             f"{_errors.job_count(running)} may still run and bill. To stop what has not started:"
             f" sume-transport cancel {quote(printable(name))}"
@@ -271,12 +271,12 @@ def cancel(journal: str | None, name: str, yes: bool) -> None:
     A job that has started cannot be canceled, and still bills. It asks first if there are several.
     It needs SUME_API_KEY.
     """
-    found = find(name, journal)
+    found = _find(name, journal)
     journal = "memory" if missing_file(journal) else journal  # only a submit makes a journal
-    with Account(_wait_for(found.jobs + found.keys), journal) as account:
+    with Account(patient=len(found.jobs) + len(found.keys) > 1, journal=journal) as account:
         if found.unanswered:
-            _look_for_jobs(account, found.unanswered, journal)
-            found = find(name, journal)
+            _note_listed_jobs(account, found.unanswered, journal)
+            found = _find(name, journal)
         is_one_job = [job.job_id for job in found.jobs] == [name.strip()]
         jobs = found.jobs if is_one_job else found.unfinished
         if len(jobs) > 1 and not yes:
@@ -294,13 +294,14 @@ def cancel(journal: str | None, name: str, yes: bool) -> None:
         raise Failure(f"{_errors.job_count(left)} could not be canceled.")
 
 
-def _look_for_jobs(account: Account, keys: list[KeyRecord], journal: str | None) -> None:
+def _note_listed_jobs(account: Account, keys: list[KeyRecord], journal: str | None) -> None:
     """Tell the journal of any job that Sume lists under one of these keys."""
-    for origin in {key.origin for key in keys}:
-        records = {key.key: key for key in keys if key.origin == origin}
-        since = min(key.created for key in records.values())
-        for sent, job in account.jobs_by_key(origin, records, since):
-            _history.note_job(records[sent], job, journal)
+    records = {(key.origin, key.key): key for key in keys}
+    listed, failures = account.search({sent: key.created for sent, key in records.items()})
+    for sent, job in listed.items():
+        _history.note_job(records[sent], job, journal)
+    if failures:
+        raise next(iter(failures.values()))
 
 
 def _cancel_each(
@@ -316,7 +317,7 @@ def _cancel_each(
     return outcomes
 
 
-# pending, forget and report
+# pending
 
 
 def pending(journal: str | None, as_json: bool, check: bool) -> None:
@@ -335,6 +336,50 @@ def pending(journal: str | None, as_json: bool, check: bool) -> None:
         print("No open keys.")
     if problems:
         raise Failure(f"{len(problems)} of {len(rows)} could not be checked. {problems[0]}")
+
+
+def _check_keys(keys: list[OpenKey], rows: list[dict[str, Any]]) -> list[Failure]:
+    """Add what Sume says to each key's row. Returns a failure for each that it cannot check."""
+    problems = []
+    now = _process.current().clock.now()
+    unanswered = {(key.origin, key.key): now - key.age for key in keys if not key.job_id}
+    with Account(patient=False) as account:
+        listed, cut_short = account.search(unanswered)
+        for key, row in zip(keys, rows, strict=True):
+            job = listed.get((key.origin, key.key))
+            try:
+                if key.job_id:
+                    job = account.job(key.origin, key.job_id)
+                elif job is None and key.origin in cut_short:
+                    raise cut_short[key.origin]
+                elif job and job.failed and not job.usage:  # the list may not show a refund
+                    job = account.job(key.origin, job.id) or job
+            except Failure as problem:
+                row["sume_says"] = "unknown"
+                problems.append(problem)
+                continue
+            if job:
+                row |= {"job_id": job.id, "sume_says": _fate(job)}
+            else:
+                row["sume_says"] = "no such job" if key.job_id else "no job"
+    return problems
+
+
+def _fate(job: JobView) -> str:
+    if not job.failed:
+        return job.status
+    category = printable(job.error.get("category") or "no category")
+    return f"failed: {category}, {'refunded' if job.refunded else 'not refunded'}"
+
+
+def _age(seconds: int) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"
+
+
+# forget
 
 
 def forget(journal: str | None, key: str) -> None:
@@ -358,17 +403,20 @@ def forget(journal: str | None, key: str) -> None:
         )
 
 
+# report
+
+
 def report(journal: str | None, name: str) -> None:
     """Print a support ticket for a job, or for each job under a name.
 
     It has no secret, prompt or link. It needs SUME_API_KEY.
     """
-    found = find(name, journal)
+    found = _find(name, journal)
     if not found.jobs:
         raise Failure(f"{name!r} has no job that the journal knows of. Try `pending --check`.")
     origins, keys = found.origins, {key.job_id: key for key in found.keys}
     missing = []
-    with Account(PATIENT_WAIT if len(found.jobs) > 1 else QUICK_WAIT) as account:
+    with Account(patient=len(found.jobs) > 1) as account:
         separator = ""
         for entry in found.jobs:
             root = origins.get(entry.job_id, account.default_root)
@@ -378,7 +426,7 @@ def report(journal: str | None, name: str) -> None:
             else:
                 missing.append(entry.job_id)
     if missing:
-        raise Failure(f"Sume has no job {', '.join(missing)} for this API key.")
+        raise _not_at_sume(missing)
 
 
 def _ticket(account: Account, root: str, entry: JobEntry, key: KeyRecord | None) -> str | None:
@@ -393,7 +441,7 @@ def _ticket(account: Account, root: str, entry: JobEntry, key: KeyRecord | None)
         "status": job.status,
         "request_id": reply.request_id,
         "submit_request_id": key and key.request_id,
-        "idempotency_key": as_text(job.raw.get("idempotency_key")),
+        "idempotency_key": key_of(job),
         "name": entry.name,
         "model": as_text(job.raw.get("model")) or entry.model,
         **_money(job),
@@ -403,64 +451,9 @@ def _ticket(account: Account, root: str, entry: JobEntry, key: KeyRecord | None)
 
 
 def _money(job: JobView) -> dict[str, str]:
-    """On Sume's own word, and not the journal's."""
+    """The amounts are Sume's own, and not the journal's."""
     usd = job.refunded_usd if job.refunded else job.usd
     amount = "not given" if usd is None else f"{usd} USD"
     if job.refunded:
         return {"amount": amount, "refund": "in full"}
     return {"amount": amount, "refund": "none" if job.charged else "none yet; the charge is open"}
-
-
-def _check_keys(keys: list[OpenKey], rows: list[dict[str, Any]]) -> list[Failure]:
-    """Add Sume's word to each key's row. Returns a problem for each that could not be checked."""
-    problems = []
-    with Account(QUICK_WAIT) as account:
-        listed, cut_short = _search(account, [key for key in keys if not key.job_id])
-        for key, row in zip(keys, rows, strict=True):
-            job = listed.get((key.origin, key.key))
-            try:
-                if key.job_id:
-                    job = account.job(key.origin, key.job_id)
-                elif job is None and key.origin in cut_short:
-                    raise cut_short[key.origin]
-                elif job and job.failed and not job.usage:  # the list may not show a refund
-                    job = account.job(key.origin, job.id) or job
-            except Failure as problem:
-                row["sume_says"] = "unknown"
-                problems.append(problem)
-                continue
-            if job:
-                row |= {"job_id": job.id, "sume_says": _fate(job)}
-            else:
-                row["sume_says"] = "no such job" if key.job_id else "no job"
-    return problems
-
-
-def _search(
-    account: Account, keys: list[OpenKey]
-) -> tuple[dict[tuple[str, str], JobView], dict[str, Failure]]:
-    """Returns the keys' jobs by origin and key, and what cut any origin's search short."""
-    listed, cut_short = {}, {}
-    for origin in {key.origin for key in keys}:
-        ages = {key.key: key.age for key in keys if key.origin == origin}
-        since = _process.current().clock.now() - max(ages.values())
-        try:
-            for sent, job in account.jobs_by_key(origin, ages, since):
-                listed[origin, sent] = job
-        except Failure as problem:
-            cut_short[origin] = problem
-    return listed, cut_short
-
-
-def _fate(job: JobView) -> str:
-    if not job.failed:
-        return job.status
-    category = printable(job.error.get("category") or "no category")
-    return f"failed: {category}, {'refunded' if job.refunded else 'not refunded'}"
-
-
-def _age(seconds: int) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= size:
-            return f"{seconds // size}{unit}"
-    return f"{seconds}s"

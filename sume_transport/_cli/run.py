@@ -1,6 +1,8 @@
-"""`sume-transport run`. `_bootstrap` says how it reaches each Python process."""
+"""`sume-transport run`: start a command under our hook, wait for it, and end as it did.
 
-import argparse
+`_bootstrap` says how the hook reaches each Python process under the command.
+"""
+
 import logging
 import os
 import shlex
@@ -34,42 +36,6 @@ _CAP_WITHOUT_REPLAY = (
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = (
-        "%(prog)s [-h] [--journal JOURNAL] [--resume]"
-        " [--replay NAME [--max-usd N] [--max-jobs N]] -- COMMAND [ARGS ...]"
-    )
-    parser.epilog = (
-        "The exit code is the command's own, or 127 if it is not found, 126 if it cannot be run,"
-        " and 2 for wrong usage. Example: sume-transport run --replay catalogue -- python make.py"
-    )
-    parser.add_argument(
-        "--resume",
-        action="store_true",
-        help="for a program that waits for each job that it submits: give back, free, a job that"
-        " an earlier run stopped waiting for",
-    )
-    parser.add_argument(
-        "--replay",
-        dest="replay_name",
-        metavar="NAME",
-        help="for a program that starts from the top each time: give back, free, every job that"
-        " earlier runs of this name made. Not for a program that skips its own finished takes",
-    )
-    parser.add_argument(
-        "--max-usd",
-        metavar="N",
-        help="with --replay: the most that this run may spend. A submit that would pass it gets a"
-        " 402, and is not sent. Jobs that come back from earlier runs do not count",
-    )
-    parser.add_argument(
-        "--max-jobs", metavar="N", help="with --replay: the most jobs that this run may buy"
-    )
-    parser.add_argument(
-        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program, and its arguments"
-    )
-
-
 def run(
     words: list[str],
     journal: str | None,
@@ -101,7 +67,7 @@ def run(
         code = _start(command, environment_for(reports, resume=resume))
         logger.setLevel(logging.INFO)  # for the replay's closing line
         _warn_of_unprotected(reports, killed=code < 0)
-    exit_as(code)
+    _exit_as(code)
 
 
 def _read_cap(usd: str | None, jobs: str | None) -> Cap:
@@ -123,7 +89,7 @@ def _start(command: list[str], environment: dict[str, str]) -> int:
     name = shlex.quote(command[0])
     hint = f". For a script, put python first: -- python {name}" if name.endswith(".py") else ""
     try:
-        return supervise(command, environment)
+        return _supervise(command, environment)
     except FileNotFoundError:
         if shutil.which(command[0]):
             raise Failure(f"{name}: the program on its #! line was not found{hint}", 126) from None
@@ -140,23 +106,24 @@ def _warn_of_unprotected(reports: Path, *, killed: bool) -> None:
         print(f"sume-transport: NOT PROTECTED: {printable(problem, 1000)}", file=sys.stderr)
 
 
-# Running a command as though nothing stood between it and its caller
+# Starting the command, and passing signals on to it
 #
 # We must outlive the command in order to close its replay, so signals have to be relayed. But one
 # that went to the whole process group, as Ctrl-C does, has reached the command already, and a
-# second would interrupt its clean-up. A process cannot tell which kind it got, so we ask `witness`.
+# second would interrupt its clean-up. A process cannot tell which kind it got, so we ask another
+# member of the group, which runs `witness.py`.
 
 
 if sys.platform == "win32":
 
-    def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
         signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the command itself
         # Windows looks beside the running python.exe before it looks on PATH. In a virtual
         # environment, that would find the base Python, which lacks the script's packages.
         program = shutil.which(command[0], path=environment.get("PATH")) or command[0]
         return subprocess.call([program, *command[1:]], env=environment)
 
-    def exit_as(code: int) -> NoReturn:
+    def _exit_as(code: int) -> NoReturn:
         sys.exit(code)
 
 else:
@@ -167,7 +134,7 @@ else:
         *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
     )
 
-    def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
         """Returns the command's exit code, or minus the signal that ended it."""
         received: SimpleQueue[int] = SimpleQueue()
         for relayed in (*_RELAYED, signal.SIGCHLD):
@@ -184,14 +151,15 @@ else:
                     child.send_signal(number)
         return child.returncode
 
-    def exit_as(code: int) -> NoReturn:
+    def _exit_as(code: int) -> NoReturn:
         """End as the command did. A shell's loop stops at Ctrl-C only if it sees the signal."""
         if code < 0:
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours must not replace its core file
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or we would overwrite its core file
             if -code != signal.SIGKILL:
                 signal.signal(-code, signal.SIG_DFL)
             os.kill(os.getpid(), -code)
-        sys.exit(128 - code if code < 0 else code)  # process 1 of a container outlives the signal
+        # Process 1 of a container survives its own signal, and exits with the shell's code for it.
+        sys.exit(128 - code if code < 0 else code)
 
     @contextmanager
     def _witness() -> Iterator["subprocess.Popen[bytes]"]:

@@ -1,8 +1,8 @@
-"""A process that stands beside the command, in its process group. `supervise` starts it.
+"""A script that tells `sume-transport run` whether a signal went to its whole process group.
 
-It begins with the relayed signals blocked, so one that was sent to the whole group stays pending.
-It reads the command's process id, and then signal numbers, and answers whether it has had each.
-If its input ends, the supervisor has been killed, and so the command is killed too.
+It runs in that group with the relayed signals blocked, so one that was sent to the group stays
+pending. It reads the command's process id, and then signal numbers, and answers whether it has had
+each. If its input ends, `sume-transport run` has been killed, and so it kills the command too.
 """
 
 import os

@@ -257,7 +257,7 @@ def test_the_jobs_are_not_kept_in_memory():
     try:
         for number in range(5000):
             tally.add(JobView(f"job_{number}", "completed"), str(number // 2))
-        assert sum(len(group.jobs) for group in tally.groups()) == 5000
+        assert sum(len(group) for group in tally.groups()) == 5000
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()

@@ -182,7 +182,7 @@ def test_the_start_file_names_a_function_that_adds_the_hook(monkeypatch, under_t
 def test_on_windows_the_command_is_looked_up_on_the_path_first(monkeypatch):
     with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
-        supervise = runpy.run_path(run.__file__, run_name=run.__name__)["supervise"]
+        supervise = runpy.run_path(run.__file__, run_name=run.__name__)["_supervise"]
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(subprocess, "call", lambda command, env: command)
     folder, name = os.path.split(sys.executable)

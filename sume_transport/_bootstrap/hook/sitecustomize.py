@@ -40,9 +40,13 @@ _POST_WITH_SUME_KEY = rb"(?is)POST .*\n(authorization: bearer|x-api-key:) sume_"
 
 
 class _Standby:
-    """An import finder that watches for the signs, and loads the library at the first."""
+    """An import finder that loads the library at the first sign that it is needed.
 
-    stands_by_for_sume = True
+    It sees `_LIBRARIES` being imported, and puts a stub in place of each of `_FUNCTIONS` as its
+    module is imported. A stub loads the library, and then makes the call.
+    """
+
+    stands_by_for_sume = True  # by which a second copy of this file knows that it is not needed
 
     def __init__(self) -> None:
         self._start = _Surroundings()
@@ -78,7 +82,8 @@ class _Standby:
             return
         self._loaded = True
         self._awaited.clear()
-        # The library's wrappers go on the originals, and so under any that the program has added.
+        # The program may have wrapped a stub since. So put the originals back for the library to
+        # wrap, point each stub at the result, and then restore the program's wrappers.
         outermost = [getattr(owner, name) for owner, name, _ in self._places]
         for owner, name, original in self._places:
             setattr(owner, name, original)
@@ -120,7 +125,7 @@ class _Standby:
 
 
 class _Loader:
-    """Has a module imported by `import_module`. The real loader answers all else."""
+    """Imports a module by calling `import_module`, and forwards all else to the real loader."""
 
     def __init__(self, real: "Any", import_module: "Callable[[str], Any]") -> None:
         self._real = real
