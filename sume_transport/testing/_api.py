@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from . import _http
 from ._http import Answer, Json, Request, fields_of
-from ._media import MEDIA_TYPES, Generated, Uploads
+from ._media import MEDIA_TYPES, Uploads, artifact_checksum
 from ._state import IMAGES, Failure, Job, Knobs, Ledger, View, hold_for, media_kind, price_of
 
 _SYNC_SECONDS = 30.0
@@ -49,33 +49,54 @@ _Slot = tuple[str, str | None, str]  # the account, the scope within it, and the
 # Submits
 
 
-class KeyUse(NamedTuple):
+class _KeyUse(NamedTuple):
+    """The request that an Idempotency-Key is remembered for, and its job or its refusal."""
+
     request: Request
     outcome: Job | Answer
-    served_at: float
+    served_at: float  # when its reply was due; until then, the key is still being served
 
 
-class KeyMemory:
-    """What the sandbox remembers of each Idempotency-Key."""
+class Submits:
+    """The paid routes. A submit replays its key, is refused, or makes a job."""
 
-    def __init__(self, knobs: Knobs) -> None:
+    def __init__(self, knobs: Knobs, ledger: Ledger, uploads: Uploads) -> None:
         self._knobs = knobs
-        self._uses: dict[_Slot, KeyUse] = {}
+        self._ledger = ledger
+        self._uploads = uploads
+        self._uses: dict[_Slot, _KeyUse] = {}
 
-    def recall(self, request: Request) -> KeyUse | None:
+    def answer(self, request: Request, view: View) -> Answer:
+        if request.key is not None and not _VALID_KEY.fullmatch(request.key):
+            return _http.invalid("Idempotency-Key", "Expected 1 to 255 printable characters.")
+        earlier = self._recall(request)
+        if earlier and (answer := self._repeat(request, earlier, view)):
+            return answer
+        usd = hold_for(request, self._knobs)
+        if refusal := self._admit(usd):
+            self.remember_refusal(request, refusal)
+            return refusal
+        job = self._ledger.add(request, view, usd, self._fault_of_input(request))
+        self._remember(request, job)
+        return self._accepted(job, request.at, view, replayed=False)
+
+    # Keys
+
+    def _recall(self, request: Request) -> _KeyUse | None:
         slot = self._slot(request)
         use = self._uses.get(slot) if slot else None
         lifetime = self._knobs.readings.key_lifetime
         return use if use and request.at - use.request.at < lifetime else None
 
-    def remember(self, request: Request, outcome: Job | Answer) -> None:
+    def _remember(self, request: Request, outcome: Job | Answer) -> None:
         if slot := self._slot(request):
-            self._uses[slot] = KeyUse(request, outcome, request.at + self._knobs.latency)
+            self._uses[slot] = _KeyUse(request, outcome, request.at + self._knobs.latency)
 
     def remember_refusal(self, request: Request, answer: Answer) -> None:
+        """Only a refusal for lack of funds is kept with its key, if the readings say so."""
         for_funds = answer.error.get("code") in _OUT_OF_FUNDS
-        if for_funds and self._knobs.readings.remembers_402 and not self.recall(request):
-            self.remember(request, answer)
+        if for_funds and self._knobs.readings.remembers_402 and not self._recall(request):
+            self._remember(request, answer)
 
     def _slot(self, request: Request) -> _Slot | None:
         """Where this request's key is filed, or None if it is ignored."""
@@ -86,31 +107,7 @@ class KeyMemory:
         scopes = {"account": None, "credential": request.credential, "route": request.path}
         return request.account, scopes[readings.key_scope], request.key
 
-
-class Submits:
-    """The paid routes. A submit replays its key, is refused, or makes a job."""
-
-    def __init__(self, knobs: Knobs, ledger: Ledger, keys: KeyMemory, uploads: Uploads) -> None:
-        self._knobs = knobs
-        self._ledger = ledger
-        self._keys = keys
-        self._uploads = uploads
-
-    def answer(self, request: Request, view: View, epoch: float) -> Answer:
-        if request.key is not None and not _VALID_KEY.fullmatch(request.key):
-            return _http.invalid("Idempotency-Key", "Expected 1 to 255 printable characters.")
-        earlier = self._keys.recall(request)
-        if earlier and (answer := self._repeat(request, earlier, view)):
-            return answer
-        usd = hold_for(request, self._knobs)
-        if refusal := self._admit(usd):
-            self._keys.remember_refusal(request, refusal)
-            return refusal
-        job = self._ledger.add(request, view, epoch, usd, self._fault_of_input(request))
-        self._keys.remember(request, job)
-        return self._accepted(job, request.at, view, replayed=False)
-
-    def _repeat(self, request: Request, earlier: KeyUse, view: View) -> Answer | None:
+    def _repeat(self, request: Request, earlier: _KeyUse, view: View) -> Answer | None:
         """The answer to a key that was seen before, or None if it runs again."""
         readings, first, job = self._knobs.readings, earlier.request, earlier.outcome
         if isinstance(job, Answer):
@@ -125,6 +122,8 @@ class Submits:
         if job.status == "failed" and readings.failed_key_reruns:
             return None
         return self._accepted(job, request.at, view, replayed=True)
+
+    # New jobs
 
     def _fault_of_input(self, request: Request) -> Failure | None:
         if not self._uploads.has_expired_link(request):
@@ -142,7 +141,7 @@ class Submits:
 
     def _accepted(self, job: Job, now: float, view: View, *, replayed: bool) -> Answer:
         knobs = self._knobs
-        held = 0.0
+        held = 0.0  # seconds that a submit in sync mode waits for its job
         if job.mode in ("sync", "subscribe") and not job.ended:
             held = min(job.due_at - now, _SYNC_SECONDS)
             if job.due_at <= now + _SYNC_SECONDS:  # shown as it will be when the reply is due
@@ -169,59 +168,55 @@ class Submits:
 # Reading a job, canceling it, and the list
 
 
-class JobRoutes:
-    def __init__(self, knobs: Knobs, ledger: Ledger) -> None:
-        self._knobs = knobs
-        self._ledger = ledger
+def about_job(request: Request, ledger: Ledger, view: View) -> Answer:
+    job = ledger.find(request.job_id, request.account)
+    if job is None:
+        return _http.error("not_found")
+    match request.kind, job.status:
+        case "status", _:
+            return _status_answer(job, view)
+        case "result", _:
+            return _result_answer(job, view)
+        case "events", _:
+            return _http.ok(_events(job))
+        case "cancel", "processing":
+            return _http.error("job_generation_already_started")
+        case "cancel", "completed" | "failed":
+            return _http.error("job_not_cancelable")
+        case "cancel", "queued":
+            ledger.move(job, "canceled", request.at)
+    return _http.ok({"job": _record(job, view)})
 
-    def about(self, request: Request, view: View) -> Answer:
-        job = self._ledger.find(request.job_id, request.account)
-        if job is None:
-            return _http.error("not_found")
-        match request.kind, job.status:
-            case "status", _:
-                return _status_answer(job, view)
-            case "result", _:
-                return _result_answer(job, view)
-            case "events", _:
-                return _http.ok(_events(job))
-            case "cancel", "processing":
-                return _http.error("job_generation_already_started")
-            case "cancel", "completed" | "failed":
-                return _http.error("job_not_cancelable")
-            case "cancel", "queued":
-                self._ledger.move(job, "canceled", request.at)
-        return _http.ok({"job": _record(job, view)})
 
-    def page(self, request: Request, view: View) -> Answer:
-        for name, value in request.query.items():
-            if name not in _PARAMETERS:
-                return _http.invalid(name, "Unknown parameter.")
-            pattern, expected = _PARAMETERS[name]
-            if not re.fullmatch(pattern, value):
-                return _http.invalid(name, f"Expected {expected}.")
+def list_jobs(request: Request, ledger: Ledger, view: View) -> Answer:
+    for name, value in request.query.items():
+        if name not in _PARAMETERS:
+            return _http.invalid(name, "Unknown parameter.")
+        pattern, expected = _PARAMETERS[name]
+        if not re.fullmatch(pattern, value):
+            return _http.invalid(name, f"Expected {expected}.")
 
-        listed = self._listed(request)
-        jobs = list(itertools.islice(listed, int(request.query.get("limit", _USUAL_LIMIT))))
-        rows = [_row(job, view) for job in jobs]
-        if next(listed, None) is None:
-            return _http.ok({"jobs": rows})
-        return _http.ok({"jobs": rows, "next_cursor": f"cursor_{jobs[-1].number}"})
+    listed = _listed(request, ledger, view.knobs.readings.list_lag)
+    jobs = list(itertools.islice(listed, int(request.query.get("limit", _USUAL_LIMIT))))
+    rows = [_row(job, view) for job in jobs]
+    if next(listed, None) is None:
+        return _http.ok({"jobs": rows})
+    return _http.ok({"jobs": rows, "next_cursor": f"cursor_{jobs[-1].number}"})
 
-    def _listed(self, request: Request) -> Iterator[Job]:
-        """The jobs that match, newest first. A cursor is a place in the ledger, so it is cheap."""
-        entries, query = self._ledger.entries, request.query
-        end = len(entries)
-        if "starting_after" in query:
-            end = min(end, int(query["starting_after"].removeprefix("cursor_")))
-        lag = self._knobs.readings.list_lag
-        for number in reversed(range(end)):
-            job = entries[number]
-            lagging = lag > 0 and request.at < job.created_at + lag
-            if lagging or not self._ledger.find(job.id, request.account):
-                continue
-            if all(query[name] == getattr(job, name) for name in query.keys() & {"status", "type"}):
-                yield job
+
+def _listed(request: Request, ledger: Ledger, lag: float) -> Iterator[Job]:
+    """The jobs that match, newest first. A cursor is a place in the ledger, so it is cheap."""
+    entries, query = ledger.entries, request.query
+    end = len(entries)
+    if "starting_after" in query:
+        end = min(end, int(query["starting_after"].removeprefix("cursor_")))
+    for number in reversed(range(end)):
+        job = entries[number]
+        lagging = lag > 0 and request.at < job.created_at + lag
+        if lagging or not ledger.find(job.id, request.account):
+            continue
+        if all(query[name] == getattr(job, name) for name in query.keys() & {"status", "type"}):
+            yield job
 
 
 # Prices and funds
@@ -446,7 +441,7 @@ def _progress(job: Job, view: View) -> Json:
 
 
 def _error_of(job: Job) -> Json | None:
-    if job.status == "canceled":  # it may carry an error, which misleads whoever skips the status
+    if job.status == "canceled":  # it may have an error too, so a client must check its status
         return _http.failure("internal")
     return job.failure if job.status == "failed" else None
 
@@ -469,7 +464,7 @@ def _artifact(artifact_id: str, filename: str, view: View) -> Json:
         "public_artifact_id": artifact_id,
         "visibility": "public_by_link",
         "size_bytes": view.knobs.media_bytes,
-        "checksum_sha256": Generated(artifact_id, view.knobs.media_bytes).sha256,
+        "checksum_sha256": artifact_checksum(artifact_id, view.knobs.media_bytes),
         **dict.fromkeys(("width", "height", "duration_ms")),
     }
 
@@ -501,4 +496,4 @@ def _updated_at(job: Job) -> str | None:
 
 
 def _time(job: Job, monotonic: float | None) -> str | None:
-    return None if monotonic is None else _http.timestamp(job.epoch + monotonic)
+    return None if monotonic is None else _http.timestamp(job.view.epoch + monotonic)

@@ -4,19 +4,21 @@ The sandbox reads requests here, with no route table or parser of the library's.
 library cannot hide behind the same mistake in the sandbox.
 """
 
+import functools
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 Json = dict[str, Any]
 Break = Literal["connect", "before_reply", "mid_body"]
 
 CHUNK_BYTES = 64 * 1024
 _MOST_KEPT_BYTES = 16 << 20  # of one upload
+_PERIOD = 65_521  # bytes; a prime, so that a file resumed at the wrong offset comes out wrong
 
 # Matched against "METHOD /path"; the first match decides.
 KINDS = {
@@ -37,7 +39,7 @@ KINDS = {
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()))
 _PUBLIC = re.compile(r"POST /v1/open/estimate|GET /v1/open/catalog(/.+)?")
 
-# code: status, retryable, category, next_action
+# Sume's refusals. code: status, retryable, category, next_action
 ERRORS = {
     "invalid_request": (400, False, "validation", "fix_input"),
     "media_unreadable": (400, False, "validation", "fix_input"),
@@ -69,8 +71,8 @@ ERRORS = {
     "provider_not_configured": (503, False, "internal", "contact_support"),
 }
 
-
-# category: retryable, next_action. Only the input's own faults are marked as not retryable.
+# How a job can fail. category: retryable, next_action.
+# Only the input's own faults are marked as not retryable.
 _FAILURES = {
     "validation": (False, "fix_input"),
     "generation_rejected": (False, "inspect_events"),
@@ -142,7 +144,7 @@ class Request:
             return self.body
 
     def meaning(self) -> Any:
-        """The body, less what differs between two encodings of the same content."""
+        """The body in a form that is equal for two encodings of the same content."""
         boundary = self.headers.get("content-type", "").partition("boundary=")[2]
         return self.body.replace(boundary.encode(), b"") if boundary else self.parsed()
 
@@ -201,27 +203,32 @@ def fields_of(body: object) -> Json:
 # Replies
 
 
-class File(Protocol):
-    """Bytes, or something that makes them on demand."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, part: slice, /) -> bytes: ...
-
-
 @dataclass(frozen=True, slots=True)
-class Part:
-    """A range of a file, which is read only as it is sent."""
+class Generated:
+    """A file whose bytes follow from a seed, so that it can have any size and take no memory.
 
-    file: File
-    span: range
+    Like `bytes`, it has a length and can be sliced. Only `bytes(file)` makes its content.
+    """
+
+    seed: str
+    size: int  # of the whole file
+    span: range  # the part of it that this is
 
     def __len__(self) -> int:
         return len(self.span)
 
-    def __getitem__(self, part: slice) -> bytes:
-        span = self.span[part]
-        return self.file[span.start : span.stop]
+    def __getitem__(self, part: slice) -> "Generated":
+        return Generated(self.seed, self.size, self.span[part])
+
+    def __bytes__(self) -> bytes:
+        start = self.span.start % _PERIOD
+        end = start + len(self)
+        return (_pattern(self.seed, self.size) * (end // _PERIOD + 1))[start:end]
+
+
+@functools.lru_cache(32)
+def _pattern(seed: str, size: int) -> bytes:
+    return hashlib.shake_128(seed.encode()).digest(min(size, _PERIOD))
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,7 +236,7 @@ class Answer:
     """A reply before it is encoded."""
 
     status: int
-    body: Json | bytes | Part
+    body: Json | bytes | Generated
     headers: dict[str, str] = field(default_factory=dict)
     delay: float = 0.0
 
@@ -245,7 +252,7 @@ class Exchange:
     request: Request
     status: int
     headers: dict[str, str]
-    content: bytes | Part = field(repr=False)
+    content: bytes | Generated = field(repr=False)
     delay: float = 0.0
     breaks: Break | None = None
 
@@ -258,7 +265,7 @@ class Exchange:
         content = b"" if self.request.method == "HEAD" else self.content
         size = len(content) // 2 if self.breaks == "mid_body" else len(content)
         for start in range(0, size, CHUNK_BYTES):
-            yield content[start : min(size, start + CHUNK_BYTES)]
+            yield bytes(content[start : min(size, start + CHUNK_BYTES)])
 
 
 def ok(data: Json) -> Answer:

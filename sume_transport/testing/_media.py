@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
 from . import _http
-from ._http import Answer, File, Intake, Json, Part, Request, fields_of, storage_error
+from ._http import Answer, Generated, Intake, Json, Request, fields_of, storage_error
 from ._state import Knobs, View
 
 MEDIA_TYPES = {"mp4": "video/mp4", "png": "image/png", "jpg": "image/jpeg"}
@@ -28,7 +28,6 @@ _SIGNED_SECONDS = 900
 _ASSET_ID = re.compile(rb"asset_[0-9a-f]{32}")
 _CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]*)?", re.ASCII)
 _MOST_HASHED_BYTES = 1 << 20  # a larger artifact has no checksum, which would hold up its job
-_PERIOD = 65_521  # a prime, so that a file resumed at the wrong offset comes out wrong
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 
 
@@ -59,6 +58,8 @@ class _Asset:
 
 
 class Uploads:
+    """Every upload that has been begun, and the content of the small and recent ones."""
+
     def __init__(self, token: Callable[[], str]) -> None:
         self.succeeded: list[Upload] = []
         self._token = token
@@ -69,7 +70,7 @@ class Uploads:
 
     # The API
 
-    def presign(self, request: Request, view: View, epoch: float, *, as_asset: bool) -> Answer:
+    def presign(self, request: Request, view: View, *, as_asset: bool) -> Answer:
         fields = fields_of(request.parsed())
         content_type, size = fields.get("content_type", ""), fields.get("size_bytes", 0)
         if refusal := _invalid(content_type, size):
@@ -81,7 +82,7 @@ class Uploads:
             "method": "PUT",
             "headers": {"Content-Type": content_type},
         }
-        expiry = {"expires_at": _http.timestamp(epoch + asset.expires_at)}
+        expiry = {"expires_at": _http.timestamp(view.epoch + asset.expires_at)}
         if as_asset:
             pending = {"id": asset.id, "status": "pending", "url": None}
             return Answer(201, {"data": {"asset": pending, "upload": put | expiry}})
@@ -138,7 +139,7 @@ class Uploads:
         self._expired.update([uploaded[link] for link in links or uploaded])
 
     def has_expired_link(self, request: Request) -> bool:
-        """An asset's id survives any encoding of the body, at any depth."""
+        """It looks for the asset's id, which is the same however the body encodes the link."""
         return any(found.decode() in self._expired for found in _ASSET_ID.findall(request.body))
 
     def content(self, asset_id: str) -> bytes | None:
@@ -191,40 +192,17 @@ def _invalid(content_type: object, size: object) -> Answer | None:
 # Artifacts
 
 
-@dataclass(frozen=True, slots=True)
-class Generated:
-    """An artifact's bytes, which follow from its id and size. It slices as `bytes` does."""
-
-    artifact_id: str
-    size: int
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, part: slice) -> bytes:
-        start, stop, _ = part.indices(self.size)
-        offset = start % _PERIOD
-        end = offset + stop - start
-        return (_pattern(self) * (end // _PERIOD + 1))[offset:end]
-
-    @property
-    def version(self) -> str:
-        """Names these bytes, whatever their size, and does not give away the id."""
-        return hashlib.sha256(f"{self.artifact_id}:{self.size}".encode()).hexdigest()
-
-    @property
-    def sha256(self) -> str | None:
-        return _sha256(self) if self.size <= _MOST_HASHED_BYTES else None
-
-
-@functools.lru_cache(32)
-def _pattern(file: Generated) -> bytes:
-    return hashlib.shake_128(file.version.encode()).digest(min(file.size, _PERIOD))
+def _artifact_file(artifact_id: str, size: int) -> Generated:
+    # The seed is also the file's ETag, so it must not give away the id.
+    seed = hashlib.sha256(f"{artifact_id}:{size}".encode()).hexdigest()
+    return Generated(seed, size, range(size))
 
 
 @functools.lru_cache(1024)  # a job is read many times
-def _sha256(file: Generated) -> str:
-    return hashlib.sha256(file[:]).hexdigest()
+def artifact_checksum(artifact_id: str, size: int) -> str | None:
+    if size > _MOST_HASHED_BYTES:
+        return None
+    return hashlib.sha256(bytes(_artifact_file(artifact_id, size))).hexdigest()
 
 
 # Downloads
@@ -235,8 +213,8 @@ def download(request: Request, uploads: Uploads, knobs: Knobs) -> Answer:
     if folder == "artifacts":
         extension = request.path.rpartition(".")[2]
         content_type = MEDIA_TYPES.get(extension, "application/octet-stream")
-        artifact = Generated(name, knobs.media_bytes)
-        return _serve(request, artifact, content_type, artifact.version, knobs)
+        artifact = _artifact_file(name, knobs.media_bytes)
+        return _serve(request, artifact, content_type, artifact.seed, knobs)
 
     upload = uploads.published(name)
     if upload is None:
@@ -247,7 +225,9 @@ def download(request: Request, uploads: Uploads, knobs: Knobs) -> Answer:
     return _serve(request, content, upload.content_type, upload.sha256, knobs)
 
 
-def _serve(request: Request, file: File, content_type: str, version: str, knobs: Knobs) -> Answer:
+def _serve(
+    request: Request, file: bytes | Generated, content_type: str, version: str, knobs: Knobs
+) -> Answer:
     size, etag = len(file), f'"{version}"'
     headers = {"content-type": content_type, "etag": etag}
     span = None
@@ -256,11 +236,11 @@ def _serve(request: Request, file: File, content_type: str, version: str, knobs:
         if request.headers.get("if-range", etag) == etag:
             span = _span(request.headers.get("range", ""), size)
     if span is None:
-        return Answer(200, Part(file, range(size)), headers)
+        return Answer(200, file, headers)
     if not span:
         return Answer(416, b"", {"content-range": f"bytes */{size}"})
     headers["content-range"] = f"bytes {span[0]}-{span[-1]}/{size}"
-    return Answer(206, Part(file, span), headers)
+    return Answer(206, file[span.start : span.stop], headers)
 
 
 def _span(header: str, size: int) -> range | None:

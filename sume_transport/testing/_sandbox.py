@@ -1,4 +1,4 @@
-"""A model of Sume that keeps a ledger of what it charged.
+"""`Sandbox`, a model of Sume that keeps a ledger of what it charged, and `isolated`.
 
 `begin` carries out one request, and never blocks or does I/O. One lock guards everything, and
 jobs move on only when somebody looks. Each of these modules imports only from those above it:
@@ -31,7 +31,7 @@ from .._keys.writer import catch_up
 from ..journals._open import Where, open_journal
 from ..journals._sqlite import MemoryJournal
 from . import _api, _http, _servers, _webhooks
-from ._api import JobRoutes, KeyMemory, RateLimit, Submits
+from ._api import RateLimit, Submits
 from ._http import KINDS, Answer, Exchange, Intake, Request, kind_of
 from ._media import Upload, Uploads, download
 from ._state import OTHER_API_KEY, Failure, Job, Knobs, Ledger, View
@@ -63,10 +63,8 @@ class Sandbox(Knobs):
         self._random = random.Random(0)
         self._outbox = Outbox(self)
         self._ledger = Ledger(self, self._token, on_end=self._outbox.announce)
-        self._keys = KeyMemory(self)
         self._uploads = Uploads(self._token)
-        self._submits = Submits(self, self._ledger, self._keys, self._uploads)
-        self._jobs = JobRoutes(self, self._ledger)
+        self._submits = Submits(self, self._ledger, self._uploads)
         self._rate_limit = RateLimit(self)
         self._scripts: dict[str, deque[Fault]] = {on: deque() for on in (*KINDS, "read", "any")}
         self._outage: Fault | None = None
@@ -201,7 +199,7 @@ class Sandbox(Knobs):
 
         Raises `OSError` if `port` is taken. 0 picks a free one.
         """
-        with _servers.serve(self, port) as url, _webhooks.delivering(self._next_parcel):
+        with _servers.serve(self, port) as url, _webhooks.delivering(self._next_due, self._deliver):
             yield url
 
     def begin(
@@ -221,7 +219,6 @@ class Sandbox(Knobs):
         parts = urlsplit(url)
         origin = f"{parts.scheme}://{parts.netloc}"
         media, usual_storage = (origin, origin) if hosts_media else (_MEDIA, _STORAGE)
-        view = View(origin, media, storage or usual_storage, self)
         kind = kind_of(method, parts.path)
         query = dict(parse_qsl(parts.query))
         headers = {name.lower(): value for name, value in headers.items()}
@@ -230,6 +227,7 @@ class Sandbox(Knobs):
         kept = b"" if isinstance(body, Intake) else body
         with self._lock:
             now = self._advance()
+            view = View(origin, media, storage or usual_storage, self._clock.now() - now, self)
             request = Request(
                 method, origin, parts.path, query, headers, kept, len(body), now, kind
             )
@@ -241,7 +239,7 @@ class Sandbox(Knobs):
             answer = self._answer(request, body, view) if fault.carried_out else Answer(0, b"")
             if fault.answer:
                 answer = replace(fault.answer, delay=answer.delay)
-                self._keys.remember_refusal(request, answer)
+                self._submits.remember_refusal(request, answer)
             return self._exchange(request, answer, fault)
 
     def real_wait(self, seconds: float) -> float:
@@ -257,6 +255,7 @@ class Sandbox(Knobs):
     # Requests
 
     def _scripted(self, request: Request) -> Fault:
+        """The next fault of the narrowest script that covers this request and has one left."""
         api_read = request.reads and request.for_api
         for on in (request.kind, "read" if api_read else "any", "any"):
             if self._scripts[on]:
@@ -274,12 +273,12 @@ class Sandbox(Knobs):
             return self._uploads.direct(request, body, view)
         match request.kind:
             case "submit":
-                return self._submits.answer(request, view, self._epoch(request))
+                return self._submits.answer(request, view)
             case "list":
-                return self._jobs.page(request, view)
+                return _api.list_jobs(request, self._ledger, view)
             case "other":
                 return self._free(request, view)
-        return self._jobs.about(request, view)
+        return _api.about_job(request, self._ledger, view)
 
     def _exchange(self, request: Request, answer: Answer, fault: Fault) -> Exchange:
         content, headers = answer.body, answer.headers
@@ -307,6 +306,7 @@ class Sandbox(Knobs):
         return _http.error("not_found")
 
     def _free(self, request: Request, view: View) -> Answer:
+        """The routes that cost nothing, other than reads of jobs."""
         match request.method, request.path.split("/")[2:]:
             case "GET", ["open", "catalog"]:
                 return _api.catalog(self)
@@ -323,9 +323,9 @@ class Sandbox(Knobs):
                     return _http.error("media_unreadable")
                 return _api.estimate(request, self)
             case "POST", ["files", "generate-upload-url"]:
-                return self._uploads.presign(request, view, self._epoch(request), as_asset=False)
+                return self._uploads.presign(request, view, as_asset=False)
             case "POST", ["assets", "upload-url"]:
-                return self._uploads.presign(request, view, self._epoch(request), as_asset=True)
+                return self._uploads.presign(request, view, as_asset=True)
             case "POST", ["assets", asset_id, "complete"]:
                 return self._uploads.complete(asset_id, request)
             case "POST", ["jobs", job_id, "webhook", "redeliver"]:
@@ -337,29 +337,24 @@ class Sandbox(Knobs):
 
     # Webhooks
 
-    def _next_parcel(self) -> _webhooks.Parcel | None:
-        if not self._ledger.expects_webhooks:  # most sandboxes need never be woken
+    def _next_due(self) -> Delivery | None:
+        if not self._ledger.expects_webhooks:  # most sandboxes need never take the lock for this
             return None
         with self._lock:
-            now = self._advance()
-            delivery = self._outbox.take(now)
-        if delivery is None or delivery.address is None:
-            return None
+            return self._outbox.take(self._advance())
 
-        def settle(status: int | None) -> None:
-            with self._lock:
-                later = self._advance()
-                self._outbox.settle(delivery, status, later)
+    def _deliver(self, delivery: Delivery) -> None:
+        status = _webhooks.post(delivery, _webhooks.sign(delivery.body, self, self._clock.now()))
+        with self._lock:
+            self._outbox.settle(delivery, status, self._advance())
 
-        webhook = _webhooks.sign(delivery.body, self, self._clock.now())
-        return _webhooks.Parcel(delivery.address, delivery.url, webhook, settle)
-
-    # Time and chance
+    # Time and ids
 
     def _advance(self) -> float:
-        """Bring every job up to date, and give the time.
+        """Bring every job up to date, and return the time.
 
-        The caller holds the lock. A generator that took it could be left holding it by a signal.
+        The caller holds the lock. One context manager could do both, but a signal that landed in
+        its generator could leave the lock held for good.
         """
         now = self._clock.monotonic()
         self._ledger.advance(now)
@@ -368,10 +363,6 @@ class Sandbox(Knobs):
     @property
     def _clock(self) -> Clock:
         return self.clock or _process.current().clock
-
-    def _epoch(self, request: Request) -> float:
-        """What to add to a monotonic time to get the time of day."""
-        return self._clock.now() - request.at
 
     def _token(self) -> str:
         return self._random.randbytes(16).hex()
@@ -384,11 +375,11 @@ def _number(text: str | None) -> float | None:
         return None
 
 
-# A process of one's own, for the length of a test
+# Isolating a test
 
 
 class SkippingClock(Clock):
-    """Real time, plus every wait, which it skips."""
+    """A clock that never waits: it jumps ahead by that long instead."""
 
     def __init__(self) -> None:
         self._skipped = 0.0

@@ -25,7 +25,7 @@ _HOST = "127.0.0.1"
 
 
 class Backend(Protocol):
-    """What a server needs of the sandbox."""
+    """What a server needs of `Sandbox`, which it cannot import, since that imports this file."""
 
     def begin(
         self,
@@ -90,7 +90,7 @@ class _Transport:
     def _deliver(self, request: Any, exchange: Exchange) -> Any:
         library = self._library
         if exchange.delay > _read_timeout(request):
-            exchange.request.status = exchange.request.retry_after = None
+            exchange.request.status = exchange.request.retry_after = None  # it got no reply
             raise library.ReadTimeout("The sandbox did not reply in time.")
         if exchange.breaks == "connect":
             raise library.ConnectError("The sandbox refused the connection.")
@@ -205,7 +205,7 @@ class _Handler(BaseHTTPRequestHandler):
         )
         wait = min(sandbox.real_wait(exchange.delay), threading.TIMEOUT_MAX)
         if self.server.stopping.wait(wait) or exchange.breaks in ("connect", "before_reply"):
-            exchange.request.status = exchange.request.retry_after = None
+            exchange.request.status = exchange.request.retry_after = None  # it got no reply
             self.close_connection = True
             return
         self.send_response_only(exchange.status)

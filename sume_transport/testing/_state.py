@@ -55,6 +55,8 @@ class Readings:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Knobs:
+    """The arguments of `Sandbox`. Each is read when it is needed, so a test may change it."""
+
     job_seconds: float = 0.0  # queued for the first third; math.inf is queued until `finish`
     latency: float = 0.0  # seconds from making a job to replying
     queue_places: int | None = None  # unfinished jobs allowed
@@ -77,11 +79,12 @@ class Knobs:
 
 
 class View(NamedTuple):
-    """The origins and settings that one reply is written with."""
+    """The origins, time and settings that one reply is written with."""
 
     api: str
     media: str
     storage: str
+    epoch: float  # what to add to a monotonic time to get the time of day
     knobs: Knobs
 
 
@@ -90,7 +93,7 @@ class View(NamedTuple):
 
 @dataclass(slots=True)
 class Job:
-    """An entry in the ledger. Its times are monotonic; adding `epoch` gives the time of day."""
+    """An entry in the ledger. Its times are monotonic."""
 
     id: str
     number: int = field(repr=False)  # its place in the ledger
@@ -101,8 +104,7 @@ class Job:
     usd: Decimal  # its hold, which is also what is captured
     body: Any = field(repr=False)
     artifact_id: str = field(repr=False)
-    epoch: float = field(repr=False)
-    view: View = field(repr=False)  # its submit's, for the links in its webhook
+    view: View = field(repr=False)  # its submit's, for its times and the links in its webhook
     created_at: float
     due_at: float
     started_at: float | None = None
@@ -155,12 +157,16 @@ class Job:
 
 
 class Failure(NamedTuple):
+    """How a job is to fail: see `Sandbox.fail_next`."""
+
     error: Json
     at_once: bool = False
     recovers_after: float | None = None
 
 
 class Ledger:
+    """Every job that was made. A job changes status, and money moves, only in here."""
+
     def __init__(
         self, knobs: Knobs, token: Callable[[], str], on_end: Callable[[Job, float], None]
     ) -> None:
@@ -172,7 +178,8 @@ class Ledger:
         self._knobs = knobs
         self._token = token
         self._on_end = on_end
-        self._agenda: list[tuple[float, int, Job, str, str]] = []  # a heap of status changes
+        # A heap of changes: when, a number to break ties, the job, its status before and after.
+        self._agenda: list[tuple[float, int, Job, str, str]] = []
         self._order = itertools.count()
 
     def find(self, job_id: str, account: str) -> Job | None:
@@ -180,9 +187,7 @@ class Ledger:
         job = self.jobs.get(job_id)
         return job if job and job.account == account else None
 
-    def add(
-        self, request: Request, view: View, epoch: float, usd: Decimal, failure: Failure | None
-    ) -> Job:
+    def add(self, request: Request, view: View, usd: Decimal, failure: Failure | None) -> Job:
         """`failure` is one that the request's own input causes. It comes before scripted ones."""
         now = request.at
         job = Job(
@@ -195,7 +200,6 @@ class Ledger:
             usd=usd,
             body=request.parsed(),
             artifact_id=f"artf_{self._token()}",
-            epoch=epoch,
             view=view,
             created_at=now,
             due_at=now + self._knobs.job_seconds,

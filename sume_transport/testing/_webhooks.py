@@ -1,7 +1,7 @@
 """The sandbox's webhooks: what each says, when it is due, and the threads that send them.
 
 The `Outbox` does no I/O, and is used under the sandbox's lock. While the sandbox is being served,
-`delivering` takes what is due from it, posts that outside the lock, and reports the result.
+`delivering` gives each delivery that is due a thread, which posts it outside the lock.
 """
 
 import heapq
@@ -26,8 +26,8 @@ from ._state import Job, Knobs
 _MOST_ATTEMPTS = 10
 _ANSWER_SECONDS = 10
 _MOST_AT_ONCE = 16
-# The sandbox's clock may be a test's own, which jumps and wakes nobody. So we look.
-_LOOK_SECONDS = 0.02
+# We poll for what is due, since a test's own clock can jump ahead without waking anybody.
+_POLL_SECONDS = 0.02
 
 
 # What is due
@@ -65,6 +65,8 @@ class Delivery:
 
 
 class Outbox:
+    """The deliveries that are waiting for their time, and the attempts that are over."""
+
     def __init__(self, knobs: Knobs) -> None:
         self.attempts: list[Delivery] = []
         self._knobs = knobs
@@ -144,31 +146,26 @@ def _loopback_address(url: str) -> tuple[str, int] | None:
 # Sending it
 
 
-class Parcel(NamedTuple):
-    address: tuple[str, int]
-    url: str
-    webhook: Webhook
-    settle: Callable[[int | None], None]  # takes the receiver's status
-
-
 @contextmanager
-def delivering(next_due: Callable[[], Parcel | None]) -> Iterator[None]:
+def delivering(
+    next_due: Callable[[], Delivery | None], deliver: Callable[[Delivery], None]
+) -> Iterator[None]:
     stopping = threading.Event()
     places = threading.Semaphore(_MOST_AT_ONCE)
 
     def dispatch() -> None:
         while not stopping.is_set():
-            if not places.acquire(timeout=_LOOK_SECONDS):
+            if not places.acquire(timeout=_POLL_SECONDS):
                 continue
-            if parcel := next_due():
-                _start(deliver, parcel)
+            if delivery := next_due():
+                _start(deliver_and_release, delivery)
             else:
                 places.release()
-                stopping.wait(_LOOK_SECONDS)
+                stopping.wait(_POLL_SECONDS)
 
-    def deliver(parcel: Parcel) -> None:
+    def deliver_and_release(delivery: Delivery) -> None:
         try:
-            parcel.settle(_post(parcel))
+            deliver(delivery)
         finally:
             places.release()
 
@@ -186,14 +183,16 @@ def _start(task: Callable[..., None], *arguments: object) -> threading.Thread:
     return thread
 
 
-def _post(parcel: Parcel) -> int | None:
+def post(delivery: Delivery, webhook: Webhook) -> int | None:
+    """Returns the receiver's status, or None if it gave none."""
+    assert delivery.address  # or it would never have been due
     # http.client knows of no proxy and follows no redirect, so only this address is dialled.
-    connection = http.client.HTTPConnection(*parcel.address, timeout=_ANSWER_SECONDS)
-    url = httpx.URL(parcel.url)
-    headers = parcel.webhook.headers | {"host": url.netloc.decode()}
+    connection = http.client.HTTPConnection(*delivery.address, timeout=_ANSWER_SECONDS)
+    url = httpx.URL(delivery.url)
+    headers = webhook.headers | {"host": url.netloc.decode()}
     try:
         with closing(connection):
-            connection.request("POST", url.raw_path.decode(), parcel.webhook.body, headers)
+            connection.request("POST", url.raw_path.decode(), webhook.body, headers)
             with connection.getresponse() as response:
                 return response.status
     except (OSError, http.client.HTTPException):
