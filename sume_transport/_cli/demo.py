@@ -1,7 +1,7 @@
 """The two commands that put the sandbox in Sume's place: `demo` and `sandbox`.
 
-The demo plays one scene for each kind of trouble, prints their trace, and fails unless the sandbox
-charged for exactly the jobs that each scene wanted. `sandbox` only serves it, for other programs.
+`demo` plays one scene for each kind of trouble, prints their trace, and fails unless each scene was
+charged for exactly the jobs that it wanted. `sandbox` serves the stand-in to other programs.
 """
 
 import logging

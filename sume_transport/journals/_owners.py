@@ -7,7 +7,7 @@ lease would have to be waited out, and a quick rerun would pay again meanwhile.
 
     LocalOwners   for the processes of one machine, by locks on a file
     Presence      for those that share a Redis or a Postgres, by a connection each
-    ForkLock      lets a forked child of either start afresh, as a new owner
+    ForkLock      by which both make a forked child a new owner
 """
 
 import math
@@ -47,8 +47,8 @@ _NAME = re.compile(r"[0-9a-f]{15}")  # as `_new_name` makes them
 class ForkLock:
     """A reentrant lock that is held during every fork.
 
-    So a child never finds it held by a thread that the child lacks, nor finds the state that it
-    guards half changed.
+    Otherwise a child could inherit it locked by a thread that the child does not have, with the
+    state that it guards half changed.
 
     Both callbacks run with the lock held. Never make or take one of these while holding another.
     """

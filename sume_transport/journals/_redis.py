@@ -44,9 +44,8 @@ from ._store import (
 )
 
 T = TypeVar("T")
-_Send = Callable[
-    [Sequence[tuple[Any, ...]]], list[Any]
-]  # sends commands, and returns their replies
+# Sends some commands, and returns their replies.
+_Send = Callable[[Sequence[tuple[Any, ...]]], list[Any]]
 
 PAGE_SIZE = 500  # records that one script lists or copies, while Redis serves nobody else
 FAILOVER_SECONDS = 6.0  # the grace after a promotion: a ping, and two timeouts on the old primary
