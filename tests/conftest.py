@@ -22,7 +22,7 @@ from sume_transport.testing import Readings, Sandbox, isolated
 
 from .postgres_server import empty_postgres, lasting_postgres, postgres_server  # noqa: F401
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
-from .support import AUTH, Caller, Scripts, http
+from .support import AUTH, ROOT, Caller, Scripts, http
 
 pytest_plugins = ["pytester"]
 
@@ -91,6 +91,13 @@ def clean_slate(monkeypatch, tmp_path):
     stop_redacting("transport")
     for journal in list(journals.values()):
         journal.close()
+
+
+@pytest.fixture(autouse=True)
+def quick_start(request, monkeypatch):
+    """Hastens each Python that a test starts. Those of the slow tests stay as they come."""
+    if not any(map(request.node.get_closest_marker, ["plain_python", "slow"])):
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "quick_start"), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -122,8 +122,6 @@ VIDEO, FOX = {VIDEO!r}, {FOX!r}
 OPTIONS = dict(base_url=os.environ["SUME_API_BASE_URL"], headers={AUTH!r}, verify=False)
 client = sume_transport.enable(httpx.Client(**OPTIONS))
 """
-# httpcore imports trio wherever it is installed, which is a fifth of a short process's time.
-_WITHOUT_TRIO = f"import sys; sys.modules['trio'] = None{_PRELUDE}del sys.modules['trio']\n"
 
 
 class Scripts:
@@ -167,8 +165,7 @@ class Scripts:
         return done
 
     def _command(self, code, arguments):
-        prelude = _PRELUDE if "trio" in code else _WITHOUT_TRIO
-        return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+        return [sys.executable, "-c", _PRELUDE + textwrap.dedent(code), *map(str, arguments)]
 
 
 def readings(**unknowns):

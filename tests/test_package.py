@@ -1,5 +1,7 @@
 """The package as a whole: its names and its import. `make lint` checks its layers."""
 
+import pytest
+
 import sume_transport
 import sume_transport.journals
 import sume_transport.testing
@@ -23,6 +25,7 @@ def test_the_exported_names():
     assert sume_transport.testing.__all__ == ["Readings", "Sandbox", "faults", "isolated"]
 
 
+@pytest.mark.plain_python
 def test_import_does_no_io_and_patches_nothing(scripts):
     script = """
         import logging, sys, threading, httpx, wrapt, opentelemetry.trace
@@ -46,6 +49,7 @@ def test_import_does_no_io_and_patches_nothing(scripts):
     assert scripts.run_plain(script).stdout == ""
 
 
+@pytest.mark.plain_python
 def test_a_program_on_requests_or_urllib_never_imports_httpx(scripts):
     script = """
         import sys, urllib.request, requests, sume_transport

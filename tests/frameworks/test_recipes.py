@@ -14,6 +14,8 @@ from sume_transport.testing import faults
 from ..steps import page
 from ..support import PATIENCE, until
 
+pytestmark = pytest.mark.plain_python
+
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",

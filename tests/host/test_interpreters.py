@@ -9,6 +9,8 @@ import pytest
 
 from ..support import PATIENCE, ROOT
 
+pytestmark = pytest.mark.plain_python
+
 
 @pytest.mark.parametrize("earlier_orders", [0, 1])
 def test_a_submit_from_a_finalizer_at_exit_fails_at_once(scripts, sandbox, earlier_orders):

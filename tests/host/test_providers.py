@@ -120,6 +120,7 @@ def test_the_environment_may_name_a_provider_that_is_missing(scripts, sandbox, k
 
 
 @pytest.mark.skipif(not find_spec("logfire"), reason="`make matrix` runs this with Logfire")
+@pytest.mark.plain_python
 def test_logfire_gets_our_spans(scripts, sandbox):
     done = scripts.run_plain("""
         import os, httpx, logfire, sume_transport

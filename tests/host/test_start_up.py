@@ -21,6 +21,8 @@ from sume_transport.testing import Sandbox, faults
 
 from ..support import PATIENCE, ROOT, VIDEO
 
+pytestmark = pytest.mark.plain_python
+
 BOOTSTRAP = Path(HOOK).parent
 SECRET = "sume_live_Zk3vQ8mW1xT5aB7cD9eF2gH4"
 SUBMIT = f"""

@@ -258,6 +258,7 @@ def test_uninstall_puts_everything_back(run):
     assert [SECRET in line for line in done.stderr.splitlines()] == [False, True, False, True]
 
 
+@pytest.mark.plain_python
 def test_we_import_none_of_them_and_leave_a_later_import_alone_once_uninstalled(run):
     done = run("""
         before = set(sys.modules)

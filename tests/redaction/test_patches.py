@@ -12,6 +12,8 @@ from sume_transport._redaction.hooks import HOOKS
 
 from .test_manual import PAGE, ROOT
 
+pytestmark = pytest.mark.plain_python
+
 ENABLE, INSTALL, COMMAND = "By `enable`", "By `install`", "By `sume-transport run`"
 
 # `make test` does not have these, so their rows are compared with the table of hooks.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support import PATIENCE, Scripts, until
+from ..support import PATIENCE, Scripts, slow, until
 
 SCRIPT = Path(__file__).with_name("pipeline.py")
 REQUESTS_OF_A_RUN = 8 * 9  # at least
@@ -75,6 +75,7 @@ def test_products_with_one_photo_keep_their_own_images_in_any_order(sandbox, pip
         assert (sandbox.charges, len(set(pipeline.results()))) == (16, 16)
 
 
+@pytest.mark.parametrize("pipeline", ["sqlite", slow("redis"), slow("postgres")], indirect=True)
 def test_only_what_has_changed_is_bought_again(sandbox, pipeline):
     pipeline.run("forkserver")
     pipeline.run("in turn", prompt="pull out")

@@ -19,9 +19,12 @@ from sume_transport.testing import Sandbox, faults
 from ..redaction.test_tracers import assert_no_secret, exported  # noqa: F401
 from ..support import ROOT
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("SUME_TEST_BACKENDS"), reason="`make backends` runs these"
-)
+pytestmark = [
+    pytest.mark.plain_python,
+    pytest.mark.skipif(
+        not os.environ.get("SUME_TEST_BACKENDS"), reason="`make backends` runs these"
+    ),
+]
 
 WORK = """
 import os, httpx, sume_transport
