@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,6 +21,7 @@ from sume_transport._redaction.hooks import stop_redacting
 from sume_transport.journals import _open
 from sume_transport.testing import Readings, Sandbox, isolated
 
+from .meter import Meter
 from .postgres_server import empty_postgres, lasting_postgres, postgres_server  # noqa: F401
 from .redis_server import empty_redis, lasting_redis, redis_server  # noqa: F401
 from .support import AUTH, ROOT, Caller, Scripts, http
@@ -44,6 +46,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)
         gc.enable()
 
 
@@ -62,9 +65,9 @@ def scratch():
 
     A container's is often tiny, or refuses to run the programs that some tests write.
     """
-    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2**30
-    usable = roomy and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC
-    parent = "/dev/shm" if usable else None
+    is_roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2**30
+    is_usable = is_roomy and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC
+    parent = "/dev/shm" if is_usable else None
     with TemporaryDirectory(prefix="pytest-", dir=parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder).resolve()
 
@@ -183,3 +186,27 @@ def spans():
     exporter.provider = TracerProvider(shutdown_on_exit=False)
     exporter.provider.add_span_processor(SimpleSpanProcessor(exporter))
     return exporter
+
+
+@pytest.fixture
+def meter():
+    return Meter()
+
+
+@pytest.fixture
+def providers(spans, meter):
+    return {"tracer_provider": spans.provider, "meter_provider": meter.provider}
+
+
+@pytest.fixture
+def deliver(sandbox, portal, providers):
+    """Finishes a job, and reads its webhook."""
+
+    def deliver(job, **settings):
+        sandbox.finish(job)
+        read = sume_transport.read_webhook_async if portal else sume_transport.read_webhook
+        options = {"secret": sandbox.webhook_secret, **providers, **settings}
+        call = partial(read, *sandbox.webhook(job), **options)
+        return portal.call(call) if portal else call()
+
+    return deliver

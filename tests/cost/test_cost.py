@@ -12,21 +12,16 @@ import sume_transport
 from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import Readings, Sandbox, faults, isolated
 
+from ..meter import costs
 from ..support import API, AUTH, BOTH, FOX, ROOT, VIDEO, http, job_id, readings, skip, slow
-from .meter import Meter, costs
 
 PRICE = Decimal("0.99")
 HOOKED = {**FOX, "webhook_url": "https://example.com/hook"}
 
 
 @pytest.fixture
-def meter():
-    return Meter()
-
-
-@pytest.fixture
-def caller(connect, meter, spans):
-    return connect(meter_provider=meter.provider, tracer_provider=spans.provider)
+def caller(connect, providers):
+    return connect(**providers)
 
 
 def deliver(sandbox, job, meter):
@@ -201,7 +196,7 @@ def test_processes_that_see_the_same_jobs_at_once_count_each_once(request, sandb
     scripts.run("[client.post(VIDEO, json=FOX) for _ in range(30)]")
     sandbox.finish()
     reader = """
-        from tests.cost.meter import Meter
+        from tests.meter import Meter
         meter = Meter()
         sume_transport.enable(client, meter_provider=meter.provider)
         print("ready", flush=True)

@@ -38,17 +38,17 @@ def signed(body, secret="s3cret", age=0):
     return body, {**headers, "x-sume-webhook-timestamp": timestamp}
 
 
-def test_each_refusal_is_counted_by_its_cause(providers, series):
+def test_each_refusal_is_counted_by_its_cause(providers, meter):
     for webhook in [(b"{}", {}), signed(b"{}", "wrong"), signed(b"{}", age=900), signed(b"<p>")]:
         with pytest.raises(sume_transport.InvalidWebhook):
             sume_transport.read_webhook(*webhook, secret="s3cret", **providers)
     sume_transport.read_webhook(*signed(b'{"event": "ping"}'), secret="s3cret", **providers)
 
     outcomes = ["unsigned", "bad_signature", "bad_timestamp", "bad_body", "ignored"]
-    assert list(series["sume.webhooks"].items()) == [(outcome, 1) for outcome in outcomes]
+    assert list(meter["sume.webhooks"].items()) == [(outcome, 1) for outcome in outcomes]
 
 
-def test_jobs_that_the_journal_never_saw_log_one_warning(sandbox, caller, deliver, series, caplog):
+def test_jobs_that_the_journal_never_saw_log_one_warning(sandbox, caller, deliver, meter, caplog):
     ours = job_id(caller.submit(json=HOOKED))
     first, second = bought_elsewhere(sandbox), bought_elsewhere(sandbox)
     for job in (ours, ours, first, second):
@@ -56,12 +56,12 @@ def test_jobs_that_the_journal_never_saw_log_one_warning(sandbox, caller, delive
 
     (warning,) = caplog.messages
     assert WARNING in warning and first in warning
-    assert series["sume.webhooks"] == {"accepted": 1, "redelivered": 1, "unknown_job": 2}
-    assert (series["sume.cost"], sandbox.charges) == ({"kling-4": 0.99}, 3)
+    assert meter["sume.webhooks"] == {"accepted": 1, "redelivered": 1, "unknown_job": 2}
+    assert (meter["sume.cost"], sandbox.charges) == ({"kling-4": 0.99}, 3)
 
 
 def test_a_delivery_that_overtakes_its_submits_reply_is_no_unknown_job(
-    sandbox, skipping, providers, deliver, series, caplog
+    sandbox, skipping, providers, deliver, meter, caplog
 ):
     def reply_after_the_webhook(request):
         response = sandbox.transport(http).handle_request(request)
@@ -75,12 +75,12 @@ def test_a_delivery_that_overtakes_its_submits_reply_is_no_unknown_job(
     deliver(sandbox.ledger[0].id)
 
     assert caplog.messages == []
-    assert series["sume.webhooks"] == {"early": 1, "redelivered": 1}
-    assert series["sume.jobs"] == {"kling-4 failed quota": 1}
+    assert meter["sume.webhooks"] == {"early": 1, "redelivered": 1}
+    assert meter["sume.jobs"] == {"kling-4 failed quota": 1}
 
 
 def test_a_submit_that_is_under_way_only_delays_the_warning(
-    sandbox, caller, deliver, series, caplog
+    sandbox, caller, deliver, meter, caplog
 ):
     lose_a_submit(sandbox, caller, json=HOOKED)
     ours, stranger = sandbox.ledger[0].id, bought_elsewhere(sandbox)
@@ -94,12 +94,12 @@ def test_a_submit_that_is_under_way_only_delays_the_warning(
 
     (warning,) = [message for message in caplog.messages if WARNING in message]
     assert stranger in warning
-    assert series["sume.webhooks"] == {"early": 2, "accepted": 1, "unknown_job": 1}
-    assert (series["sume.cost"], sandbox.charges) == ({"kling-4": 1.98}, 3)
+    assert meter["sume.webhooks"] == {"early": 2, "accepted": 1, "unknown_job": 1}
+    assert (meter["sume.cost"], sandbox.charges) == ({"kling-4": 1.98}, 3)
 
 
 def test_a_slow_list_of_keys_holds_up_neither_a_delivery_nor_a_submit(
-    sandbox, connect_in_real_time, deliver, series
+    sandbox, connect_in_real_time, deliver, meter
 ):
     listed = threading.Event()
 
@@ -113,4 +113,4 @@ def test_a_slow_list_of_keys_holds_up_neither_a_delivery_nor_a_submit(
     deliver(bought_elsewhere(sandbox), journal=journal, max_wait=0.2)
     assert caller.submit(json=HOOKED).status_code == 202
     listed.set()
-    assert series["sume.webhooks"] == {"early": 1}
+    assert meter["sume.webhooks"] == {"early": 1}

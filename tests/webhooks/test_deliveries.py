@@ -1,7 +1,6 @@
 """What a delivery does to the key, the trace and the counters."""
 
 import math
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
@@ -17,8 +16,9 @@ from sume_transport.journals._open import open_journal
 from sume_transport.journals._sqlite import MemoryJournal
 from sume_transport.testing import faults, isolated
 
-from ..cost.meter import Meter, costs
+from ..meter import costs
 from ..support import API, AUTH, BOTH, FOX, PATIENCE, VIDEO, http, job_id, readings, states, until
+from ..unreliable import Unreliable
 
 HOOKED = {**FOX, "webhook_url": "https://example.com/hook"}
 PRICE = Decimal("0.99")
@@ -30,30 +30,8 @@ def jobs_end_when_told(sandbox):
 
 
 @pytest.fixture
-def meter():
-    return Meter()
-
-
-@pytest.fixture
-def telemetry(spans, meter):
-    return {"tracer_provider": spans.provider, "meter_provider": meter.provider}
-
-
-@pytest.fixture
-def caller(connect, telemetry):
-    return connect(**telemetry)
-
-
-@pytest.fixture
-def deliver(sandbox, portal, telemetry):
-    def deliver(job, **settings):
-        sandbox.finish(job)
-        read = sume_transport.read_webhook_async if portal else sume_transport.read_webhook
-        options = {"secret": sandbox.webhook_secret, **telemetry, **settings}
-        call = partial(read, *sandbox.webhook(job), **options)
-        return portal.call(call) if portal else call()
-
-    return deliver
+def caller(connect, providers):
+    return connect(**providers)
 
 
 def named(spans, name):
@@ -164,20 +142,20 @@ def test_a_job_that_timed_out_may_yet_complete(sandbox, caller, deliver, meter):
 
 @pytest.mark.parametrize(("failure", "left"), [(None, []), ("queue", ["failed"]), ("quota", [])])
 def test_a_delivery_before_the_submits_reply_loses_nothing(
-    sandbox, skipping, telemetry, meter, spans, journal_path, failure, left
+    sandbox, skipping, providers, meter, spans, journal_path, failure, left
 ):
     def reply_after_the_webhook(request):
         response = sandbox.transport(http).handle_request(request)
         sandbox.finish()
         with isolated(journal_path):
             webhook = sandbox.webhook(sandbox.ledger[0].id)
-            sume_transport.read_webhook(*webhook, secret=sandbox.webhook_secret, **telemetry)
+            sume_transport.read_webhook(*webhook, secret=sandbox.webhook_secret, **providers)
         return response
 
     if failure:
         sandbox.fail_next(failure, public_reason="no fox today")
     client = http.Client(transport=http.MockTransport(reply_after_the_webhook), headers=AUTH)
-    response = sume_transport.enable(client, **telemetry).post(f"{API}{VIDEO}", json=HOOKED)
+    response = sume_transport.enable(client, **providers).post(f"{API}{VIDEO}", json=HOOKED)
 
     assert (response.status_code, states()) == (202, left)
     submit = named(spans, "sume.submit")[0].attributes
@@ -188,12 +166,12 @@ def test_a_delivery_before_the_submits_reply_loses_nothing(
     assert "fox" not in str(open_journal(journal_path).records())
 
 
-def test_a_submit_that_ends_in_the_middle_of_a_delivery_loses_nothing(sandbox, spans, telemetry):
+def test_a_submit_that_ends_in_the_middle_of_a_delivery_loses_nothing(sandbox, spans, providers):
     """The delivery has found no record, and has not yet left its note for the submit to find."""
     sandbox.fail_next("queue")
     journal, reply = MemoryJournal(), sandbox.client().post(VIDEO, json=HOOKED).json()
     client = http.Client(transport=http.MockTransport(lambda _: http.Response(202, json=reply)))
-    sume_transport.enable(client, journal=journal, **telemetry)
+    sume_transport.enable(client, journal=journal, **providers)
     meanwhile = [partial(client.post, f"{API}{VIDEO}", json=HOOKED, headers=AUTH)]
 
     class Overtaken:
@@ -206,7 +184,7 @@ def test_a_submit_that_ends_in_the_middle_of_a_delivery_loses_nothing(sandbox, s
             return journal.swap_all(swaps)
 
     sandbox.finish()
-    options = {"secret": sandbox.webhook_secret, "journal": Overtaken(), **telemetry}
+    options = {"secret": sandbox.webhook_secret, "journal": Overtaken(), **providers}
     sume_transport.pending(options["journal"])  # a writer that is running takes both in one batch
     sume_transport.read_webhook(*sandbox.webhook(sandbox.ledger[0].id), **options)
 
@@ -237,27 +215,13 @@ def test_a_delivery_frees_a_place_in_the_line(sandbox, connect_in_real_time, del
         assert second.result(PATIENCE).status_code == 202
 
 
-class Unreliable(MemoryJournal):
-    def __init__(self):
-        super().__init__()
-        self.broken = False
-        self.answering = threading.Event()
-        self.answering.set()
-
-    def look_up(self, *questions):
-        self.answering.wait(PATIENCE)
-        if self.broken:
-            raise sume_transport.JournalError("The journal is away.")
-        return super().look_up(*questions)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("portal", [None])
 @pytest.mark.parametrize("trouble", ["fails", "hangs"])
 def test_journal_trouble_costs_neither_the_event_nor_the_count(
     sandbox, connect_in_real_time, deliver, meter, spans, trouble
 ):
-    journal = Unreliable()
+    journal = Unreliable(sume_transport.JournalError("The journal is away."))
     caller = connect_in_real_time(journal=journal)
     submitted = job_id(caller.submit(json=HOOKED, operation="acme/order 1"))
     journal.broken = trouble == "fails"

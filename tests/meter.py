@@ -11,11 +11,19 @@ class Meter:
         self._reader = InMemoryMetricReader()
         self.provider = MeterProvider([self._reader], shutdown_on_exit=False)
 
-    def total(self, name):
+    def points(self, name):
+        """Each series of an instrument, by the values of its attributes."""
         data = self._reader.get_metrics_data()
         scopes = data.resource_metrics[0].scope_metrics if data else []
         metrics = [metric for scope in scopes for metric in scope.metrics if metric.name == name]
-        return sum(point.value for metric in metrics for point in metric.data.data_points)
+        points = [point for metric in metrics for point in metric.data.data_points]
+        return {" ".join(map(str, point.attributes.values())): point for point in points}
+
+    def __getitem__(self, name):
+        return {labels: point.value for labels, point in self.points(name).items()}
+
+    def total(self, name):
+        return sum(self[name].values())
 
     @property
     def usd(self):
