@@ -420,7 +420,7 @@ def _change(journal: Where, apply: Callable[[Transaction], T], ids: Collection[s
     """Block until the journal's writer has run a function of these records. Returns its result."""
     process = _process.current()
     trace = telemetry_for(None, None).untraced(process.clock.monotonic)
-    ledger = Ledger(_writer(journal), process, Deadline(LONGEST_WAIT, process, BLOCKING), trace)
+    ledger = Ledger(open_journal(journal), Deadline(LONGEST_WAIT, process, BLOCKING), trace)
     return run_blocking(ledger.ask(apply, Query(ids)))
 
 

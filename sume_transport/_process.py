@@ -118,12 +118,12 @@ QUIET_SECONDS = 600.0  # without a long wait for some reason, after which it is 
 class Deadline:
     """Every wait that a call makes goes through this, which announces the long ones."""
 
-    __slots__ = ("_clock", "_process", "_seconds", "_waited", "at", "io")
+    __slots__ = ("_clock", "_seconds", "_waited", "at", "io", "process")
 
     def __init__(self, seconds: float, process: Process, io: IO) -> None:
         self.io = io
         self._seconds = seconds
-        self._process = process
+        self.process = process
         self._clock = process.clock
         self._waited: dict[str, float] = {}  # seconds spent on others in vain, by reason
         self.at = self._clock.monotonic() + seconds
@@ -159,7 +159,7 @@ class Deadline:
 
     def _announce(self, wait: str, reason: str) -> None:
         """Once for each reason, however many calls are held up by it."""
-        announced = self._process.announced_waits
+        announced = self.process.announced_waits
         is_news = reason not in announced
         announced.put(reason, True, QUIET_SECONDS)
         if is_news:

@@ -468,15 +468,13 @@ class Attempt:
         self._token = context.attach(context.set_value(_SILENCE, True, current))
         self._span = span
 
-    def end(
-        self, seconds: float, result: Reply | BaseException, protocol: str | None = None
-    ) -> None:
+    def end(self, seconds: float, result: Reply | BaseException) -> None:
         if self._token is not None:
             context.detach(self._token)
         labels, span = self._labels, self._span
-        if protocol:
-            labels["network.protocol.version"] = protocol
         if isinstance(result, Reply):
+            if result.protocol:
+                labels["network.protocol.version"] = result.protocol
             labels["http.response.status_code"] = result.status
             if result.status >= 400:
                 labels["error.type"] = str(result.status)

@@ -17,20 +17,21 @@ from . import _errors, _process
 from ._about import logger
 from ._calls.read import delivery_of, free_place
 from ._clients import hooks
-from ._errors import InvalidWebhook, JournalError
+from ._errors import InvalidWebhook
 from ._io import ASYNC, BLOCKING, IO, Wakeup, run_blocking, start_thread
 from ._job import Job, finished
-from ._keys import ledger, lifecycle
-from ._keys.ledger import JobNews, Ledger
+from ._keys import lifecycle
+from ._keys.ledger import JobNews, Ledger, is_our_job, usd_of
 from ._keys.lifecycle import Cause
-from ._keys.writer import Writer, writer_for
-from ._process import Deadline, KnownJob, Process
+from ._keys.writer import Writer
+from ._process import Deadline, KnownJob
 from ._redaction.hooks import start_redacting
 from ._redaction.text import learn_credential
 from ._settings import Options, Settings, seconds
 from ._sume.replies import JobView, job_in_webhook, parse_json
 from ._telemetry import Metrics, Telemetry, Trace, WebhookOutcome, WebhookRefusal, telemetry_for
 from .journals._open import open_journal
+from .journals._store import Store
 
 Secrets = str | Iterable[str] | None
 
@@ -120,9 +121,8 @@ async def _read(
     if not job.ended:
         telemetry.metrics.webhook_read("ignored")
         return Job(job.id, job.status, event)
-    writer = writer_for(open_journal(settings.journal), here)
-    max_wait = min(settings.max_wait, MAX_WAIT)
-    return await _receive(job, here, writer, telemetry, max_wait, io)
+    deadline = Deadline(min(settings.max_wait, MAX_WAIT), here, io)
+    return await _receive(job, open_journal(settings.journal), telemetry, deadline)
 
 
 def _as_bytes(body: object) -> bytes:
@@ -225,17 +225,15 @@ class _Early(dict[tuple[Writer, str], float]):
     """For each journal and job of an early delivery, when to look at it again."""
 
 
-async def _receive(
-    job: JobView, process: Process, writer: Writer, telemetry: Telemetry, max_wait: float, io: IO
-) -> Job:
+async def _receive(job: JobView, journal: Store, telemetry: Telemetry, deadline: Deadline) -> Job:
     """Act on a delivery that says how a job ended. Journal trouble never reaches the caller."""
     assert job.id
-    deadline = Deadline(max_wait, process, io)
+    process = deadline.process
     known = process.jobs.ensure(job.id, KnownJob)
     free_place(process, job)
     cause = Cause(delivery_of(job), process.new_id())
     # The journal comes first, since the delivery's span is to join the trace that the key names.
-    ledger = Ledger(writer, process, deadline, telemetry.untraced(process.clock.monotonic))
+    ledger = Ledger(journal, deadline, telemetry.untraced(process.clock.monotonic))
     delivered, report = ledger.job_delivered(job), ledger.report_job(job.id, cause)
     await ledger.flush()
     news = delivered.result
@@ -244,7 +242,7 @@ async def _receive(
         report = ledger.report_job(job.id, cause)  # its submit has been written meanwhile
         await ledger.flush()
     known.key = report.result or known.key
-    await _Counter(ledger, process, deadline, telemetry.metrics).count(job.id, news)
+    await _Counter(ledger, deadline, telemetry.metrics).count(job.id, news)
     parent = known.key.trace if known.key else None
     with telemetry.start("webhook", process.clock.monotonic, parent=parent) as trace:
         _show_cost(trace, news)
@@ -265,14 +263,12 @@ async def _receive(
 class _Counter:
     """Counts a delivery, and warns of the first job that turns out not to be the journal's."""
 
-    def __init__(
-        self, ledger: Ledger, process: Process, deadline: Deadline, metrics: Metrics
-    ) -> None:
+    def __init__(self, ledger: Ledger, deadline: Deadline, metrics: Metrics) -> None:
         self._deadline = deadline
         self._ledger = ledger
-        self._process = process
+        self._process = deadline.process
         self._metrics = metrics
-        self._early = process.instance_of(_Early)
+        self._early = self._process.instance_of(_Early)
 
     async def count(self, job_id: str, news: JobNews | None) -> None:
         writer, now = self._ledger.writer, self._process.clock.monotonic()
@@ -291,12 +287,11 @@ class _Counter:
         if news is None or news.record.key:  # with no news, the journal is unavailable
             return "accepted"
         is_quiet = await self._no_submit_awaits_its_answer()
-        with suppress(JournalError):  # the job is read last, since its submit may end meanwhile
-            if await self._ledger.ask(lambda tx: ledger.is_our_job(tx, job_id)):
-                return "accepted"
-            if is_quiet:
-                return "unknown_job"
-        return "early"
+        # The job is read last, since its submit may end meanwhile.
+        is_ours = await self._ledger.peek(lambda tx: is_our_job(tx, job_id))
+        if is_ours:
+            return "accepted"
+        return "unknown_job" if is_quiet and is_ours is not None else "early"
 
     async def _no_submit_awaits_its_answer(self) -> bool:
         """False if the journal does not say in time.
@@ -322,7 +317,7 @@ class _Counter:
             if not is_ours:
                 self._add(job_id, "unknown_job")
 
-        self._ledger.tell(lambda tx: ledger.is_our_job(tx, job_id), then=then)
+        self._ledger.tell(lambda tx: is_our_job(tx, job_id), then=then)
 
     def _add(self, job_id: str, outcome: WebhookOutcome) -> None:
         self._metrics.webhook_read(outcome)
@@ -331,5 +326,5 @@ class _Counter:
 
 
 def _show_cost(trace: Trace, news: JobNews | None) -> None:
-    if news and news.newly_paid and (usd := ledger.usd_of(news.record)):
+    if news and news.newly_paid and (usd := usd_of(news.record)):
         trace.show_cost(usd, news.record.name)

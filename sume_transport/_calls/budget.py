@@ -15,8 +15,8 @@ from .._keys import identity
 from .._keys.claims import Claim
 from .._keys.identity import Fingerprint
 from .._keys.runs import Run
-from .._keys.spending import Cap, Estimate, Planned, Reason, rounded_up
-from .._keys.writer import Query, Transaction
+from .._keys.spending import Cap, Planned, Reason, rounded_up
+from .._keys.writer import Transaction
 from .._redaction.text import printable
 from .._sume import replies
 from .._sume.replies import JobView, Reply, as_object
@@ -175,29 +175,13 @@ async def _estimate(call: Call, run: Run, claim: Claim) -> Decimal | None:
     model = model_of(call.target.path, fields)
     if model is None:
         return None
-    found: Estimate | None = None
-
-    def look_up(_: Transaction) -> bool:
-        nonlocal found
-        found = found or run.spending.find_estimate(request)  # the writer may run this twice
-        return found is not None
-
-    def keep(answer: Estimate) -> None:
-        if found and not found.is_known:  # it was our turn to ask
-            run.spending.keep_estimate(request, answer)
-
-    answer = Estimate()
-    try:
-        await call.ledger.ask_until(look_up, Query(), _ForEstimates.reason)
-        if found and found.is_known:
-            return found.usd
-        answer = Estimate(await _ask_sume(call, model, fields), is_known=True)
-        return answer.usd
-    finally:
-        call.ledger.tell_scratch(partial(keep, answer))
+    ask = partial(_ask_sume, call, model, fields)
+    usd = await call.ledger.ask_once(run.scratch, f"price {request}", _ForEstimates.reason, ask)
+    return Decimal(usd) if usd else None
 
 
-async def _ask_sume(call: Call, model: str, fields: Mapping[str, Any]) -> Decimal | None:
+async def _ask_sume(call: Call, model: str, fields: Mapping[str, Any]) -> str:
+    """Returns the price as text, which is empty if Sume gives none."""
     # Sume reads the whole of a request only if it is nested.
     flat = {name: value for name, value in fields.items() if name not in _NOT_PRICED}
     question = {"model": model, "input": as_object(fields.get("input")) or flat}
@@ -205,7 +189,8 @@ async def _ask_sume(call: Call, model: str, fields: Mapping[str, Any]) -> Decima
     with line.joined() as waiter:
         while call.deadline.left and not line.is_in_front(waiter):
             await line.wait(call, waiter)
-        return rounded_up(await call.estimate(question))
+        usd = rounded_up(await call.estimate(question))
+    return "" if usd is None else str(usd)
 
 
 # A dry run

@@ -19,13 +19,12 @@ from .._io import IO, Wakeup
 from .._keys.claims import Claim
 from .._keys.identity import Body
 from .._keys.ledger import Ledger
-from .._keys.writer import writer_for
 from .._process import LAST_CHANCE, Deadline, Process
 from .._retries.pacing import Hold, ReadBudget, Turn
 from .._retries.rules import FINAL, Retry, RetryBudget, Verdict, delay, judge, reason_for
 from .._settings import RaiseOn, Settings
 from .._sume import replies
-from .._sume.replies import Action, JobView, Lost, Received, Reply, Result, as_text
+from .._sume.replies import Action, JobView, Lost, Reply, Result, as_text
 from .._sume.routes import ESTIMATE, Origins, Route, is_read
 from .._telemetry import SubmitOutcome, Trace
 from ..journals._store import KeyRecord, Store
@@ -179,8 +178,7 @@ class Call:
     def ledger(self) -> Ledger:
         """Made on first use, since most polls have nothing to tell the journal."""
         if self._ledger is None:
-            writer = writer_for(self._journal, self.process)
-            self._ledger = Ledger(writer, self.process, self.deadline, self.trace)
+            self._ledger = Ledger(self._journal, self.deadline, self.trace)
         return self._ledger
 
     async def send(self) -> Result:
@@ -295,8 +293,7 @@ class Call:
             attempt.end(self.clock.monotonic() - began, error)
             raise
         ending = result.error if isinstance(result, Lost) else result
-        protocol = result.protocol if isinstance(result, Received) else None
-        attempt.end(self.clock.monotonic() - began, ending, protocol)
+        attempt.end(self.clock.monotonic() - began, ending)
         verdict = judge(result, paid=send.route.paid, key_used=key_used or was_unknown)
         if not send.internal_read:
             self.verdict = verdict

@@ -8,24 +8,25 @@ changes. Inside `replay` it is asked for its ETag. Anywhere else we fetch nothin
 may be a customer's.
 """
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from .. import _errors
-from .._errors import JournalError
 from .._keys import identity
+from .._keys.claims import point_alias
 from .._keys.identity import Files, Submission, digest, job_record_id
 from .._keys.ledger import Ledger
-from .._keys.names import DAY, REPLAY_LIFETIME
+from .._keys.names import REPLAY_LIFETIME
 from .._keys.runs import Run
-from .._keys.writer import Query, Transaction, writer_for
+from .._keys.writer import Query, Transaction
 from .._sume import routes
 from .._sume.replies import PLACEHOLDER_ORIGIN, JobView, Reply, as_object, as_text, parse_json
-from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS
+from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS, origin_of
 from ..journals._store import AliasRecord, JobRecord, UploadRecord
 from . import listing
 from .call import Call, job_in
@@ -33,7 +34,6 @@ from .call import Call, job_in
 UPLOAD_URL_LIFETIME = 3600.0  # seconds; Sume's last 15 minutes
 MOST_FETCHED = 256 * 1024 * 1024  # bytes of a link that is fetched in order to hash it
 ETAG_PAUSES = (0.25, 1.0)  # seconds between the tries at an input that does not answer
-ETAG_SECONDS = 35.0  # for which other calls leave an input to the one that is asking about it
 UNFETCHABLE_SECONDS = 24 * 3600.0
 _NOT_INPUT = ("model", "mode", "webhook_url", "communication")  # which a job's `input` may lack
 
@@ -70,9 +70,7 @@ async def note_upload(call: Call, reply: Reply, file: File | None) -> None:
     if target.route.name == "upload":
         # The journal that knows the link is the one that must hear of its content.
         if journal := call.process.upload_urls.get(target.upload_url):
-            ledger = Ledger(
-                writer_for(journal, call.process), call.process, call.deadline, call.trace
-            )
+            ledger = Ledger(journal, call.deadline, call.trace)
         if reply.sent_sha256:
             ledger.note_upload(identity.content_id(target.upload_url), sha256=reply.sent_sha256)
     elif upload_url := reply.upload_url:
@@ -133,65 +131,36 @@ async def _hash(call: Call, link: str) -> str | None:
 
 async def versions(call: Call, inputs: Collection[str], run: Run) -> dict[str, str]:
     """Returns what stands for each input that has an ETag: that, and its address unsigned."""
-    stand_ins: dict[str, str] = {}
+    stand_ins = {}
     for link in sorted(inputs):
-        origin = _origin_of(link)
-        if origin not in (None, PLACEHOLDER_ORIGIN) and not call.origins.knows(str(origin)):
-            etag = await _etag_in_this_run(call, link, run)
-            stand_ins |= {link: f"{identity.unsigned(link)} {etag}"} if etag else {}
+        origin = origin_of(link)
+        if origin is None or origin == PLACEHOLDER_ORIGIN or call.origins.knows(origin):
+            continue
+        ask = partial(_ask_for_etag, call, link)
+        if etag := await call.ledger.ask_once(run.scratch, digest(link), "input_etag", ask):
+            stand_ins[link] = f"{identity.unsigned(link)} {etag}"
     return stand_ins
 
 
-async def _etag_in_this_run(call: Call, link: str, run: Run) -> str:
-    """Returns a digest of the ETag, or "". The first answer stands for all of the run's calls."""
-    subject, known = digest(link), []
-
-    def has_answer_or_turn(tx: Transaction) -> bool:
-        with run.scratch.transaction() as db:
-            row = db.execute(
-                "SELECT value, noted FROM facts WHERE subject = ?", [subject]
-            ).fetchone()
-            if row and row[0] is not None:
-                known.append(row[0])
-            elif row and row[1] > tx.now - ETAG_SECONDS:
-                return False
-            else:
-                db.execute("INSERT OR REPLACE INTO facts VALUES (?, NULL, ?)", (subject, tx.now))
-            return True
-
-    def settle(_: Transaction) -> str:
-        with run.scratch.transaction() as db:
-            settling = "UPDATE facts SET value = ? WHERE subject = ? AND value IS NULL"
-            db.execute(settling, (digest(etag) if etag else "", subject))
-            [[value]] = db.execute("SELECT value FROM facts WHERE subject = ?", [subject])
-            return str(value)
-
-    def give_up_turn() -> None:
-        with run.scratch.transaction() as db:
-            db.execute("DELETE FROM facts WHERE subject = ? AND value IS NULL", [subject])
-
-    try:
-        await call.ledger.ask_until(has_answer_or_turn, Query(), "input_etag")
-        if known:
-            return str(known[-1])
-        etag = await _ask_for_etag(call, link)
-        return await call.ledger.ask(settle)
-    except BaseException:
-        call.ledger.tell_scratch(give_up_turn)  # or this call's own retry would wait for it
-        raise
+async def _ask_for_etag(call: Call, link: str) -> str:
+    """Returns its digest, or "" for none. That looks like another request, so it is tried again."""
+    etag = await _ask_link(call, call.connection.etag_of, link, ETAG_PAUSES)
+    if etag is None:
+        call.process.warn_once(_errors.unreachable_input(str(origin_of(link))))
+    return digest(etag) if etag else ""
 
 
-async def _ask_for_etag(call: Call, link: str) -> str | None:
-    """An input with no answer looks like another request, so transient trouble is outlasted."""
-    for pause in (*ETAG_PAUSES, None):
+async def _ask_link(
+    call: Call, ask: Callable[[str], Awaitable[str | None]], link: str, pauses: Iterable[float] = ()
+) -> str | None:
+    """Try again after each of the pauses, for as long as the link's server gives no answer."""
+    for pause in (*pauses, None):
         with call.trace.hiding_urls():
-            etag = await call.connection.etag_of(link)
-        if etag is not None or pause is None or pause > call.deadline.left:
+            answer = await ask(link)
+        if answer is not None or pause is None or pause > call.deadline.left:
             break
         await call.pause(pause, "input_etag")
-    if etag is None:
-        call.process.warn_once(_errors.unreachable_input(str(_origin_of(link))))
-    return etag
+    return answer
 
 
 # The links of a job that Sume already has
@@ -231,16 +200,7 @@ async def _is_same_input(call: Call, ours: str, theirs: str, files: Files) -> bo
     if ours not in files.hashes:
         return identity.unsigned(ours) == identity.unsigned(theirs)
     # Only Sume's own media is fetched.
-    return (
-        _origin_of(theirs) == _origin_of(ours) and await _hash(call, theirs) == files.hashes[ours]
-    )
-
-
-def _origin_of(link: str) -> str | None:
-    try:
-        return routes.split_url(link)[0]
-    except ValueError:
-        return None
+    return origin_of(theirs) == origin_of(ours) and await _hash(call, theirs) == files.hashes[ours]
 
 
 # Letting a rerun's `upload` return the link that the same file got before
@@ -282,8 +242,7 @@ async def instead_of_ticket(call: Call, file_digest: str) -> Reply | None:
     offer = offered.get()
     if offer is None:
         return None
-    with suppress(JournalError):  # an upload can do without the journal
-        offer.link = await _earlier_link(call, offer, file_digest)
+    offer.link = await _earlier_link(call, offer, file_digest)
     if offer.link is None:
         return None
     return Reply(call.target.route, 200, {}, {"data": {"public_url": offer.link}})
@@ -291,7 +250,7 @@ async def instead_of_ticket(call: Call, file_digest: str) -> Reply | None:
 
 async def _earlier_link(call: Call, offer: Offer, file_digest: str) -> str | None:
     alias_id = _alias_id(call, file_digest, offer.sha256)
-    upload = await call.ledger.ask(lambda tx: _proven(tx, alias_id, offer), Query([alias_id]))
+    upload = await call.ledger.peek(lambda tx: _proven(tx, alias_id, offer), Query([alias_id]))
     if upload is None:
         return None
     job = job_in(await listing.read_job(call, offer.run, upload.jobs[-1], attempts=1))
@@ -299,17 +258,17 @@ async def _earlier_link(call: Call, offer: Offer, file_digest: str) -> str | Non
     link = next(
         (each for each in echoed if identity.links_in(each.encode()).get(upload.id) == each), None
     )
-    if link is None or await _ask_link(call, link) != offer.served:
+    if link is None or await _ask_link(call, call.connection.served_by, link) != offer.served:
         return None
 
     def mark(tx: Transaction) -> bool:
         current = tx.get(upload.id, UploadRecord)
         if current and current.reused_as != offer.served:
             tx.put(current.replace(reused_as=offer.served))
-        _lead_to(tx, alias_id, upload.id)
+        point_alias(tx, alias_id, upload.id, REPLAY_LIFETIME)
         return current is not None
 
-    return link if await call.ledger.ask(mark, Query([upload.id, alias_id])) else None
+    return link if await call.ledger.peek(mark, Query([upload.id, alias_id])) else None
 
 
 def _proven(tx: Transaction, alias_id: str, offer: Offer) -> UploadRecord | None:
@@ -329,11 +288,7 @@ def _proven(tx: Transaction, alias_id: str, offer: Offer) -> UploadRecord | None
 async def check_links(call: Call, files: Files) -> None:
     """Call this just before a submit is sent. Raises unless each reused link serves its file."""
     for link, expected in files.reused:
-        for pause in (*CHECK_PAUSES, None):
-            served = await _ask_link(call, link)
-            if served is not None or pause is None or pause > call.deadline.left:
-                break
-            await call.pause(pause, "input_etag")
+        served = await _ask_link(call, call.connection.served_by, link, CHECK_PAUSES)
         if served != expected:
             raise _errors.stale_upload(answered=served is not None)
 
@@ -346,24 +301,12 @@ def note_links_given(call: Call, files: Files, job_id: str) -> None:
         for upload in filter(None, (tx.get(each, UploadRecord) for each in hashes)):
             if job_id not in upload.jobs and len(upload.jobs) <= MOST_JOBS:
                 tx.put(upload.replace(jobs=(*upload.jobs, job_id)))
-                _lead_to(tx, _alias_id(call, upload.file_digest, hashes[upload.id]), upload.id)
+                alias_id = _alias_id(call, upload.file_digest, hashes[upload.id])
+                point_alias(tx, alias_id, upload.id, REPLAY_LIFETIME)
 
     if hashes:
         call.ledger.tell(apply, Query(list(hashes)))
 
 
-async def _ask_link(call: Call, link: str) -> str | None:
-    with call.trace.hiding_urls():
-        return await call.connection.served_by(link)
-
-
 def _alias_id(call: Call, file_digest: str, sha256: str) -> str:
     return "file-" + digest(call.target.root, file_digest, sha256)
-
-
-def _lead_to(tx: Transaction, alias_id: str, target: str) -> None:
-    """Make the alias, or renew it."""
-    alias, now = tx.get(alias_id, AliasRecord), tx.now
-    if not (alias and alias.target == target and alias.updated > now - DAY):
-        expires = now + REPLAY_LIFETIME
-        tx.put(AliasRecord(id=alias_id, target=target, created=now, updated=now, expires=expires))

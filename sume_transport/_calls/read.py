@@ -26,9 +26,7 @@ async def _read_job(call: Call, job_id: str) -> Outcome:
     if job and job.ended:
         await _report_end(call, job_id, job, known)
     elif not (known.looked_up or call.watch):  # for the ids that its spans and errors give
-        found = call.ledger.find_key(job_id)
-        await call.ledger.flush()
-        known.key, known.looked_up = found.result or known.key, True
+        known.key, known.looked_up = await call.ledger.key_of(job_id) or known.key, True
     return conclude(call, result, job)
 
 
@@ -45,7 +43,7 @@ async def _report_end(call: Call, job_id: str, job: JobView, known: KnownJob) ->
     cause = Cause(event, call.process.new_id())
     note_end(call, job)
     if known.reported is event:
-        ledger.report_job_to_open_steps(job_id, cause)
+        ledger.report_to_numbers(job_id, cause)  # another entry of a step may be hearing it now
         await ledger.flush()
         return
     try:
@@ -76,7 +74,7 @@ async def _report_listed(call: Call, jobs: list[JobView]) -> None:
     caller = call.process.new_id()
     for job in ended:
         note_end(call, job)
-        call.ledger.report_job(str(job.id), Cause(delivery_of(job), caller), only_if_ours=True)
+        call.ledger.report_own_job(str(job.id), Cause(delivery_of(job), caller))
     await call.ledger.flush()
 
 

@@ -23,7 +23,7 @@ from .. import _errors
 from .._about import logger
 from .._errors import BudgetExceeded, JournalError
 from .._io import ASYNC, Wakeup, stagger
-from .._keys import identity, ledger, lifecycle, names, runs, takes
+from .._keys import identity, lifecycle, names, runs, takes
 from .._keys.claims import (
     CallersKeyClaim,
     Claim,
@@ -37,6 +37,7 @@ from .._keys.claims import (
     next_key,
 )
 from .._keys.identity import UNKNOWN_SENDERS, Body, Fingerprint, Submission, generation_of, stem_of
+from .._keys.ledger import as_delivered
 from .._keys.lifecycle import Cause, Event
 from .._keys.names import Operation, Step
 from .._keys.runs import Run
@@ -391,7 +392,7 @@ class _Submit:
 
 async def _catch_up_with_webhook(call: Call, record: JobRecord) -> None:
     """For a submit that has its job: act on a delivery that got here first."""
-    job = ledger.as_delivered(record)
+    job = as_delivered(record)
     if job is None:
         return
     free_place(call.process, job)

@@ -17,12 +17,12 @@ from .._io import IO
 from .._job import Job, finished
 from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause, Event
-from .._keys.writer import Writer
 from .._process import Deadline, KnownJob, Process
 from .._retries.pacing import USUAL_POLL, Schedule
 from .._retries.rules import judge
 from .._sume.replies import TIMEOUTS, WORTH_A_RETRY, JobView, Lost, Reply
 from .._telemetry import Trace
+from ..journals._store import Store
 from .call import CallInfo, Outcome, Watch
 from .read import delivery_of
 
@@ -67,7 +67,7 @@ class Follower:
         self,
         requester: Requester,
         process: Process,
-        writer: Writer,
+        journal: Store,
         trace: Trace,
         timeout: float,
         *,
@@ -81,7 +81,7 @@ class Follower:
         self._timeout = timeout
         self._clock = process.clock
         self._deadline = Deadline(timeout, process, requester.io)
-        self._ledger = Ledger(writer, process, self._deadline, trace)
+        self._ledger = Ledger(journal, self._deadline, trace)
         self._submitted: CallInfo | None = None
         self._status: str | None = None
         self._ended: JobView | None = None  # the job, once it is believed to have ended

@@ -21,7 +21,6 @@ from .._io import ASYNC, IO
 from .._job import Job, finished
 from .._keys.ledger import Ledger
 from .._keys.lifecycle import Cause, Event
-from .._keys.writer import writer_for
 from .._process import Deadline
 from .._redaction.text import printable
 from .._settings import count, seconds
@@ -76,6 +75,25 @@ class Client(ABC):
         """Returns the response of the client's "get" or "post"."""
         response = getattr(self.own, method)(url, **options)
         return await response if self.io is ASYNC else response
+
+    async def watched_call(
+        self, method: str, url: Any, options: Mapping[str, Any], watch: Watch
+    ) -> Outcome:
+        """The watch goes down through the client with the request, and brings the outcome back."""
+        options = _overriding(options, raise_on="never")
+        options["extensions"][WATCH], watch.outcome = watch, None
+        try:
+            await self.call(method, url, **options)
+        except self.errors.status:  # from a hook; we judge the reply ourselves
+            if watch.outcome is None:
+                raise
+        except Exception as error:
+            if self.errors.transient(error) is None:
+                raise
+            watch.outcome = Outcome(Lost(error, sent=True))
+        if watch.outcome is None:
+            raise RuntimeError("The request was replaced on its way, and lost its extensions")
+        return watch.outcome
 
     async def close(self) -> None:
         """Give up the connection of the response that `open` returned."""
@@ -220,11 +238,15 @@ class JobRequester:
         here, guard = _process.current(), self._client.guard(url)
         # Polls go to the submit's origin, never to a status_url, which could name any host.
         self._root = api_root(guard, url)
-        writer = writer_for(guard.journal, here)
         trace = guard.telemetry.start(self._client.function, here.clock.monotonic)
         with trace, trace.as_parent():
             yield Follower(
-                self, here, writer, trace, self._timeout, from_acceptance=self._has_default_timeout
+                self,
+                here,
+                guard.journal,
+                trace,
+                self._timeout,
+                from_acceptance=self._has_default_timeout,
             )
 
     # What the follower asks for
@@ -236,11 +258,13 @@ class JobRequester:
             options[self._client.content_option] = watch.body.content
             if watch.body.content_type:
                 options["headers"]["content-type"] = watch.body.content_type
-        return await self._call("post", self._url, options, watch, max_wait)
+        options = _overriding(options, max_wait=max_wait)
+        return await self._client.watched_call("post", self._url, options, watch)
 
     async def get(self, path: str, watch: Watch, max_wait: float) -> Outcome:
         options = self._client.for_poll(self._url, _without_body(self._options, _NOT_FOR_POLLS))
-        return await self._call("get", self._root + path, options, watch, max_wait)
+        options = _overriding(options, max_wait=max_wait)
+        return await self._client.watched_call("get", self._root + path, options, watch)
 
     async def notify(self, status: str) -> None:
         told = self._on_status(status) if self._on_status else None
@@ -249,26 +273,6 @@ class JobRequester:
 
     def with_response(self, error: E, response: Any) -> E:
         return self._client.errors.with_response(error, response)
-
-    async def _call(
-        self, method: str, url: Any, options: dict[str, Any], watch: Watch, max_wait: float
-    ) -> Outcome:
-        """The watch goes down through the client with the request, and brings the outcome back."""
-        errors = self._client.errors
-        options = _overriding(options, raise_on="never", max_wait=max_wait)
-        options["extensions"][WATCH], watch.outcome = watch, None
-        try:
-            await self._client.call(method, url, **options)
-        except errors.status:  # from a hook; the follower judges the reply itself
-            if watch.outcome is None:
-                raise
-        except Exception as error:
-            if errors.transient(error) is None:
-                raise
-            watch.outcome = Outcome(Lost(error, sent=True))
-        if watch.outcome is None:
-            raise RuntimeError("The request was replaced on its way, and lost its extensions")
-        return watch.outcome
 
     def _options_of(self, response: Any) -> dict[str, Any]:
         """Returns the arguments that set a submit apart from its client's other calls."""
@@ -355,15 +359,15 @@ async def cancel_job(client: Client, given: object) -> Job:
     url = f"{api_root(guard, base_url)}/v1/jobs/{job_id}"
     with guard.telemetry.start("cancel", process.clock.monotonic) as trace, trace.as_parent():
         trace.describe(job_id=job_id)
-        answer = await _call(client, "post", f"{url}/cancel", may_refuse=True)
-        read = await _call(client, "get", url, may_refuse=False)
+        answer = await _ask(client, "post", f"{url}/cancel", may_refuse=True)
+        read = await _ask(client, "get", url, may_refuse=False)
         view = read.job or answer.job
         if view is None:
             raise _errors.cancel_unconfirmed(job_id, read.request_id)
         trace.describe(job_status=view.status)
 
         deadline = Deadline(guard.settings.max_wait, process, client.io)
-        ledger = Ledger(writer_for(guard.journal, process), process, deadline, trace)
+        ledger = Ledger(guard.journal, deadline, trace)
         if view.status == "canceled":
             ledger.report_job(job_id, Cause(Event.ENDED, process.new_id()))
         ledger.job_seen(view)
@@ -374,19 +378,12 @@ async def cancel_job(client: Client, given: object) -> Job:
         return finished(view, replayed=False, hold=None)
 
 
-async def _call(client: Client, method: str, url: str, *, may_refuse: bool) -> Reply:
+async def _ask(client: Client, method: str, url: str, *, may_refuse: bool) -> Reply:
     """Returns Sume's reply. An error raises, but for the 409 of a cancel that comes too late."""
-    watch = Watch(_process.current().new_id())
-    extensions: dict[str, Any] = {"sume": {"raise_on": "never"}, WATCH: watch}
-    try:
-        await client.call(method, url, extensions=extensions)
-    except client.errors.status:  # from a hook; we judge the reply ourselves
-        if watch.outcome is None:
-            raise
-    outcome: Outcome | None = watch.outcome
-    if not (outcome and isinstance(outcome.result, Reply)):
-        raise RuntimeError("The request was replaced on its way, and lost its extensions")
+    outcome = await client.watched_call(method, url, {}, Watch(_process.current().new_id()))
     reply = outcome.result
+    if isinstance(reply, Lost):
+        raise reply.error
     if outcome.error and not (may_refuse and reply.status == 409):
         raise client.errors.with_response(outcome.error, reply.response)
     return reply

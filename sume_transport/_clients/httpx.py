@@ -22,7 +22,7 @@ from .._calls.call import Outcome, Send, Target
 from .._io import ASYNC, BLOCKING, IO, run_blocking
 from .._redaction.text import redact
 from .._settings import Settings
-from .._sume.replies import Lost, Received, Reply
+from .._sume.replies import Lost, Reply
 from .._sume.routes import is_read
 from . import admission, bodies, hooks, httpx_of
 from .admission import Changes, Guard, RequestInfo
@@ -324,7 +324,7 @@ class HttpxWire(Wire):
             request.extensions[_REDIRECTED] = True  # httpx hands these on to the next request
         if outcome.error:
             response.raise_for_status = partial(raise_with, self.errors, outcome.error, response)
-        if outcome.raises and not (isinstance(reply, Received) and reply.too_large):
+        if outcome.raises and not reply.too_large:
             response.read()  # the client will not get the chance to
 
 

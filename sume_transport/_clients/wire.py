@@ -23,7 +23,7 @@ from .._errors import JournalError, SumeError
 from .._io import ASYNC, BLOCKING, IO, Overdue, abandon_after, cancel_after, run_blocking
 from .._keys.identity import Body
 from .._sume import routes
-from .._sume.replies import Lost, Received, Reply, Result, parse_json
+from .._sume.replies import Lost, Reply, Result, parse_json
 from .._sume.routes import CREDENTIAL_HEADERS, DIRECT_UPLOAD, KEY_HEADER, is_read
 from . import bodies
 from .admission import Changes, Guard
@@ -188,7 +188,7 @@ class Wire(ABC):
             return abandon_after(seconds, lambda: run_blocking(attempt()))
         return await attempt()
 
-    async def _attempt(self, send: Send) -> Received:
+    async def _attempt(self, send: Send) -> Reply:
         held = Held(time.monotonic() + send.time_limit if send.time_limit else None)
         incoming = await self._send(self._outgoing(send))
         whole = False
@@ -225,14 +225,14 @@ class Wire(ABC):
 
     def _reply(
         self, send: Send, incoming: Incoming, raw: bytes, rest: Chunks | None, *, whole: bool
-    ) -> Received:
+    ) -> Reply:
         content = None
         if whole:
             coding = "" if incoming.decoded else incoming.headers.get("content-encoding", "")
             content = bodies.inspectable(raw, coding)
         if content is None and self._watch:
             raw = b""  # the client would go on to decode all of it, for nobody
-        reply = Received(
+        reply = Reply(
             send.route,
             incoming.status,
             incoming.headers,

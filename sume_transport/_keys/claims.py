@@ -13,13 +13,13 @@ table what becomes of it. All methods that take a `Transaction` run on the write
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _errors
 from .._errors import JournalError
 from .._redaction.text import printable
-from ..journals._store import AliasRecord, KeyRecord, State
+from ..journals._store import AliasRecord, KeyRecord, Record, State
 from . import identity, lifecycle
 from .identity import Fingerprint, Submission
 from .lifecycle import Cause, Event
@@ -154,19 +154,10 @@ class Claim(ABC):
             raise Refusal(JournalError(f"{corruption} {advice}"))
         return key
 
-    def _alias(self, tx: Transaction, alias_id: str, target: str, lifetime: float) -> None:
-        """Make the alias, or renew it."""
-        alias = tx.get(alias_id, AliasRecord)
-        if not (alias and alias.target == target and alias.updated > tx.now - RENEW_AFTER):
-            now, expires = tx.now, tx.now + lifetime + RENEW_AFTER
-            tx.put(
-                AliasRecord(id=alias_id, target=target, created=now, updated=now, expires=expires)
-            )
-
     def _bind_replaced_key(self, tx: Transaction, key: KeyRecord) -> None:
         """One key of the caller's is one job, even if it is later sent with no name around it."""
         if alias_id := self._replaced_key_id():
-            self._alias(tx, alias_id, key.id, self._window)
+            point_alias(tx, alias_id, key.id, self._window)
 
     def _replaced_key_id(self) -> str | None:
         key = self.claimant.replaced_key
@@ -185,6 +176,21 @@ def bound_key(tx: Transaction, alias_id: str | None) -> KeyRecord | None:
     key = tx.get(alias.target, KeyRecord) if alias else None
     is_still_its = key and (key.source == "operation" or key.stands_for in (None, alias_id))
     return key if is_still_its else None
+
+
+def point_alias(tx: Transaction, alias_id: str, target: str, lifetime: float) -> None:
+    """Make the alias, or renew it."""
+    alias = tx.get(alias_id, AliasRecord)
+    if not (alias and alias.target == target and alias.updated > tx.now - RENEW_AFTER):
+        now, expires = tx.now, tx.now + lifetime + RENEW_AFTER
+        tx.put(AliasRecord(id=alias_id, target=target, created=now, updated=now, expires=expires))
+
+
+def renew(tx: Transaction, records: Iterable[Record]) -> None:
+    """Keep a replay's records for a year from now. Once a day is often enough to write that."""
+    for record in records:
+        if record.updated < tx.now - DAY:
+            tx.put(record.replace(updated=tx.now, expires=tx.now + REPLAY_LIFETIME))
 
 
 def next_key(key: KeyRecord, generation: int) -> dict[str, Any]:
@@ -301,7 +307,7 @@ class CallersKeyClaim(UnnamedClaim):
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
         if not tx.get(self.first_request_id, AliasRecord):
             request = self.submission.fingerprint.request
-            self._alias(tx, self.first_request_id, request, self._window)
+            point_alias(tx, self.first_request_id, request, self._window)
         own = self._stored(tx, self.claimant.draft.id)
         if own and own.state not in ("unused", "refused"):
             return own
@@ -461,7 +467,7 @@ class NumberedClaim(NamedClaim):
         """Let these ids find the key, so that its latest job is found with or without an ETag."""
         for alias_id in {self._for_account(each) for each in record_ids} - {key.id}:
             if not tx.get(alias_id, KeyRecord):
-                self._alias(tx, alias_id, key.id, REPLAY_LIFETIME)
+                point_alias(tx, alias_id, key.id, REPLAY_LIFETIME)
 
     def _take_id(self, run: Run, request: str, number: int) -> str:
         origin, path = self.claimant.draft.origin, self.claimant.path
@@ -498,9 +504,7 @@ class NumberedClaim(NamedClaim):
             keys += filter(None, page)
             if not any(page):
                 break
-        for key in keys:
-            if key.updated < tx.now - DAY:
-                tx.put(key.replace(updated=tx.now, expires=tx.now + REPLAY_LIFETIME))
+        renew(tx, keys)
         return keys
 
     def _first_page(self, run: Run) -> list[str]:

@@ -5,7 +5,7 @@ enqueued, which is safe even during a cancellation, and `flush` waits for it. Tr
 never reaches the caller, who may be holding a job that has been paid for.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -14,16 +14,17 @@ from typing import Any, NamedTuple, TypeVar, cast
 from .. import _errors
 from .._errors import JournalError
 from .._io import Wakeup
-from .._process import LAST_CHANCE, Deadline, Process
+from .._process import LAST_CHANCE, Deadline
 from .._sume.replies import ENDINGS, JobView, as_text, as_time
 from .._telemetry import JournalCause, Trace
-from ..journals._store import JobRecord, KeyRecord, Record, UploadRecord
+from ..journals._store import JobRecord, KeyRecord, Record, Store, UploadRecord
 from . import lifecycle, names, runs, takes
-from .claims import Claim
+from .claims import Claim, renew
 from .identity import job_record_id
 from .lifecycle import Cause, Event
 from .names import DAY
-from .writer import Entry, Query, Read, Refusal, ScratchWrite, Transaction, Write, Writer
+from .scratch import Scratch
+from .writer import Entry, Query, Read, Refusal, ScratchWrite, Transaction, Write, writer_for
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -52,9 +53,9 @@ class JobNews(NamedTuple):
 class Ledger:
     __slots__ = ("_deadline", "_has_failed", "_process", "_trace", "_unflushed", "writer")
 
-    def __init__(self, writer: Writer, process: Process, deadline: Deadline, trace: Trace) -> None:
-        self.writer = writer
-        self._process = process
+    def __init__(self, journal: Store, deadline: Deadline, trace: Trace) -> None:
+        self.writer = writer_for(journal, deadline.process)
+        self._process = deadline.process
         self._deadline = deadline
         self._trace = trace
         self._has_failed = False
@@ -70,18 +71,39 @@ class Ledger:
             entry.withdrawn = True
             raise
 
-    async def ask_until(self, apply: Apply[bool], query: Query, reason: str) -> bool:
-        """Ask again for as long as the answer is no, and there is time."""
-        if await self.ask(apply, query):
-            return True
+    async def ask_until(self, apply: Apply[T], query: Query, reason: str) -> T:
+        """Ask again for as long as the answer is False or None, and there is time."""
+        if answer := await self.ask(apply, query):
+            return answer
         pause = FIRST_LOOK
         with self._trace.waiting(reason):
-            while pause < self._deadline.left:
+            while not answer and pause < self._deadline.left:
                 await self._deadline.wait_for_others(pause, reason, Wakeup())
-                if await self.ask(apply, query):
-                    return True
+                answer = await self.ask(apply, query)
                 pause = min(pause * 2, SLOWEST_LOOK)
-        return False
+        return answer
+
+    async def peek(self, apply: Apply[T], query: Query = _NOTHING) -> T | None:
+        """A question that the call can do without. Returns None if the journal is in trouble."""
+        entry = self._enqueue(Read(apply, query))
+        if not self.writer.problem:
+            await self._wait_for(entry)
+        return entry.result
+
+    async def ask_once(
+        self, scratch: Scratch, subject: str, reason: str, ask: Callable[[], Awaitable[str]]
+    ) -> str:
+        """Have one of a run's calls `ask` a server, while the rest wait. Its answer is for all."""
+        caller = self._process.new_id()
+        try:
+            turn = await self.ask_until(lambda _: scratch.turn(subject, caller), _NOTHING, reason)
+            if turn and turn.text is not None:
+                return turn.text
+            answer = await ask()
+            return await self.ask(lambda _: scratch.settle(subject, answer))
+        except BaseException:
+            self.tell_scratch(partial(scratch.give_up_turn, subject, caller))
+            raise
 
     def tell(
         self, apply: Apply[T], query: Query = _NOTHING, then: Callable[[T], object] | None = None
@@ -141,11 +163,11 @@ class Ledger:
     async def resend(self, claim: Claim, facts: dict[str, Any]) -> None:
         """The key must not be sent again until the journal knows that it has no job."""
         resend = _unless_dry(claim, partial(claim.resend, facts=facts))
-        await self._commit(Write(resend, _key_of(claim)))
+        await self._commit(Write(resend, _query_for(claim)))
 
     def release(self, claim: Claim) -> None:
         """Give a key back before another is claimed. That claim may fail, and this must not."""
-        self.tell(_unless_dry(claim, claim.release), _key_of(claim))
+        self.tell(_unless_dry(claim, claim.release), _query_for(claim))
 
     def report(self, claim: Claim, event: Event, facts: dict[str, Any] | None = None) -> None:
         facts = dict(facts or {})
@@ -153,50 +175,52 @@ class Ledger:
             self.tell_scratch(partial(claim.report_number, event, facts.get("job_id")))
         if not claim.only_reads:
             report = partial(claim.report, event=event, facts=facts)
-            self.tell(_unless_dry(claim, report), _key_of(claim))
+            self.tell(_unless_dry(claim, report), _query_for(claim))
 
     # A job
 
-    def report_job(
-        self, job_id: str, cause: Cause, *, only_if_ours: bool = False
-    ) -> Entry[KeyRecord | None]:
-        """Apply an event to the job's key and takes. The result is the key, as it was found."""
+    def report_job(self, job_id: str, cause: Cause) -> Entry[KeyRecord | None]:
+        """Apply an event to the job's numbers and key. The result is the key, as it was found."""
+        self.report_to_numbers(job_id, cause)
+        return self.tell(_key_report(job_id, cause), Query(job_ids=[job_id]))
+
+    def report_to_numbers(self, job_id: str, cause: Cause) -> None:
+        if report := self._numbers_report(job_id, cause):
+            self.tell_scratch(report)
+
+    def report_own_job(self, job_id: str, cause: Cause) -> None:
+        """As `report_job`, but only if this process owns the job's key."""
+        to_numbers, to_key = self._numbers_report(job_id, cause), _key_report(job_id, cause)
+
+        def apply(tx: Transaction) -> None:
+            if any(key.owner == tx.owners.me for key in tx.keys_of(job_id)):
+                if to_numbers:
+                    to_numbers()
+                to_key(tx)
+
+        self.tell(apply, Query(job_ids=[job_id]))
+
+    def _numbers_report(self, job_id: str, cause: Cause) -> Callable[[], None] | None:
+        """It is made here, since the writer's thread is in none of the caller's steps."""
         run, counts = runs.current(), self._process.instance_of(takes.StepCounts)
+        if not (run or counts.in_use):
+            return None
         entries = [block.id for block in names.open_steps()]
         known = self._process.jobs.get(job_id)
         or_any = not (known and known.has_lone_holder)
 
-        def report_numbers() -> None:
+        def report() -> None:
             if counts.in_use:
                 takes.report_job(counts.scratch, job_id, cause, entries, or_any=or_any)
             with suppress(Refusal):  # the run's files are gone, and its next submit says so
                 if run:
                     takes.report_job(run.scratch, job_id, cause)
 
-        def apply(tx: Transaction) -> KeyRecord | None:
-            keys = tx.keys_of(job_id)
-            if only_if_ours:
-                if not any(key.owner == tx.owners.me for key in keys):
-                    return None
-                report_numbers()
-            for key in () if run and run.terms.dry else keys:
-                if row := lifecycle.row_for(key, cause, tx.owners):
-                    tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
-            return keys[-1] if keys else None
+        return report
 
-        if not only_if_ours and (run or counts.in_use):
-            self.tell_scratch(report_numbers)
-        return self.tell(apply, Query(job_ids=[job_id]))
-
-    def report_job_to_open_steps(self, job_id: str, cause: Cause) -> None:
-        """For news that the journal has already. This caller's entry of a step may not have."""
-        if entries := [block.id for block in names.open_steps()]:
-            scratch = self._process.instance_of(takes.StepCounts).scratch
-            report = partial(takes.report_job, scratch, job_id, cause, entries, or_any=False)
-            self.tell_scratch(report)
-
-    def find_key(self, job_id: str) -> Entry[KeyRecord | None]:
-        return self.tell(lambda tx: next(iter(tx.keys_of(job_id)), None), Query(job_ids=[job_id]))
+    async def key_of(self, job_id: str) -> KeyRecord | None:
+        keys = await self.peek(lambda tx: tx.keys_of(job_id), Query(job_ids=[job_id]))
+        return keys[0] if keys else None
 
     def job_bought(
         self, key: KeyRecord, job: JobView, hold: Decimal | None, model: str | None, *, new: bool
@@ -256,7 +280,7 @@ class Ledger:
             uploads = list(filter(None, (tx.get(each, UploadRecord) for each in ids)))
             tx.read(Query([str(upload.content_id) for upload in uploads]))
             contents = [tx.get(str(upload.content_id), UploadRecord) for upload in uploads]
-            _renew(tx, [*uploads, *filter(None, contents)])
+            renew(tx, [*uploads, *filter(None, contents)])
             return [
                 (up, it.sha256 if it else None) for up, it in zip(uploads, contents, strict=True)
             ]
@@ -264,12 +288,26 @@ class Ledger:
         return await self.ask(apply, Query(ids)) if ids else []
 
 
+def _key_report(job_id: str, cause: Cause) -> Apply[KeyRecord | None]:
+    run = runs.current()
+    is_dry = run and run.terms.dry
+
+    def apply(tx: Transaction) -> KeyRecord | None:
+        keys = tx.keys_of(job_id)
+        for key in () if is_dry else keys:
+            if row := lifecycle.row_for(key, cause, tx.owners):
+                tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
+        return keys[-1] if keys else None
+
+    return apply
+
+
 def _unless_dry(claim: Claim, apply: Apply[T]) -> Apply[T]:
     """A dry run reads the keys, and counts its takes, but changes no key."""
     return (lambda tx: apply(tx.unsaved())) if claim.claimant.dry else apply
 
 
-def _key_of(claim: Claim) -> Query:
+def _query_for(claim: Claim) -> Query:
     """Nobody else is likely to have changed a key while it is claimed."""
     if claim.key is None or claim.only_reads or claim.claimant.dry:
         return _NOTHING
@@ -278,12 +316,6 @@ def _key_of(claim: Claim) -> Query:
 
 def _a_year_from(now: float) -> dict[str, Any]:
     return {"created": now, "updated": now, "expires": now + names.REPLAY_LIFETIME}
-
-
-def _renew(tx: Transaction, uploads: Iterable[UploadRecord]) -> None:
-    for upload in uploads:
-        if upload.updated < tx.now - names.DAY:
-            tx.put(upload.replace(updated=tx.now, expires=tx.now + names.REPLAY_LIFETIME))
 
 
 # A job's record: whose it is, how it ended, and what it cost

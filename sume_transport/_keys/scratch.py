@@ -13,6 +13,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import JournalError
 from ..journals._owners import ForkLock, LocalOwners
@@ -59,12 +60,14 @@ CREATE TRIGGER inserted AFTER INSERT ON purchases BEGIN {_ADD} END;
 CREATE TRIGGER updated AFTER UPDATE ON purchases BEGIN {_SUBTRACT} {_ADD} END;
 CREATE TRIGGER deleted AFTER DELETE ON purchases BEGIN {_SUBTRACT} END;
 
--- `asker` is the process that is asking Sume, until it has the answer.
-CREATE TABLE estimates (request PRIMARY KEY, cents, asker) WITHOUT ROWID;
-
--- The ETags of inputs, and what has been said once already.
-CREATE TABLE facts (subject PRIMARY KEY, value, noted) WITHOUT ROWID;
+-- What is asked only once in a run, such as a price or an input's ETag. While `answer` is null, the
+-- last two columns say who is asking.
+CREATE TABLE questions (subject PRIMARY KEY, answer, owner, caller) WITHOUT ROWID;
 """
+
+
+class SharedAnswer(NamedTuple):
+    text: str | None  # None if it is the caller's turn to ask
 
 
 class Scratch:
@@ -107,9 +110,39 @@ class Scratch:
             return Owners("")
         return Owners(local.me(), lambda owner: bool(local.living([owner])))
 
+    def turn(self, subject: str, caller: str) -> SharedAnswer | None:
+        """Returns None while another call is asking."""
+        with self.transaction() as db:
+            owners = self.owners()
+            finding = "SELECT answer, owner, caller FROM questions WHERE subject = ?"
+            answer, owner, asker = db.execute(finding, [subject]).fetchone() or (None, None, None)
+            if answer is None:
+                if asker != caller and not owners.are_gone(owner):
+                    return None
+                taking = "REPLACE INTO questions VALUES (?, NULL, ?, ?)"
+                db.execute(taking, (subject, owners.me, caller))
+            return SharedAnswer(answer)
+
+    def settle(self, subject: str, answer: str) -> str:
+        """Returns the first answer, which is another's if this caller gave up waiting for it."""
+        with self.transaction() as db:
+            db.execute(
+                "INSERT INTO questions (subject, answer) VALUES (?, ?)"
+                " ON CONFLICT (subject) DO UPDATE SET answer = ifnull(answer, excluded.answer)",
+                (subject, answer),
+            )
+            [[first]] = db.execute("SELECT answer FROM questions WHERE subject = ?", [subject])
+            return str(first)
+
+    def give_up_turn(self, subject: str, caller: str) -> None:
+        with self.transaction() as db:
+            unasked = "DELETE FROM questions WHERE subject = ? AND caller = ? AND answer IS NULL"
+            db.execute(unasked, (subject, caller))
+
     def is_first(self, db: sqlite3.Connection, subject: str) -> bool:
-        """True for the first of the run's calls that asks about this subject."""
-        return bool(db.execute("INSERT OR IGNORE INTO facts VALUES (?, '', 0)", [subject]).rowcount)
+        """True for the first of the run's calls that brings this subject up."""
+        noting = "INSERT OR IGNORE INTO questions (subject, answer) VALUES (?, '')"
+        return bool(db.execute(noting, [subject]).rowcount)
 
     def close(self) -> None:
         with self._lock:
@@ -135,19 +168,15 @@ class Scratch:
 
     def _explain(self, error: Exception) -> JournalError:
         if isinstance(error, FileNotFoundError):
-            return files_are_gone(self._folder)
+            return JournalError(
+                f"This run's temporary files in {self._folder} have been deleted while it was under"
+                " way, so nothing was sent. Keep whatever cleans that folder away from it, or set"
+                " TMPDIR to another, and run the program again."
+            )
         return JournalError(
             f"This run's temporary files in {self._folder} cannot be used ({error}), so nothing was"
             " sent. Check that disk, or set TMPDIR to another, and run the program again."
         )
-
-
-def files_are_gone(folder: Path | None) -> JournalError:
-    return JournalError(
-        f"This run's temporary files in {folder} have been deleted while it was under way, so"
-        " nothing was sent. Keep whatever cleans that folder away from it, or set TMPDIR to"
-        " another, and run the program again."
-    )
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:

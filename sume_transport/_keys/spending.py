@@ -47,11 +47,6 @@ class Planned(NamedTuple):
     usd: Decimal | None
 
 
-class Estimate(NamedTuple):
-    usd: Decimal | None = None  # None if Sume gives none
-    is_known: bool = False
-
-
 class Totals(NamedTuple):
     bought: int
     usd: Decimal
@@ -183,30 +178,6 @@ class Spending:
             standing = "UPDATE purchases SET charge = 'stands' WHERE id = ? AND charge = 'unsure'"
             db.execute(standing, [job_id])
 
-    # Estimates
-
-    def find_estimate(self, request: str) -> Estimate | None:
-        """Returns None while another call is asking. If it is not known, the caller is to ask."""
-        with self._scratch.transaction() as db:
-            owners = self._scratch.owners()
-            finding = "SELECT cents, asker FROM estimates WHERE request = ?"
-            if row := db.execute(finding, [request]).fetchone():
-                cents, asker = row
-                if asker is None:
-                    return Estimate(_usd(cents), is_known=True)
-                if not owners.are_gone(asker):
-                    return None
-            db.execute("REPLACE INTO estimates VALUES (?, NULL, ?)", (request, owners.me))
-            return Estimate()
-
-    def keep_estimate(self, request: str, estimate: Estimate) -> None:
-        """If it is still not known, the next call may ask."""
-        with self._scratch.transaction() as db:
-            db.execute("DELETE FROM estimates WHERE request = ? AND asker NOTNULL", [request])
-            if estimate.is_known:
-                keeping = "INSERT OR IGNORE INTO estimates VALUES (?, ?, NULL)"
-                db.execute(keeping, (request, _cents(estimate.usd)))
-
     # A dry run
 
     def plan(self, job_id: str, job: Planned, *, has_placeholder: bool) -> None:
@@ -229,23 +200,15 @@ class Spending:
 
     def totals(self) -> Totals:
         with self._scratch.transaction() as db:
-            tallies = _tallies(db)
-        statuses: Counter[str] = Counter()
-        for each in tallies:
-            statuses[each.status] += each.jobs
-        with_job = (each for each in tallies if each.status not in ("waiting", "unanswered"))
-        paid = [each for each in with_job if each.charge == "stands"]
-        bought = [each for each in paid if each.bought]
-        replayed = [each for each in paid if not each.bought]
-        done = sum(each.jobs for each in bought if each.status == "completed")
-        return Totals(*_sum(bought), *_sum(replayed), done, statuses)
+            return _totals(_tallies(db))
 
     @contextmanager
     def _changing(self) -> Iterator[sqlite3.Connection]:
         with self._scratch.transaction() as db:
             yield db
+            tallies = _tallies(db) if self.on_change else []
         if self.on_change:
-            self.on_change(self.totals())
+            self.on_change(_totals(tallies))
 
 
 def rounded_up(usd: Decimal | None) -> Decimal | None:
@@ -266,6 +229,18 @@ def _note_end(db: sqlite3.Connection, job: JobView) -> None:
 
 def _tallies(db: sqlite3.Connection) -> list[_Tally]:
     return [_Tally(*row) for row in db.execute("SELECT * FROM tallies WHERE jobs")]
+
+
+def _totals(tallies: list[_Tally]) -> Totals:
+    statuses: Counter[str] = Counter()
+    for each in tallies:
+        statuses[each.status] += each.jobs
+    with_job = (each for each in tallies if each.status not in ("waiting", "unanswered"))
+    paid = [each for each in with_job if each.charge == "stands"]
+    bought = [each for each in paid if each.bought]
+    replayed = [each for each in paid if not each.bought]
+    done = sum(each.jobs for each in bought if each.status == "completed")
+    return Totals(*_sum(bought), *_sum(replayed), done, statuses)
 
 
 def _against_the_cap(db: sqlite3.Connection) -> list[_Tally]:

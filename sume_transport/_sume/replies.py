@@ -197,6 +197,11 @@ class Limits(NamedTuple):
 class Reply:
     """One HTTP response. `body` is its JSON, if it had any; `response` is the client's object."""
 
+    # Only a reply that came over the wire has other values for these.
+    protocol: str | None = None  # such as "1.1"
+    too_large = False  # or for another reason not inspected, so it is not safe to read whole
+    sent_sha256: str | None = None  # of an upload's bytes, if all of them were sent
+
     def __init__(
         self,
         route: Route,
@@ -215,7 +220,6 @@ class Reply:
         self.response = response
         self.streaming = streaming  # handed on unread: a transfer, or too large to inspect
         self.not_sent = not_sent  # our own refusal, in Sume's shape
-        self.sent_sha256: str | None = None  # of an upload's bytes, if all of them were sent
         self.data = as_object(as_object(body).get("data"))
         self.error = {} if self.ok else as_object(as_object(body).get("error"))
         self.job = self._job_in_success(route) if self.ok else self._job_in_error(route)
@@ -370,13 +374,6 @@ class Reply:
         if self.code == "job_not_completed":
             return _job(raw, route.job_id, self.details.get("status") or "processing")
         return None
-
-
-class Received(Reply):
-    """A reply that came over the wire."""
-
-    protocol: str | None = None  # such as "1.1"
-    too_large = False  # or for another reason not inspected, so it is not safe to read whole
 
 
 class Lost(NamedTuple):

@@ -183,6 +183,14 @@ def split_url(url: str) -> tuple[str, str]:
     return f"{parts.scheme}://{host}{port}", unquote(parts.path)
 
 
+def origin_of(link: str) -> str | None:
+    """None unless it is an HTTP URL."""
+    try:
+        return split_url(link)[0] if link.isprintable() else None
+    except ValueError:
+        return None
+
+
 @lru_cache(1024)  # a job is polled many times
 def _in_api(
     method: str, origin: str, prefix: str, path: str, submit_paths: tuple[str, ...]

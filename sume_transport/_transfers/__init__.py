@@ -39,19 +39,11 @@ async def open_link(
     and that it must retry the request and keep the link out of sight.
     """
     await client.close()
-    token = routes.transferring_to.set(origin_of(link))
+    token = routes.transferring_to.set(routes.origin_of(link))
     try:
         return await client.open(method, link, headers, body, as_caller=as_caller)
     finally:
         routes.transferring_to.reset(token)
-
-
-def origin_of(link: str) -> str | None:
-    """None unless it is an HTTP URL."""
-    try:
-        return routes.split_url(link)[0] if link.isprintable() else None
-    except ValueError:
-        return None
 
 
 def require_plain_file(path: Path) -> None:

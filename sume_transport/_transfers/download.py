@@ -26,22 +26,22 @@ from .. import _errors, _process
 from .._clients.bodies import strong_etag
 from .._clients.client import Client
 from .._clients.wire import NO_CACHE
-from .._errors import JournalError, SumeError
+from .._errors import SumeError
 from .._job import Job
 from .._keys import identity, runs
 from .._keys.identity import digest, job_record_id
 from .._keys.ledger import Ledger
-from .._keys.writer import Query, Transaction, writer_for
+from .._keys.writer import Query, Transaction
 from .._process import Deadline
 from .._retries.rules import delay
 from .._sume.replies import Lost, as_amount, as_text
+from .._sume.routes import origin_of
 from .._telemetry import Trace
 from ..journals._store import JobRecord
 from . import (
     HEAD_BYTES,
     HTML,
     open_link,
-    origin_of,
     require_plain_file,
     stand_in,
     start_trace,
@@ -342,10 +342,9 @@ async def _is_saved(client: Client, trace: Trace, wanted: Wanted, file: Path) ->
     sha256 = await client.io.in_thread(partial(_hash_of, file, wanted.size))
     if sha256 is None or wanted.sha256:
         return sha256 is not None and sha256 == wanted.sha256
-    with suppress(JournalError):
-        job = await _ledger(client, trace).look_up(job_record_id(str(wanted.job_id)), JobRecord)
-        return job is not None and job.saved == _receipt(wanted, sha256)
-    return False
+    record_id = job_record_id(str(wanted.job_id))
+    job = await _ledger(client, trace).peek(lambda tx: tx.get(record_id, JobRecord))
+    return job is not None and job.saved == _receipt(wanted, sha256)
 
 
 async def _note_saved(client: Client, trace: Trace, wanted: Wanted, sha256: str) -> None:
@@ -375,9 +374,8 @@ def _hash_of(file: Path, size: int | None) -> str | None:
 
 
 def _ledger(client: Client, trace: Trace) -> Ledger:
-    here = _process.current()
-    writer = writer_for(client.guard(client.base_url).journal, here)
-    return Ledger(writer, here, Deadline(JOURNAL_SECONDS, here, client.io), trace)
+    deadline = Deadline(JOURNAL_SECONDS, _process.current(), client.io)
+    return Ledger(client.guard(client.base_url).journal, deadline, trace)
 
 
 # The draft

@@ -22,13 +22,12 @@ from .._keys import runs
 from .._keys.identity import digest
 from .._redaction.text import printable
 from .._sume.replies import PLACEHOLDER_ORIGIN, as_object, as_text, parse_json
-from .._sume.routes import FILE_TICKET
+from .._sume.routes import FILE_TICKET, origin_of
 from . import (
     HEAD_BYTES,
     content_type_of,
     extension_of,
     open_link,
-    origin_of,
     require_plain_file,
     start_trace,
 )

@@ -88,8 +88,7 @@ class Client:
         """`run` the submit, or else `wait` for the job."""
         library = self.process.library
         trace = _GUARD.telemetry.start("wait", library.clock.monotonic)
-        writer = self.process.writer
-        follower = Follower(Requester(self, submit), library, writer, trace, timeout)
+        follower = Follower(Requester(self, submit), library, library.journal, trace, timeout)
         self._custody.begins_to_wait(self)
         self.process.activate(self)
         following = follower.run(resubmits=2) if submit else follower.wait(self.job.id, None)
