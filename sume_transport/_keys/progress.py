@@ -3,7 +3,8 @@
 On a terminal, tqdm draws the line at the cursor. Each process of the run draws it when one of its
 own calls changes the counts, before that call returns. While it is there, what the program writes
 to `sys.stdout` and `sys.stderr` goes above it, as with `tqdm.write`. `input()` writes its prompt
-past those streams, so it is wrapped too, and no process draws until it has its answer.
+past those streams, so it is wrapped too, and no process draws until it has its answer. Nor does any
+draw while a password is asked for, or an editor has the screen.
 
 A notebook gets an output of its own, which only the kernel can update, so a thread there reads the
 counts.
@@ -64,6 +65,18 @@ def _describe(name: str, totals: Totals) -> str:
 def _is_terminal(stream: TextIO | None) -> bool:
     is_open = isinstance(stream, io.TextIOWrapper) and not stream.closed
     return bool(is_open and stream and stream.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def _is_taken(terminal: TextIO) -> bool:
+    """Whoever asks for a password, or takes the whole screen, turns the terminal's echo off."""
+    if sys.platform == "win32":
+        return False
+    import termios
+
+    try:
+        return not termios.tcgetattr(terminal)[3] & termios.ECHO
+    except termios.error:  # it has been hung up
+        return True
 
 
 class _Terminal:
@@ -137,7 +150,7 @@ class _Terminal:
         # An instance of tqdm would take its lock, which fixes multiprocessing's start method.
         from tqdm import tqdm
 
-        if self._is_mid_line or not _is_terminal(sys.stderr):
+        if self._is_mid_line or not _is_terminal(sys.stderr) or _is_taken(sys.stderr):
             return
         if self._folder and (self._folder / ASKING).exists():
             return

@@ -189,6 +189,31 @@ def test_a_job_that_ends_in_the_background_leaves_a_prompt_alone(
     ]
 
 
+def test_a_job_that_ends_in_the_background_leaves_a_password_prompt_alone(
+    sandbox, on_terminal, tmp_path
+):
+    program = script("""
+        import concurrent.futures, getpass, pathlib
+        with sume_transport.replay("film"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+            ended = pathlib.Path(sys.argv[1])
+            pool.submit(make, "a").add_done_callback(lambda _: ended.touch())
+            sys.stdin.readline()
+            getpass.getpass("password? ")
+        """)
+    sandbox.job_seconds = math.inf
+    with on_terminal(*program, tmp_path / "ended") as terminal:
+        until(lambda: terminal.shows("1 running"))
+        terminal.type("\n")
+        until(lambda: terminal.shows("password?"))
+        sandbox.finish()
+        until((tmp_path / "ended").exists)
+        assert terminal.shows("password?")
+        terminal.type("secret\n")
+        until(terminal.has_ended)
+
+    assert terminal.lines()[-1].startswith("film: 0 replayed, 1 done")
+
+
 def test_ctrl_c_under_the_command_says_what_is_still_billing(sandbox, on_terminal):
     sandbox.job_seconds = math.inf
     command = ("-m", "sume_transport", "run", "--replay", "my film", "--", sys.executable)
