@@ -361,10 +361,11 @@ def _drop(tx: Transaction, listed: KeyRecord) -> bool:
     if not (has_moved_on or _is_under_way(key, tx.owners)):
         listed = key  # which may have learned its job since
         # The record stays, and its key changes: the old key would bring the old job back.
-        key = _apply(tx, key, Event.REDONE, next_key(key, key.generation + 1))
+        facts = {**next_key(key, key.generation + 1), "contested": None}
+        key = _apply(tx, key, Event.REDONE, facts)
         has_moved_on = True
     if listed.job_id:
-        job = tx.get(job_record_id(listed.job_id), JobRecord) or _unpriced_job(listed, tx.now)
+        job = tx.get(job_record_id(listed.job_id), JobRecord) or _unpriced_job(listed)
         expires = max(job.expires, key.expires)
         tx.put(job.replace(name=key.name, dropped=has_moved_on, updated=tx.now, expires=expires))
     return has_moved_on

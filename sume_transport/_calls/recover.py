@@ -49,7 +49,7 @@ class Reclaim(Enum):
     """Why a claim must be made again."""
 
     TO_CHANGE_THE_KEY = auto()  # which the first claim only read
-    FOR_ANOTHER_ACCOUNT = auto()  # the name's job is one that this credential cannot see
+    FOR_ANOTHER_ACCOUNT = auto()  # the name's job or key may be another account's
 
 
 class Recovery:
@@ -81,6 +81,7 @@ class Recovery:
         earlier = claim.previous.fingerprint if claim.previous and self._inherited else ""
         self._senders = Fingerprint.parse(earlier)
         self._created = claim.key.created
+        self._may_have_another_key = is_first and claim.has_left_a_key_behind
         # What this call has found out.
         self._is_ours = self._is_our_request(self._senders.request)  # of the key's job
         self._earlier_attempts = call.attempts  # with other keys
@@ -91,6 +92,8 @@ class Recovery:
             self._learn_of(job_id, maker="")
 
     async def answer(self) -> Result | Spent | Reclaim:
+        if self._may_have_another_key:
+            return Reclaim.FOR_ANOTHER_ACCOUNT
         await self._search_if_in_doubt()
         while True:
             if self._job_id:

@@ -22,9 +22,10 @@ from uuid import UUID
 from .. import _errors
 from .._about import logger
 from .._errors import BudgetExceeded, JournalError
-from .._io import ASYNC, Wakeup, stagger
+from .._io import ASYNC, BLOCKING, Wakeup
 from .._keys import identity, lifecycle, names, runs, takes
 from .._keys.claims import (
+    SPARE_LEAP,
     CallersKeyClaim,
     Claim,
     Claimant,
@@ -251,11 +252,13 @@ class _Submit:
                 await self._replace_key(generation, fingerprint=UNKNOWN_SENDERS)
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
         self._has_tried_a_spare = True
-        if not claim.is_named:
+        if not isinstance(claim, NamedClaim):
             return await self._try_next_key()
         # A name's generations only ever rise, so those up to the refused one are all spent.
-        leap = 10**6 + call.process.random.getrandbits(40)
-        await self._replace_key(refused.generation + leap)
+        spare = refused.generation + SPARE_LEAP + call.process.random.getrandbits(40)
+        if claim.passed and claim.passed.generation > refused.generation:
+            spare = claim.passed.generation  # that record may be this account's after all
+        await self._replace_key(spare)
         if call.attempts and not call.resendable:
             return None
         # If the spare buys nothing either, the record goes back to this.

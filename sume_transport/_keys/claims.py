@@ -30,6 +30,7 @@ from .writer import Query, Refusal, Transaction
 
 MOST_SPELLED = 6  # parts of an operation's name, up to which every way to nest it is looked for
 RENEW_AFTER = 3600.0  # seconds, after which using an alias or a finished key writes it again
+SPARE_LEAP = 10**6  # generations, at the least, from a key that got a 402 to its spare
 PAGE = 16  # takes that are read at once, until a whole page has none
 
 
@@ -88,6 +89,20 @@ class Claim(ABC):
         """Whether an earlier call may have sent the key to Sume."""
         return self.previous_state not in (None, "unused")
 
+    @property
+    def has_left_a_key_behind(self) -> bool:
+        """Whether another credential has replaced a key that this one may have sent unanswered.
+
+        With a job on record, a read shows whose the name is. With none, only the old key can.
+        """
+        before = self.previous
+        if before is None or before.job_id or before.contested in (None, before.key):
+            return False
+        if before.state == "closed" and before.generation < SPARE_LEAP:
+            return False  # a result with no job, whose old keys bring back only a 409
+        senders = Fingerprint.parse(before.fingerprint)
+        return senders.credential != self.submission.fingerprint.credential
+
     def take(self, tx: Transaction) -> bool:
         """Returns False if another call has the key to itself just now."""
         held = self.key and tx.get(self.key.id, KeyRecord)
@@ -135,7 +150,7 @@ class Claim(ABC):
         row = key and lifecycle.row_for(key, self._cause(event), tx.owners)
         if not (key and row):
             return None
-        if row.undoes_claim and self.inherited and self.previous:
+        if row.undoes_claim and self.previous and (self.inherited or row.to == "unused"):
             renewed = {"updated": key.updated, "expires": key.expires} if key.name else {}
             return tx.put(self.previous.replace(**renewed))
         return tx.put(lifecycle.moved(key, row.to, self.caller, tx.owners.me, tx.now, facts))
@@ -334,12 +349,12 @@ class NamedClaim(Claim):
         super().__init__(claimant)
         self.name = name
         self._account = 0
-        self._passed: KeyRecord | None = None  # the last record that proved another account's
+        self.passed: KeyRecord | None = None  # the last record that seemed another account's
 
     def for_another_account(self) -> None:
         """The name's job is another account's, so look at the name's next record from now on."""
         self._account += 1
-        self._passed = self.key
+        self.passed = self.previous
 
     def _go_to_own_account(self, tx: Transaction, record_id: str) -> None:
         """Start from a later record of the name, if this very credential has made one."""
@@ -366,14 +381,14 @@ class NamedClaim(Claim):
             expires=draft.updated + max(lifetime, self._window),
             **facts,
         )
-        if self._passed is None:
+        if self.passed is None:
             return key
         # This account may have sent a key unanswered, with any request, before the other account
         # took its record. That doubt must outlast this call.
-        if contested := self._passed.contested:
+        if contested := self.passed.contested:
             generation = identity.generation_of(contested, identity.stem_of(contested))
             key = key.replace(key=contested, generation=generation)
-        senders, created = identity.UNKNOWN_SENDERS, self._passed.created
+        senders, created = identity.UNKNOWN_SENDERS, self.passed.created
         return tx.put(key.replace(state="unanswered", fingerprint=senders, created=created))
 
 

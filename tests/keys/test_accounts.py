@@ -78,3 +78,23 @@ def test_an_account_that_is_refused_does_not_cost_the_other_its_job(sandbox, cal
     skip(2 * DAY)
     assert make(ANN) == anns
     assert sandbox.charges == 1
+
+
+def test_a_lost_result_comes_back_after_another_account_has_replaced_the_key(sandbox, caller, name):
+    def image(api_key):
+        with name():
+            data = caller.submit("/v1/images", **using(api_key)).json().get("data")
+        return data and data["artifacts"][0]["id"]
+
+    sandbox.inline_images = True
+    sandbox.accounts["bobs-new-key"] = sandbox.accounts[BOB]
+    with name():
+        lose_a_submit(sandbox, caller, "/v1/images", **using(ANN))
+    sandbox.balance_usd = 0
+    assert image(BOB) is None
+    sandbox.top_up(10)
+
+    bobs, anns = image(BOB), image(ANN)
+    assert len({anns, bobs, None}) == 3
+    assert [image(key) for key in (ANN, "bobs-new-key", BOB)] == [anns, bobs, bobs]
+    assert sandbox.charges == 2

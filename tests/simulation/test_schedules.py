@@ -29,6 +29,7 @@ def test_the_promises_hold(seeds):
         ),
         pytest.param(5747, True, id="an outage follows the finding of another machine's spare key"),
         pytest.param(6510, True, id="two entries of a step poll one job, and see it fail"),
+        pytest.param(7823, True, id="another account replaces a key whose inline result was lost"),
     ],
 )
 def test_so_they_do_in_rare_schedules(seed, likeliest):
