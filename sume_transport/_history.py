@@ -371,13 +371,11 @@ def _drop(tx: Transaction, listed: KeyRecord) -> bool:
     return has_moved_on
 
 
-def _unpriced_job(key: KeyRecord, now: float) -> JobRecord:
+def _unpriced_job(key: KeyRecord) -> JobRecord:
     """A record for a job that has none, so that it is still listed once its key has moved on."""
     assert key.job_id
-    times: dict[str, Any] = {"created": key.created, "updated": now, "expires": key.expires}
-    return JobRecord(
-        id=job_record_id(key.job_id), job=key.job_id, key=key.key, counted=True, **times
-    )
+    job = JobRecord.new(job_record_id(key.job_id), key.created, 0, job=key.job_id, key=key.key)
+    return job.replace(counted=True)
 
 
 def _is_under_way(key: KeyRecord, owners: Owners) -> bool:

@@ -210,7 +210,7 @@ async def stagger() -> None:
     """Let only so many of an asyncio loop's tasks go on in one pass of the loop.
 
     A loop runs every ready task before it looks for a reply. So if thousands submit at once,
-    the first would have its answer only once the last had its key.
+    the first would have its answer only once the last had its key. Tasks keep their order.
     """
     loop = _asyncio_loop()
     if loop:
@@ -247,7 +247,7 @@ class _Turnstile:
     """Counts the tasks that `stagger` has let through, and lines up the rest."""
 
     def __init__(self) -> None:
-        self._entered = 0  # in this pass of the loop, and left over from earlier ones
+        self._entered = 0  # in this pass of the loop
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     def enter(self, loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None] | None":
@@ -260,7 +260,8 @@ class _Turnstile:
         return self._waiting[-1]
 
     def _next_pass(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._entered = len(self._waiting)
+        # A newcomer must not overtake those who are woken now, and so run only in the next pass.
+        self._entered = CALLS_A_PASS if self._waiting else 0
         if self._waiting:
             loop.call_soon(self._next_pass, loop)
         for _ in range(min(CALLS_A_PASS, len(self._waiting))):

@@ -432,8 +432,10 @@ class Trace:
         self, method: str, origin: str, path: str, resends: int, private: bool
     ) -> "Attempt":
         """Start a request's CLIENT span. A `private` URL is hidden from other tracers too."""
+        if not (self._tracer or private or self.metrics.are_collected):
+            return _UNOBSERVED
         labels = _labels(method, origin).copy()
-        attempt = Attempt(self.metrics, labels)
+        attempt = Attempt(self.metrics, labels, self._now)
         if self._tracer:
             url = f"{origin}/[redacted]" if private else printable(origin + path)
             facts = {**labels, "url.full": url}
@@ -453,11 +455,15 @@ class Trace:
 class Attempt:
     """One request on the wire. `headers` carries the trace to the server."""
 
-    __slots__ = ("_labels", "_metrics", "_span", "_token", "headers")
+    __slots__ = ("_began", "_labels", "_metrics", "_now", "_span", "_token", "headers")
 
-    def __init__(self, metrics: Metrics, labels: dict[str, Any]) -> None:
+    def __init__(
+        self, metrics: Metrics | None, labels: dict[str, Any], now: Callable[[], float]
+    ) -> None:
         self._metrics = metrics
         self._labels = labels
+        self._now = now
+        self._began = now()
         self._span: Shield | None = None
         self._token: Any = None
         self.headers: dict[str, str] | None = None
@@ -468,7 +474,9 @@ class Attempt:
         self._token = context.attach(context.set_value(_SILENCE, True, current))
         self._span = span
 
-    def end(self, seconds: float, result: Reply | BaseException) -> None:
+    def end(self, result: Reply | BaseException) -> None:
+        if self._metrics is None:
+            return
         if self._token is not None:
             context.detach(self._token)
         labels, span = self._labels, self._span
@@ -480,7 +488,7 @@ class Attempt:
                 labels["error.type"] = str(result.status)
         elif isinstance(result, Exception):  # a cancellation or Ctrl-C is no fault of the request
             labels["error.type"] = type(result).__name__
-        self._metrics.request_duration.record(seconds, labels)
+        self._metrics.request_duration.record(self._now() - self._began, labels)
         if span is None:
             return
         if span.is_recording():
@@ -491,6 +499,9 @@ class Attempt:
             if "error.type" in labels:
                 span.set_status(trace.StatusCode.ERROR)
         span.end()
+
+
+_UNOBSERVED = Attempt(None, {}, float)  # for a program with no SDK, which most are
 
 
 @contextmanager

@@ -7,8 +7,8 @@ of its key.
 
 import copy
 import json
-from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Protocol
 
@@ -53,10 +53,9 @@ class Target:
     route: Route
     credential: str  # a digest
     query: bytes = b""
-    callers_key: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)  # in lower case, less the credential
     # Who is sending it. Two requests have one in common if the second only renews the credential.
     senders: Callable[[], Collection[object]] = tuple
-    user_agent: str = ""
     upload_url: str = ""  # of an upload: its origin and path, which `path` hides
     resendable: bool = True
 
@@ -183,7 +182,9 @@ class Call:
 
     async def send(self) -> Result:
         """Send the caller's request, which needs no key."""
-        return await self._ask(Send(self.target.route), self.settings.max_attempts)
+        result = await self._exchange(Send(self.target.route), self.settings.max_attempts)
+        assert result
+        return result
 
     async def send_key(self, key: str, used: bool, still_needed: StillNeeded) -> Result | None:
         """Send the caller's submit. Returns None if `still_needed` says no before some attempt.
@@ -198,7 +199,9 @@ class Call:
 
     async def read(self, route: Route, path: str, attempts: int) -> Result:
         """A read of our own, with the caller's credential."""
-        return await self._ask(Send(route, internal_read=path), attempts)
+        result = await self._exchange(Send(route, internal_read=path), attempts)
+        assert result
+        return result
 
     async def estimate(self, question: dict[str, Any]) -> Decimal | None:
         """Asked with no credential, so that it uses none of the key's rate limit."""
@@ -206,7 +209,7 @@ class Call:
         anonymous.pacer = self.process.pacer(self.target.origin, "")
         anonymous.pacer.budget.earn(RetryBudget.FOR_A_CALL)
         send = Send(Route("read", True), None, ESTIMATE, json.dumps(question).encode())
-        result = await anonymous._ask(send, ESTIMATE_ATTEMPTS)
+        result = await anonymous._exchange(send, ESTIMATE_ATTEMPTS)
         return result.estimate if isinstance(result, Reply) else None
 
     async def with_reason(self, job: JobView | None) -> JobView | None:
@@ -224,11 +227,6 @@ class Call:
 
     # Attempts
 
-    async def _ask(self, send: Send, attempts: int) -> Result:
-        result = await self._exchange(send, attempts)
-        assert result is not None
-        return result
-
     async def _exchange(
         self,
         send: Send,
@@ -236,6 +234,7 @@ class Call:
         key_used: bool = False,
         still_needed: StillNeeded | None = None,
     ) -> Result | None:
+        """Make attempts until one is final. Returns None only if `still_needed` says no."""
         write = not (send.internal_read or is_read(self.target.method))
         turn = self.pacer.turn(write=write, lines_up=send.route.paid)
         result: Result | None = None
@@ -286,14 +285,12 @@ class Call:
         attempt = self.trace.attempt(method, target.root, path, resends, send.route.transfer)
         send.headers = attempt.headers
         send.time_limit = max(self.deadline.left, LAST_CHANCE) if self.watch else None
-        began = self.clock.monotonic()
         try:
             result = await self.connection.send(send)
         except BaseException as error:
-            attempt.end(self.clock.monotonic() - began, error)
+            attempt.end(error)
             raise
-        ending = result.error if isinstance(result, Lost) else result
-        attempt.end(self.clock.monotonic() - began, ending)
+        attempt.end(result.error if isinstance(result, Lost) else result)
         verdict = judge(result, paid=send.route.paid, key_used=key_used or was_unknown)
         if not send.internal_read:
             self.verdict = verdict
@@ -382,10 +379,11 @@ def conclude(
         trace.fail(result.error, "poll_first" if may_double else "retry_later")
         return Outcome(result)
 
-    info = CallInfo(key_text, result.request_id, job_id, call.attempts, result.replayed, result.usd)
+    replayed, usd = (result.replayed, result.usd) if route.paid else (False, None)
+    info = CallInfo(key_text, result.request_id, job_id, call.attempts, replayed, usd)
     if trace.recording:
-        status, replayed = job and job.status, info.replayed or None
-        trace.describe(request_id=info.request_id, job_status=status, replayed=replayed)
+        status = job and job.status
+        trace.describe(request_id=info.request_id, job_status=status, replayed=replayed or None)
     failure = _failure(call, job, result) if job and job.failed else None
     if result.ok and not failure:
         return Outcome(result, info, job)

@@ -12,18 +12,15 @@ from .call import Call, Outcome, conclude, job_in
 
 async def read(call: Call) -> Outcome:
     job_id = call.target.route.job_id
-    return await (_read_job(call, job_id) if job_id else _read_other(call))
-
-
-async def _read_job(call: Call, job_id: str) -> Outcome:
+    if job_id is None:
+        return await _read_other(call)
     known = call.process.jobs.ensure(job_id, KnownJob)
     if known.key and call.trace.recording:  # now, in case the poll is cut short
         call.trace.describe(operation=known.key.name)
     result = await call.send()
     job = job_in(result)
     if job and job.ended:
-        job = await call.with_reason(job)
-    if job and job.ended:
+        job = await call.with_reason(job) or job
         await _report_end(call, job_id, job, known)
     elif not (known.looked_up or call.watch):  # for the ids that its spans and errors give
         known.key, known.looked_up = await call.ledger.key_of(job_id) or known.key, True
@@ -82,7 +79,7 @@ def note_end(call: Call, job: JobView) -> None:
     """Give the job's record its status, cost and times, unless this process has done so already."""
     free_place(call.process, job)
     known = call.process.jobs.get(str(job.id))
-    facts = (job.status, job.usd, job.refunded, job.raw.get("completed_at"))
+    facts = (job.status, job.charge, bool(job.usage), job.raw.get("completed_at"))
     if known is None or known.recorded != facts:
         call.ledger.job_seen(job)
     if known:

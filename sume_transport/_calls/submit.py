@@ -11,12 +11,12 @@ of the key. If the caller is interrupted after that, a second says that it never
 
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from .. import _errors
@@ -37,7 +37,14 @@ from .._keys.claims import (
     bound_key,
     next_key,
 )
-from .._keys.identity import UNKNOWN_SENDERS, Body, Fingerprint, Submission, generation_of, stem_of
+from .._keys.identity import (
+    UNKNOWN_SENDERS,
+    Files,
+    Fingerprint,
+    Submission,
+    generation_of,
+    stem_of,
+)
 from .._keys.ledger import as_delivered
 from .._keys.lifecycle import Cause, Event
 from .._keys.names import Operation, Step
@@ -47,15 +54,13 @@ from .._process import KnownJob
 from .._redaction.text import printable
 from .._sume import replies
 from .._sume.replies import JobView, Reply, Result
-from .._sume.routes import SDK_USER_AGENT, model_of
+from .._sume.routes import KEY_HEADER, SDK_USER_AGENT, model_of
 from ..journals._store import JobRecord, KeyRecord
 from . import budget, inputs
 from .call import Call, Outcome, conclude, job_in, report_submit
 from .listing import search_list
 from .read import delivery_of, free_place
 from .recover import Reclaim, Recovery, Spent
-
-T = TypeVar("T")
 
 MOST_KEYS = 20  # that one call tries, as it passes the failures and other accounts of a name
 LONGEST_TURN = 60.0  # seconds for which a task waits for an earlier one to ask for its number
@@ -87,7 +92,8 @@ async def submit(call: Call) -> Outcome:
         call.trace.describe(operation=_name_in(naming))
     model, is_dry = None, run and run.terms.dry
     try:
-        async with _in_order_of_calls(call, naming.counted_in):
+        count = naming.counted_in if call.io is ASYNC else None
+        async with nullcontext() if count is None else _in_order_of_calls(call, count):
             submission = await _read_submission(call, naming)
             model = model_of(call.target.path, submission.fields)
             claim = await _claim_for(call, submission, naming, run)
@@ -113,21 +119,15 @@ class _Lines(dict[tuple[int, str], deque[Wakeup]]):
 
 
 @asynccontextmanager
-async def _in_order_of_calls(call: Call, count: str | None) -> AsyncIterator[None]:
+async def _in_order_of_calls(call: Call, count: str) -> AsyncIterator[None]:
     """Let an event loop's tasks draw from one count in the order of their calls.
 
     One may take longer than the next to hash its body, or to ask an input for its ETag.
     """
-    if call.io is ASYNC and count is None:
-        await stagger()
-    if call.io is not ASYNC or count is None:
-        yield
-        return
     lines, place, turn = call.process.instance_of(_Lines), (threading.get_ident(), count), Wakeup()
     line = lines.setdefault(place, deque())
     line.append(turn)
     try:
-        await stagger()
         yield
         if line[0] is not turn:
             await call.io.sleep(min(LONGEST_TURN, call.deadline.left), turn)
@@ -428,23 +428,23 @@ def _naming_of(call: Call, operation: Operation | None, run: Run | None) -> Nami
 async def _read_submission(call: Call, naming: Naming) -> Submission:
     target = call.target
     body = await call.connection.read_body()
-    work = partial(_work_on, call, body)
+    # A small body is quicker to work on here than to hand to a thread.
+    work = (BLOCKING if len(body.content) <= QUICK_BODY else call.io).in_thread
     content, fields, inline = await work(lambda: identity.canonical(body))
-    files = await inputs.uploaded_files(
-        call, await work(lambda: identity.links_in(content)), naming.run
-    )
+    links = await work(lambda: identity.links_in(content))
+    files = await inputs.uploaded_files(call, links, naming.run) if links else Files({})
 
     def digest_of(content: bytes, inline: Sequence[memoryview] = ()) -> str:
         hashed = identity.body_digest(identity.with_hashes(content, files.hashes), inline)
         return identity.digest(target.root, target.path, target.query, hashed)
 
     request = literal_request = await work(lambda: digest_of(content, inline))
-    elsewhere = {link for link in identity.input_links(fields) if link not in files.hashes}
+    elsewhere = set(identity.input_links(fields)).difference(files.hashes)
     signed = {link: bare for link in elsewhere if (bare := identity.unsigned(link)) != link}
     stand_ins = {}
     if naming.operation:
         stand_ins = signed
-    elif naming.run:
+    elif naming.run and elsewhere:
         stand_ins = await inputs.versions(call, elsewhere, naming.run)
     if stand_ins:
         stood_in = partial(identity.with_stand_ins, fields, stand_ins)
@@ -453,13 +453,9 @@ async def _read_submission(call: Call, naming: Naming) -> Submission:
     return Submission(fingerprint, literal_request, fields, files, tuple(signed), body.whole)
 
 
-async def _work_on(call: Call, body: Body, task: Callable[[], T]) -> T:
-    return task() if len(body.content) <= QUICK_BODY else await call.io.in_thread(task)
-
-
 async def _claim_for(call: Call, submission: Submission, naming: Naming, run: Run | None) -> Claim:
     """`run` is the one that the submit is in, even if `fresh` keeps it from being named by it."""
-    settings, key = call.settings, call.target.callers_key
+    settings, key = call.settings, call.target.headers.get(KEY_HEADER) or None
     earlier = _continued(call, submission)
     caller = earlier.caller if earlier else call.watch.caller if call.watch else None
     claimant = Claimant(
@@ -475,7 +471,7 @@ async def _claim_for(call: Call, submission: Submission, naming: Naming, run: Ru
         is_uuid = identity.is_random_uuid(key) and not settings.caller_keys
         if (naming.operation or naming.step) and not is_uuid:
             call.process.warn_once(_errors.KEY_UNDER_A_NAME)
-        as_sent = submission._replace(fingerprint=_literal(submission))
+        as_sent = submission._replace(fingerprint=submission.literal_fingerprint)
         draft = claimant.draft.replace(fingerprint=str(as_sent.fingerprint))
         claimant = claimant._replace(submission=as_sent, draft=draft)
         return CallersKeyClaim(claimant, key, is_uuid=is_uuid)
@@ -495,8 +491,8 @@ async def _gives_way(call: Call, key: str, submission: Submission, naming: Namin
     """Whether a caller's key is replaced with one of ours."""
     if call.settings.caller_keys:
         return call.settings.caller_keys == "replace"
-    if call.target.user_agent.startswith(SDK_USER_AGENT):  # which gives its user no say in the key
-        return True
+    if call.target.headers.get("user-agent", "").startswith(SDK_USER_AGENT):
+        return True  # that SDK gives its user no say in the key
     if not identity.is_random_uuid(key):
         # "video-<uuid>" may be new each time, and "order-<uuid>" may not.
         if (any(naming) or call.settings.resume) and identity.RANDOM_UUID.search(key.lower()):
@@ -504,8 +500,8 @@ async def _gives_way(call: Call, key: str, submission: Submission, naming: Namin
         return False
     if not any(naming):
         return False
-    own_id = identity.callers_key_id(key, _literal(submission))
-    alias_id = identity.replaced_key_id(key, _literal(submission))
+    own_id = identity.callers_key_id(key, submission.literal_fingerprint)
+    alias_id = identity.replaced_key_id(key, submission.literal_fingerprint)
 
     def has_a_job(tx: Transaction) -> bool:
         keys = (tx.get(own_id, KeyRecord), bound_key(tx, alias_id))
@@ -514,16 +510,12 @@ async def _gives_way(call: Call, key: str, submission: Submission, naming: Namin
     return not await call.ledger.ask(has_a_job, Query([own_id, alias_id]))
 
 
-def _literal(submission: Submission) -> Fingerprint:
-    """A caller's key is found by the same fingerprint, inside a name or outside one."""
-    return submission.fingerprint._replace(request=submission.literal_request)
-
-
 def _draft(call: Call, submission: Submission, caller: str) -> KeyRecord:
     key = str(UUID(int=call.process.random.getrandbits(128), version=4))
-    now = call.clock.now()
-    return KeyRecord(
-        id=key,
+    return KeyRecord.new(
+        key,
+        call.clock.now(),
+        call.settings.recovery_window,
         key=key,
         source="random",
         state="unused",
@@ -532,9 +524,6 @@ def _draft(call: Call, submission: Submission, caller: str) -> KeyRecord:
         origin=call.target.root,
         route=printable(call.target.path),
         machine=call.process.machine,
-        created=now,
-        updated=now,
-        expires=now + call.settings.recovery_window,
         trace=call.trace.reference,
     )
 

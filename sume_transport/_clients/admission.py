@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from .. import _errors, _process
 from .._calls.call import Call, Connection, Outcome, Target, Watch
 from .._calls.read import read
 from .._calls.submit import submit
+from .._io import ASYNC, stagger
 from .._keys.identity import digest
 from .._redaction.hooks import start_redacting
 from .._redaction.text import learn_credential, printable
@@ -58,6 +59,8 @@ class Guard:
     ) -> Outcome:
         """One whole call. `overrides` are the settings that were given for this request alone."""
         here, route = _process.current(), connection.target.route
+        if route.paid and connection.io is ASYNC:
+            await stagger()
         settings = self.settings.for_request(overrides)
         if self._fleeting_disk and route.paid and here.journal is None:
             here.warn_once(_errors.fleeting_journal(self._fleeting_disk))
@@ -172,31 +175,49 @@ def describe(
         # A client sends its own headers to every host.
         return Target(info.method, *place, "", upload_url=info.origin + info.path), _ANONYMOUS
 
-    credentials, callers_key, user_agent, changes = _read_headers(tuple(info.headers))
+    credentials, named, changes = _read_headers(tuple(info.headers))
     credential = ""
     for name, value in credentials:
-        digest = credential_digest(value)
-        if _QUOTED.match(value):
+        read = _read_credential(value)
+        learn_credential(read.secret)  # so that logs hide it from now on
+        if read.is_quoted:
             raise errors.quoted_credential(name)
-        if digest is None:
+        if not read.fits_a_header:
             raise errors.bad_credential(name)
-        credential += digest
+        credential += read.digest
     if place.route.transfer:
         return Target(info.method, *place, credential, upload_url=info.origin + info.path), {}
-    target = Target(info.method, *place, credential, info.query, callers_key, senders, user_agent)
-    return target, changes
+    return Target(info.method, *place, credential, info.query, named, senders), changes
 
 
 @lru_cache(16)  # a job is polled many times
 def _read_headers(
     headers: tuple[tuple[bytes, bytes], ...],
-) -> tuple[list[tuple[str, bytes]], str | None, str, Changes]:
-    lowered = [(name.decode("latin-1").lower(), value) for name, value in headers]
-    credentials = [(name, value) for name, value in lowered if name in CREDENTIAL_HEADERS]
-    named = {name: value.decode(errors="replace") for name, value in lowered}
+) -> tuple[list[tuple[str, bytes]], dict[str, str], Changes]:
+    """Returns the credentials, the other headers by name, and the changes that they call for."""
+    credentials, named = [], {}
+    for raw_name, value in headers:
+        name = raw_name.decode("latin-1").lower()
+        if name in CREDENTIAL_HEADERS:
+            credentials.append((name, value))
+        else:
+            named[name] = value.decode(errors="replace")
     codings = readable_codings(named.get("accept-encoding", ""))
-    changes: Changes = {"accept-encoding": codings} if codings else {}
-    return credentials, named.get(KEY_HEADER) or None, named.get("user-agent", ""), changes
+    return credentials, named, {"accept-encoding": codings} if codings else {}
+
+
+class _Credential(NamedTuple):
+    secret: str
+    digest: str  # identifies the caller, and is the same in either header
+    is_quoted: bool
+    fits_a_header: bool
+
+
+@lru_cache(64)
+def _read_credential(value: bytes) -> _Credential:
+    secret = value.decode("latin-1").strip().rpartition(" ")[2]
+    is_quoted, fits_a_header = bool(_QUOTED.match(value)), bool(_HEADER_VALUE.fullmatch(value))
+    return _Credential(secret, digest(secret), is_quoted, fits_a_header)
 
 
 def senders(
@@ -212,19 +233,3 @@ def senders(
 
 def _as_bytes(value: object) -> bytes:
     return value if isinstance(value, bytes) else str(value).encode(errors="replace")
-
-
-def credential_digest(value: bytes) -> str | None:
-    """What identifies the caller, the same in either header. Logs hide it from now on.
-
-    None if no header can carry it.
-    """
-    secret, hashed, sendable = _read_credential(value)
-    learn_credential(secret)
-    return hashed if sendable else None
-
-
-@lru_cache(64)
-def _read_credential(value: bytes) -> tuple[str, str, bool]:
-    secret = value.decode("latin-1").strip().rpartition(" ")[2]
-    return secret, digest(secret), bool(_HEADER_VALUE.fullmatch(value))

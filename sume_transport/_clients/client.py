@@ -4,7 +4,6 @@ Each call goes through the client's own methods, so that it is what the user's c
 subclass, an auth flow or a hook has its say, and a key that is replaced meanwhile is used.
 """
 
-import copy
 import inspect
 import math
 import weakref
@@ -150,7 +149,7 @@ class Submitted:
         self.client = weakref.ref(client)
         self.options = options
         self._clients_headers = client.headers.copy()
-        self._clients_params = copy.copy(client.params)
+        self._clients_params = dict(client.params or {})
         self._had_cookies = bool(client.cookies)
 
     def headers_inherited_by(self, request: Any) -> set[str]:
@@ -161,7 +160,7 @@ class Submitted:
 
     def params_inherited_by(self, request: Any) -> set[str]:
         """Likewise, the parameters of its query."""
-        own = params_of("?" + urlencode(dict(self._clients_params or {}), doseq=True))
+        own = params_of("?" + urlencode(self._clients_params, doseq=True))
         sent = params_of(request.url)
         return {name for name, values in sent.items() if own.get(name, [])[:1] == values[:1]}
 

@@ -330,17 +330,19 @@ class HttpxWire(Wire):
 
 def _with_changes(request: Any, changes: Changes) -> Any:
     """Returns a copy on the same stream. copy.copy() would drop the stream and the extensions."""
-    # A `Headers` searches all its entries at each change, and we may make ten.
-    named = {name.encode(): value for name, value in changes.items()}
-    headers = [pair for pair in request.headers.raw if pair[0].lower() not in named]
-    headers += [(name, value.encode()) for name, value in named.items() if value is not None]
-    return type(request)(
+    copy = type(request)(
         request.method,
         request.url,
-        headers=headers,
+        headers=request.headers,
         stream=request.stream,
         extensions=request.extensions,
     )
+    for name, value in changes.items():
+        if value is not None:
+            copy.headers[name] = value
+        elif name in copy.headers:
+            del copy.headers[name]
+    return copy
 
 
 def _package(transport: object) -> str:

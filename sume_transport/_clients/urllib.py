@@ -164,9 +164,6 @@ class UrllibWire(FileWire):
         self._open_once = open_once
         self._headers = _headers_of(request)
 
-    def _request_headers(self) -> Any:
-        return self._headers
-
     def _replace_body(self, content: bytes, rest: Any) -> bool:
         again = super()._replace_body(content, rest)
         if again and self.request.data is not None:

@@ -111,12 +111,11 @@ class Wire(ABC):
         """Take in the request's body, so that it can be identified and sent again."""
         chunks, held = self._request_chunks(), Held()
         whole = await bodies.feed(chunks, held.add)
-        headers = {name.lower(): value for name, value in self._request_headers().items()}
-        content, content_type = held.content, str(headers.get("content-type", ""))
+        content, content_type = held.content, self.target.headers.get("content-type", "")
         if self._replace_body(content, None if whole else chunks):
             body = Body(content, content_type)
         else:  # a stream that is too long to hold is known by its length and its start
-            length = str(headers.get("content-length", "")).encode()
+            length = self.target.headers.get("content-length", "").encode()
             body = Body(length + content[: bodies.MOST_HELD], content_type, whole=False)
         if self._watch:
             self._watch.body = body
@@ -333,9 +332,6 @@ class Wire(ABC):
     @abstractmethod
     def _annotate(self, reply: Reply, outcome: Outcome) -> None:
         """Give the reply's response the caller's request, our `CallInfo` and our error."""
-
-    def _request_headers(self) -> Any:
-        return self.request.headers
 
     def _is_on_network(self) -> bool:
         """Whether an attempt blocks on a socket, and not in code that may care for its thread."""

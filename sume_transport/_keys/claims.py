@@ -64,6 +64,10 @@ class Claim(ABC):
         self.must_write = False  # which rules that out, the next time that the claim is taken
         self.count: Count | None = None
         self.drawn: Drawn | None = None  # its number in `count`
+        self._window = round(claimant.draft.expires - claimant.draft.updated, 3)
+        self._replaced_key_id = claimant.replaced_key and identity.replaced_key_id(
+            claimant.replaced_key, claimant.submission.literal_fingerprint
+        )
 
     @abstractmethod
     def query(self) -> Query: ...
@@ -114,18 +118,19 @@ class Claim(ABC):
         if held:
             self.release(tx)
         self.key = self.previous = self.previous_state = None
-        row = found and lifecycle.row_for(found, self._cause(Event.CLAIMED), tx.owners)
+        owners = tx.owners
+        row = found and lifecycle.row_for(found, self._cause(Event.CLAIMED), owners)
         if not (found and row):
             return False
         if found.revision:
-            self.previous, self.previous_state = found, lifecycle.state_of(found, tx.owners)
-        facts = {**self._facts(), "stands_for": self._replaced_key_id() or ""}
+            self.previous, self.previous_state = found, lifecycle.state_of(found, owners)
+        facts = {**self._facts(), "stands_for": self._replaced_key_id or ""}
         self.only_reads = not self.must_write and _is_settled(found, facts, tx.now)
         if self.only_reads:
             self.key = found
             return True
         facts = {**_claimed_facts(found, self.claimant.draft), **facts}
-        self.key = tx.put(lifecycle.moved(found, row.to, self.caller, tx.owners.me, tx.now, facts))
+        self.key = tx.put(lifecycle.moved(found, row.to, self.caller, owners.me, tx.now, facts))
         self._bind_replaced_key(tx, self.key)
         return True
 
@@ -171,18 +176,8 @@ class Claim(ABC):
 
     def _bind_replaced_key(self, tx: Transaction, key: KeyRecord) -> None:
         """One key of the caller's is one job, even if it is later sent with no name around it."""
-        if alias_id := self._replaced_key_id():
+        if alias_id := self._replaced_key_id:
             point_alias(tx, alias_id, key.id, self._window)
-
-    def _replaced_key_id(self) -> str | None:
-        key = self.claimant.replaced_key
-        literal = self.submission.fingerprint._replace(request=self.submission.literal_request)
-        return key and identity.replaced_key_id(key, literal)
-
-    @property
-    def _window(self) -> float:
-        draft = self.claimant.draft
-        return round(draft.expires - draft.updated, 3)
 
 
 def bound_key(tx: Transaction, alias_id: str | None) -> KeyRecord | None:
@@ -197,8 +192,7 @@ def point_alias(tx: Transaction, alias_id: str, target: str, lifetime: float) ->
     """Make the alias, or renew it."""
     alias = tx.get(alias_id, AliasRecord)
     if not (alias and alias.target == target and alias.updated > tx.now - RENEW_AFTER):
-        now, expires = tx.now, tx.now + lifetime + RENEW_AFTER
-        tx.put(AliasRecord(id=alias_id, target=target, created=now, updated=now, expires=expires))
+        tx.put(AliasRecord.new(alias_id, tx.now, lifetime + RENEW_AFTER, target=target))
 
 
 def renew(tx: Transaction, records: Iterable[Record]) -> None:
@@ -261,14 +255,14 @@ class UnnamedClaim(Claim):
         earlier = self.claimant.continues
         ids = [
             self.claimant.draft.id,
-            self._replaced_key_id(),
+            self._replaced_key_id,
             earlier.key.id if earlier and earlier.key else None,
         ]
         labels = () if self._fresh else self._labels[:3]
         return Query(list(filter(None, ids)), labels=[(label, self._window) for label in labels])
 
     def _find(self, tx: Transaction, held: KeyRecord | None) -> KeyRecord | None:
-        bound = bound_key(tx, self._replaced_key_id())
+        bound = bound_key(tx, self._replaced_key_id)
         return bound or held or self._continued(tx) or self._orphan(tx) or self.claimant.draft
 
     def _continued(self, tx: Transaction) -> KeyRecord | None:
@@ -514,11 +508,10 @@ class NumberedClaim(NamedClaim):
         """All of this request's takes. They are renewed together, so that none expires alone."""
         keys: list[KeyRecord] = []
         for first in itertools.count(0, PAGE):
-            tx.read(Query(self._page(run, first)))
-            page = [self._stored_take(tx, run, number) for number in range(first, first + PAGE)]
-            keys += filter(None, page)
-            if not any(page):
+            if not tx.has_any([self._for_account(each) for each in self._page(run, first)]):
                 break
+            page = (self._stored_take(tx, run, number) for number in range(first, first + PAGE))
+            keys += filter(None, page)
         renew(tx, keys)
         return keys
 

@@ -17,6 +17,7 @@ from .._sume.replies import as_object, parse_json
 
 RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
+_SORTED = json.JSONEncoder(sort_keys=True)  # which `json.dumps` would make anew at each call
 
 
 class Body(NamedTuple):
@@ -80,18 +81,22 @@ class Submission(NamedTuple):
     whole: bool  # the fingerprint covers all of the body
 
     @property
+    def literal_fingerprint(self) -> Fingerprint:
+        """By which a caller's key is found, since that is the same inside a name and outside."""
+        return Fingerprint(self.fingerprint.credential, self.literal_request)
+
+    @property
     def names_webhook(self) -> bool:
         places = (self.fields, as_object(self.fields.get("communication")))
         return any(each.get("webhook_url") or each.get("mode") == "webhook" for each in places)
 
 
 def digest(*parts: str | bytes) -> str:
-    hashed = hashlib.sha256()
+    framed = b""
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        hashed.update(len(data).to_bytes(8))
-        hashed.update(data)
-    return hashed.hexdigest()[:32]
+        framed += len(data).to_bytes(8) + data
+    return hashlib.sha256(framed).hexdigest()[:32]
 
 
 def body_digest(text: bytes, files: Sequence[memoryview] = ()) -> str:
@@ -119,7 +124,7 @@ def canonical(body: Body) -> Canonical:
 
 
 def canonical_json(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True).encode()
+    return _SORTED.encode(value).encode()
 
 
 def is_random_uuid(key: str) -> bool:

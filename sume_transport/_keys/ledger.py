@@ -22,7 +22,8 @@ from . import lifecycle, names, runs, takes
 from .claims import Claim, renew
 from .identity import job_record_id
 from .lifecycle import Cause, Event
-from .names import DAY
+from .names import DAY, REPLAY_LIFETIME
+from .runs import Run
 from .scratch import Scratch
 from .writer import Entry, Query, Read, Refusal, ScratchWrite, Transaction, Write, writer_for
 
@@ -140,10 +141,10 @@ class Ledger:
             self._count_trouble("timeout")
 
     def _enqueue(self, entry: Entry[T]) -> Entry[T]:
-        entry.on_failure = partial(self._count_trouble, "unavailable")
+        entry.on_failure = self._count_trouble
         return self.writer.enqueue(entry)
 
-    def _count_trouble(self, cause: JournalCause) -> None:
+    def _count_trouble(self, cause: JournalCause = "unavailable") -> None:
         """Once for a call, however many of its entries meet it."""
         if not self._has_failed:
             self._has_failed = True
@@ -181,28 +182,33 @@ class Ledger:
 
     def report_job(self, job_id: str, cause: Cause) -> Entry[KeyRecord | None]:
         """Apply an event to the job's numbers and key. The result is the key, as it was found."""
-        self.report_to_numbers(job_id, cause)
-        return self.tell(_key_report(job_id, cause), Query(job_ids=[job_id]))
+        run = runs.current()
+        if to_numbers := self._numbers_report(job_id, cause, run):
+            self.tell_scratch(to_numbers)
+        return self.tell(partial(_report_to_keys, job_id, cause, run), Query(job_ids=[job_id]))
 
     def report_to_numbers(self, job_id: str, cause: Cause) -> None:
-        if report := self._numbers_report(job_id, cause):
-            self.tell_scratch(report)
+        if to_numbers := self._numbers_report(job_id, cause, runs.current()):
+            self.tell_scratch(to_numbers)
 
     def report_own_job(self, job_id: str, cause: Cause) -> None:
         """As `report_job`, but only if this process owns the job's key."""
-        to_numbers, to_key = self._numbers_report(job_id, cause), _key_report(job_id, cause)
+        run = runs.current()
+        to_numbers = self._numbers_report(job_id, cause, run)
 
         def apply(tx: Transaction) -> None:
             if any(key.owner == tx.owners.me for key in tx.keys_of(job_id)):
                 if to_numbers:
                     to_numbers()
-                to_key(tx)
+                _report_to_keys(job_id, cause, run, tx)
 
         self.tell(apply, Query(job_ids=[job_id]))
 
-    def _numbers_report(self, job_id: str, cause: Cause) -> Callable[[], None] | None:
+    def _numbers_report(
+        self, job_id: str, cause: Cause, run: Run | None
+    ) -> Callable[[], None] | None:
         """It is made here, since the writer's thread is in none of the caller's steps."""
-        run, counts = runs.current(), self._process.instance_of(takes.StepCounts)
+        counts = self._process.instance_of(takes.StepCounts)
         if not (run or counts.in_use):
             return None
         entries = [block.id for block in names.open_steps()]
@@ -262,14 +268,15 @@ class Ledger:
 
     def note_upload(self, record_id: str, **facts: Any) -> None:
         def apply(tx: Transaction) -> None:
-            tx.put(UploadRecord(id=record_id, **_a_year_from(tx.now), **facts))
+            tx.put(UploadRecord.new(record_id, tx.now, REPLAY_LIFETIME, **facts))
 
         self.tell(apply, Query([record_id]))
 
     def copy_upload(self, from_id: str, to_id: str) -> None:
         def apply(tx: Transaction) -> None:
             if upload := tx.get(from_id, UploadRecord):
-                tx.put(upload.replace(id=to_id, **_a_year_from(tx.now)))
+                now, expires = tx.now, tx.now + REPLAY_LIFETIME
+                tx.put(upload.replace(id=to_id, created=now, updated=now, expires=expires))
 
         self.tell(apply, Query([from_id, to_id]))
 
@@ -285,21 +292,17 @@ class Ledger:
                 (up, it.sha256 if it else None) for up, it in zip(uploads, contents, strict=True)
             ]
 
-        return await self.ask(apply, Query(ids)) if ids else []
+        return await self.ask(apply, Query(ids))
 
 
-def _key_report(job_id: str, cause: Cause) -> Apply[KeyRecord | None]:
-    run = runs.current()
-    is_dry = run and run.terms.dry
-
-    def apply(tx: Transaction) -> KeyRecord | None:
-        keys = tx.keys_of(job_id)
-        for key in () if is_dry else keys:
-            if row := lifecycle.row_for(key, cause, tx.owners):
-                tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
-        return keys[-1] if keys else None
-
-    return apply
+def _report_to_keys(
+    job_id: str, cause: Cause, run: Run | None, tx: Transaction
+) -> KeyRecord | None:
+    keys = tx.keys_of(job_id)
+    for key in () if run and run.terms.dry else keys:
+        if row := lifecycle.row_for(key, cause, tx.owners):
+            tx.put(lifecycle.moved(key, row.to, cause.caller, tx.owners.me, tx.now, {}))
+    return keys[-1] if keys else None
 
 
 def _unless_dry(claim: Claim, apply: Apply[T]) -> Apply[T]:
@@ -312,10 +315,6 @@ def _query_for(claim: Claim) -> Query:
     if claim.key is None or claim.only_reads or claim.claimant.dry:
         return _NOTHING
     return Query(expected=[(claim.key.id, claim.key)])
-
-
-def _a_year_from(now: float) -> dict[str, Any]:
-    return {"created": now, "updated": now, "expires": now + names.REPLAY_LIFETIME}
 
 
 # A job's record: whose it is, how it ended, and what it cost
@@ -415,24 +414,21 @@ def usd_of(record: JobRecord) -> Decimal | None:
 
 def phases_of(job: JobView) -> dict[str, float]:
     """The seconds for which a job was queued and running. Empty unless this reply shows both."""
+    if not job.ended:
+        return {}
     created, started, ended = (as_time(job.raw.get(name)) for name in _TIMES)
-    if not (job.ended and created and started and ended):
+    if not (created and started and ended):
         return {}
     return {"queued": max(started - created, 0), "running": max(ended - started, 0)}
 
 
 def _blank_job(tx: Transaction, job_id: str) -> JobRecord:
-    times: dict[str, Any] = {
-        "created": tx.now,
-        "updated": tx.now,
-        "expires": tx.now + STRANGERS_LIFETIME,
-    }
-    return JobRecord(id=job_record_id(job_id), job=job_id, **times)
+    return JobRecord.new(job_record_id(job_id), tx.now, STRANGERS_LIFETIME, job=job_id)
 
 
 def _as_seen(record: JobRecord, job: JobView) -> JobRecord:
     cost = record.cost if job.status == record.status else None
-    if job.refunded or job.charged:
+    if job.charge != "reserved":
         cost = _text(job.usd) or cost or record.hold
     hold = record.hold or _text(job.refunded_usd if job.refunded else job.usd)
     return record.replace(status=job.status, cost=cost, hold=hold)

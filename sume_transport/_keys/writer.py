@@ -16,7 +16,7 @@ import atexit
 import itertools
 import sys
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -98,16 +98,21 @@ class Transaction:
 
     def read(self, *queries: Query) -> None:
         """Fetch, in one trip, whatever these ask for that has not been read yet."""
-        ids = {each for query in queries for each in query.ids if each not in self._stored}
-        jobs = {job for query in queries for job in query.job_ids if job not in self._ids_by_job}
-        # Each entry may take one orphan, so a label needs as many as there are entries that ask.
-        wanted = Counter(label for query in queries for label in query.labels)
+        ids: set[str] = set()
+        jobs: set[str] = set()
+        wanted: dict[tuple[str, float], int] = {}
+        for query in queries:
+            ids.update(query.ids)
+            jobs.update(query.job_ids)
+            for label in query.labels:  # each entry that asks may take one of its orphans
+                wanted[label] = wanted.get(label, 0) + 1
+        ids, jobs = ids.difference(self._stored), jobs.difference(self._ids_by_job)
+        if not (ids or jobs or wanted):
+            return
         questions = {
             (label, window): Orphans(label, count, self.now - window, self.now)
             for (label, window), count in wanted.items()
         }
-        if not (ids or jobs or questions):
-            return
         found = self._store.look_up(ids, jobs, questions.values())
         self._stored |= {record_id: found.by_id.get(record_id) for record_id in ids}
         for record in itertools.chain(*found.by_job.values(), *found.orphans.values()):
@@ -126,21 +131,31 @@ class Transaction:
 
     def get(self, record_id: str, kind: type[R]) -> R | None:
         """The record as the batch has left it so far. None if it is corrupt or of another kind."""
-        self.used.add(record_id)
-        if record_id not in self._stored:
-            self.read(Query([record_id]))
-        record = self._changed.get(record_id) or self._stored[record_id]
+        stored = self._use(record_id)
+        record = self._changed.get(record_id) or stored
         if not isinstance(record, kind):
             return None
         # A key that has outlived its time can still save a charge.
         return record if record.expires > self.now or isinstance(record, KeyRecord) else None
+
+    def has_any(self, ids: Collection[str]) -> bool:
+        """Whether a record of any kind has one of these ids. They are read in one trip."""
+        self.read(Query(ids))
+        return any(self._use(each) or each in self._changed for each in ids)
+
+    def _use(self, record_id: str) -> Record | CorruptRecord | None:
+        self.used.add(record_id)
+        if record_id not in self._stored:
+            self.read(Query([record_id]))
+        return self._stored[record_id]
 
     def corruption(self, record_id: str) -> CorruptRecord | None:
         stored = self._stored.get(record_id)
         return stored if isinstance(stored, CorruptRecord) else None
 
     def keys_of(self, job_id: str) -> list[KeyRecord]:
-        self.read(Query(job_ids=[job_id]))
+        if job_id not in self._ids_by_job:
+            self.read(Query(job_ids=[job_id]))
         keys = [self.get(each, KeyRecord) for each in dict.fromkeys(self._ids_by_job[job_id])]
         return [key for key in keys if key and key.job_id == job_id]
 
@@ -151,9 +166,9 @@ class Transaction:
                 yield record
 
     def put(self, record: R) -> R:
-        self.get(record.id, Record)  # a swap needs the revision that it replaces
+        stored = self._use(record.id)  # a swap needs the revision that it replaces
         record = record.replace(revision=self._new_revision())
-        if not self.corruption(record.id):
+        if not isinstance(stored, CorruptRecord):
             self._changed[record.id] = record
         if record.job_id and record.job_id in self._ids_by_job:
             self._ids_by_job[record.job_id].append(record.id)

@@ -153,23 +153,30 @@ class JobView:
         return as_object(self.raw.get("usage_summary"))
 
     @property
+    def charge(self) -> Literal["reserved", "captured", "refunded"]:
+        """It is only reserved until Sume says that it is final, and whether anything was kept."""
+        usage = self.usage
+        if usage.get("final") is not True:
+            return "reserved"
+        # In credits if need be, for the cents are optional.
+        kept = as_amount(usage.get("captured_usd_cents"), usage.get("captured_credits"))
+        if usage.get("status") == "refunded" or kept == 0:
+            return "refunded"
+        return "captured" if kept or usage.get("status") == "captured" else "reserved"
+
+    @property
     def refunded(self) -> bool:
-        """The charge is final, and nothing was kept."""
-        nothing_kept = self.usage.get("status") == "refunded" or self._captured == 0
-        return self.usage.get("final") is True and nothing_kept
+        return self.charge == "refunded"
 
     @property
     def charged(self) -> bool:
-        """The charge is final, and something was kept."""
-        kept = self.usage.get("status") == "captured" or bool(self._captured)
-        return self.usage.get("final") is True and kept and not self.refunded
+        return self.charge == "captured"
 
     @property
     def usd(self) -> Decimal | None:
         """What Sume has kept, or while that is not final, what it has reserved."""
-        if self.refunded:
-            return Decimal("0.00")
-        return self._usd_of("captured" if self.charged else "reserved")
+        charge = self.charge
+        return Decimal("0.00") if charge == "refunded" else self._usd_of(charge)
 
     @property
     def refunded_usd(self) -> Decimal | None:
@@ -179,11 +186,6 @@ class JobView:
     def _usd_of(self, step: str) -> Decimal | None:
         cents = as_amount(self.usage.get(f"{step}_usd_cents"))
         return None if cents is None else Decimal(f"{cents:.12g}").scaleb(-2)
-
-    @property
-    def _captured(self) -> float | None:
-        """In credits if need be, for the cents are optional."""
-        return as_amount(self.usage.get("captured_usd_cents"), self.usage.get("captured_credits"))
 
 
 class Limits(NamedTuple):

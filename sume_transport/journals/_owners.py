@@ -20,7 +20,6 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 from weakref import WeakSet
@@ -154,7 +153,7 @@ class LockFile:
     """A file in which each owner locks the byte that its name stands for."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = os.fspath(path)
         self._descriptor = -1
         self._opened: os.stat_result | None = None
 
@@ -184,11 +183,13 @@ class LockFile:
         """Close the file if it has been deleted or replaced. Returns whether it had been."""
         if self._opened is None:
             return False
-        with suppress(FileNotFoundError):
-            if os.path.samestat(self._path.stat(), self._opened):
-                return False
-        self.close()
-        return True
+        try:  # with no layer between, since each batch asks several times
+            is_same = os.path.samestat(os.stat(self._path), self._opened)  # noqa: PTH116
+        except FileNotFoundError:
+            is_same = False
+        if not is_same:
+            self.close()
+        return not is_same
 
     def close(self) -> None:
         if self.is_open:

@@ -16,7 +16,8 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from functools import lru_cache
 from operator import attrgetter
 from typing import (
     Any,
@@ -27,7 +28,6 @@ from typing import (
     Self,
     get_args,
     get_origin,
-    get_type_hints,
     runtime_checkable,
 )
 
@@ -87,16 +87,23 @@ class Record:
         """Whether it is a key that `pending` lists."""
         return self.state not in FINISHED
 
+    # A batch makes thousands of records, so these two go around the dataclass's slow constructor.
+    # A field that is not given stays out of the instance and its JSON, and reads as its default.
+
+    @classmethod
+    def new(cls, record_id: str, now: float, lifetime: float, **facts: Any) -> Self:
+        record = object.__new__(cls)
+        vars(record).update(id=record_id, created=now, updated=now, expires=now + lifetime, **facts)
+        return record
+
     def replace(self, **changes: Any) -> Self:
-        """As `dataclasses.replace`, in a tenth of the time. A batch makes thousands of these."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **changes)
         return copy
 
     def to_json(self) -> str:
         """The record as one line of ASCII, for a store to keep."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return json.dumps({"kind": self.kind, **given})
+        return json.dumps({"kind": self.kind, **vars(self)})
 
     @staticmethod
     def from_json(text: str | bytes) -> "Record":
@@ -203,45 +210,24 @@ class Format1Record(Record):
     trace: str | None = None
 
     def to_json(self) -> str:
-        return json.dumps({name: value for name, value in vars(self).items() if name != "name"})
-
-
-def _json_types(kind: type[Record]) -> dict[str, Any]:
-    """For each field, the types that its value may have in a record."""
-    hints = get_type_hints(kind)
-    types: dict[str, Any] = {}
-    for name in (each.name for each in fields(kind)):
-        hint = hints[name]
-        if get_origin(hint) is Literal:
-            types[name] = (str,)
-        elif get_origin(hint) is tuple:
-            types[name] = (tuple,)
-        elif hint is float:
-            types[name] = (int, float)
-        else:
-            types[name] = tuple(get_origin(each) or each for each in get_args(hint) or [hint])
-    return types
+        return json.dumps({name: value for name, value in asdict(self).items() if name != "name"})
 
 
 _KINDS: dict[str | None, type[Record]] = {
     **{kind.kind: kind for kind in (KeyRecord, JobRecord, UploadRecord, AliasRecord)},
     None: Format1Record,
 }
-_TYPES = {kind: _json_types(kind) for kind in _KINDS.values()}
 _STATES = frozenset(get_args(State))
 
 
 def _from_fields(stored: Any) -> Record:
     if not isinstance(stored, dict):
         raise TypeError("it is not an object")
-    kind = _KINDS[stored.pop("kind", None)]
-    types = _TYPES[kind]
-    for name, value in stored.items():
-        if isinstance(value, list):
-            stored[name] = value = tuple(map(str, value))
-        if not isinstance(value, types[name]):
-            raise TypeError("a field has the wrong type")
-    record = kind(**stored)
+    kind_name = stored.pop("kind", None)
+    for name in _check_shape(kind_name, tuple(stored), tuple(map(type, stored.values()))):
+        stored[name] = tuple(map(str, stored[name]))
+    record = object.__new__(_KINDS[kind_name])
+    vars(record).update(stored)
     if record.state not in _STATES:
         raise ValueError("its state is unknown")
     if not math.isfinite(record.created + record.updated) or math.isnan(record.expires):
@@ -249,11 +235,35 @@ def _from_fields(stored: Any) -> Record:
     return record
 
 
+@lru_cache(1024)  # a journal has many records, and few shapes
+def _check_shape(kind: str | None, names: tuple[str, ...], types: tuple[type, ...]) -> list[str]:
+    """Raises unless these fields, of these JSON types, make a record. Returns its arrays' names."""
+    declared = fields(_KINDS[kind])
+    if any(each.default is MISSING and each.name not in names for each in declared):
+        raise TypeError("a field is missing")
+    hints = {each.name: each.type for each in declared}
+    given = dict(zip(names, types, strict=True))
+    if not all(issubclass(given[name], _json_types(hints[name])) for name in names):
+        raise TypeError("a field has the wrong type")
+    return [name for name in names if given[name] is list]
+
+
+def _json_types(hint: Any) -> tuple[type, ...]:
+    if get_origin(hint) is Literal:
+        return (str,)
+    if get_origin(hint) is tuple:
+        return (list,)
+    if hint is float:
+        return (int, float)
+    return tuple(get_origin(each) or each for each in get_args(hint) or [hint])
+
+
 # Stores
 
 NO_OWNER = "-"  # stands for None in an index, and sorts before every owner's name
 PURGE_LIMIT = 1000  # expired records dropped at a time, which is more than are added meanwhile
 END_OF_TIME = 1e12  # seconds; stands for infinity, which JSON lacks
+_UNESCAPED = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 Swap = tuple[Record | None, Record]  # the record that was read, if there was one, and the new one
 Row = Sequence[str]  # a record's id, its revision, and its JSON
@@ -508,12 +518,12 @@ def parse(row: Row) -> Record:
 
 
 def finite(seconds: float) -> float:
-    return max(-END_OF_TIME, min(seconds, END_OF_TIME))
+    return seconds if abs(seconds) < END_OF_TIME else math.copysign(END_OF_TIME, seconds)
 
 
 def dump(batch: object) -> str:
     """A batch for a store, with no escaped surrogates, which Lua and SQL both mishandle."""
-    return json.dumps(batch, ensure_ascii=False).encode(errors="replace").decode()
+    return _UNESCAPED.encode(batch).encode(errors="replace").decode()
 
 
 def load(document: bytes) -> Any:

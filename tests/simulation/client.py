@@ -132,7 +132,7 @@ class Client:
             request.method,
             *place,
             credential=self.credential,
-            callers_key=self.take.key if place.route.paid else None,
+            headers={"idempotency-key": self.take.key} if place.route.paid else {},
             senders=lambda: [self.process],
             upload_url=origin + path,
         )
