@@ -30,7 +30,7 @@ from .._sume.replies import (
     Result,
     remedy,
 )
-from ..journals._store import AliasRecord
+from ..journals._store import AliasRecord, KeyRecord
 from . import budget, inputs, listing
 from .call import Call, job_in
 from .listing import search_list
@@ -39,6 +39,7 @@ from .read import note_end
 SURE_KEY_LIFETIME = 600.0  # seconds, as are the next two; for which Sume is trusted to keep a key
 CLOCK_MARGIN = 300.0  # by which its clock and ours may differ
 SECOND_LOOK = 2.0  # between two reads of a job that has timed out
+SPARE_LEAP = 10**6  # generations, at the least, from a key that got a 402 to its spare
 
 
 class Spent(NamedTuple):
@@ -81,7 +82,7 @@ class Recovery:
         earlier = claim.previous.fingerprint if claim.previous and self._inherited else ""
         self._senders = Fingerprint.parse(earlier)
         self._created = claim.key.created
-        self._may_have_another_key = is_first and claim.has_left_a_key_behind
+        self._before = claim.previous if is_first else None
         # What this call has found out.
         self._is_ours = self._is_our_request(self._senders.request)  # of the key's job
         self._earlier_attempts = call.attempts  # with other keys
@@ -92,7 +93,7 @@ class Recovery:
             self._learn_of(job_id, maker="")
 
     async def answer(self) -> Result | Spent | Reclaim:
-        if self._may_have_another_key:
+        if self._before and await self._has_left_our_key_behind(self._before):
             return Reclaim.FOR_ANOTHER_ACCOUNT
         await self._search_if_in_doubt()
         while True:
@@ -209,6 +210,20 @@ class Recovery:
             job.id, (self._senders | ours if call.outcome_unknown else self._senders).request
         )
         return False
+
+    async def _has_left_our_key_behind(self, record: KeyRecord) -> bool:
+        """Whether another account has replaced a name's key, which this one had sent unanswered.
+
+        With a job on record, a read shows whose the record is. With none, only the old key can.
+        """
+        if record.job_id or record.contested is None or record.contested == record.key:
+            return False
+        if Fingerprint.parse(record.fingerprint).credential == self._call.target.credential:
+            return False
+        if record.state == "closed":  # its route answers with no job, so the list has none either
+            return isinstance(self._claim, OperationClaim) and record.generation >= SPARE_LEAP
+        job = await search_list(self._call, record.contested.__eq__, since=0)
+        return isinstance(job, JobView) and job.status not in ("failed", "canceled")
 
     def _sume_knows_the_key(self) -> bool:
         """Whether sending the key is sure to bring back any job that it has."""

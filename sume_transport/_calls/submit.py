@@ -25,7 +25,6 @@ from .._errors import BudgetExceeded, JournalError
 from .._io import ASYNC, BLOCKING, Wakeup
 from .._keys import identity, lifecycle, names, runs, takes
 from .._keys.claims import (
-    SPARE_LEAP,
     CallersKeyClaim,
     Claim,
     Claimant,
@@ -60,7 +59,7 @@ from . import budget, inputs
 from .call import Call, Outcome, conclude, job_in, report_submit
 from .listing import search_list
 from .read import delivery_of, free_place
-from .recover import Reclaim, Recovery, Spent
+from .recover import SPARE_LEAP, Reclaim, Recovery, Spent
 
 MOST_KEYS = 20  # that one call tries, as it passes the failures and other accounts of a name
 LONGEST_TURN = 60.0  # seconds for which a task waits for an earlier one to ask for its number
@@ -242,6 +241,11 @@ class _Submit:
         assert refused
         stem = stem_of(refused.key)
         if isinstance(claim, OperationClaim):
+            passed = claim.passed
+            if passed and passed.job_id is None and passed.generation > refused.generation:
+                # That record may be this account's after all, and its result is in no list.
+                await self._replace_key(passed.generation, fingerprint=UNKNOWN_SENDERS)
+                return Recovery(call, claim, self._run, is_first=False)
             job = await search_list(
                 call, lambda key: generation_of(key, stem) > refused.generation, since=0
             )
@@ -252,12 +256,10 @@ class _Submit:
                 await self._replace_key(generation, fingerprint=UNKNOWN_SENDERS)
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
         self._has_tried_a_spare = True
-        if not isinstance(claim, NamedClaim):
+        if not claim.is_named:
             return await self._try_next_key()
         # A name's generations only ever rise, so those up to the refused one are all spent.
         spare = refused.generation + SPARE_LEAP + call.process.random.getrandbits(40)
-        if claim.passed and claim.passed.generation > refused.generation:
-            spare = claim.passed.generation  # that record may be this account's after all
         await self._replace_key(spare)
         if call.attempts and not call.resendable:
             return None

@@ -30,7 +30,6 @@ from .writer import Query, Refusal, Transaction
 
 MOST_SPELLED = 6  # parts of an operation's name, up to which every way to nest it is looked for
 RENEW_AFTER = 3600.0  # seconds, after which using an alias or a finished key writes it again
-SPARE_LEAP = 10**6  # generations, at the least, from a key that got a 402 to its spare
 PAGE = 16  # takes that are read at once, until a whole page has none
 
 
@@ -92,20 +91,6 @@ class Claim(ABC):
     def inherited(self) -> bool:
         """Whether an earlier call may have sent the key to Sume."""
         return self.previous_state not in (None, "unused")
-
-    @property
-    def has_left_a_key_behind(self) -> bool:
-        """Whether another credential has replaced a key that this one may have sent unanswered.
-
-        With a job on record, a read shows whose the name is. With none, only the old key can.
-        """
-        before = self.previous
-        if before is None or before.job_id or before.contested in (None, before.key):
-            return False
-        if before.state == "closed" and before.generation < SPARE_LEAP:
-            return False  # a result with no job, whose old keys bring back only a 409
-        senders = Fingerprint.parse(before.fingerprint)
-        return senders.credential != self.submission.fingerprint.credential
 
     def take(self, tx: Transaction) -> bool:
         """Returns False if another call has the key to itself just now."""

@@ -18,7 +18,10 @@ NAMES = {
 }
 DAY = 86400
 
-pytestmark = pytest.mark.parametrize("name", NAMES.values(), ids=NAMES)
+
+@pytest.fixture(params=NAMES)
+def name(request):
+    return NAMES[request.param]
 
 
 @pytest.fixture
@@ -80,7 +83,25 @@ def test_an_account_that_is_refused_does_not_cost_the_other_its_job(sandbox, cal
     assert sandbox.charges == 1
 
 
-def test_a_lost_result_comes_back_after_another_account_has_replaced_the_key(sandbox, caller, name):
+def test_a_lost_job_comes_back_after_another_account_has_replaced_the_key(
+    sandbox, caller, make, name
+):
+    with name():
+        lose_a_submit(sandbox, caller, **using(ANN))
+    sandbox.balance_usd = 0
+    with name():
+        assert caller.submit(**using(BOB)).status_code == 402
+    sandbox.top_up(10)
+    sandbox.play(faults.ok())  # the 402 that Sume remembers. The spare key's reply is lost
+    with name():
+        lose_a_submit(sandbox, caller, **using(BOB))
+
+    assert [make(ANN), make(BOB)] == [job.id for job in sandbox.ledger]
+    assert sandbox.charges == 2
+
+
+@pytest.mark.parametrize("name", ["operation"], indirect=True)
+def test_so_does_a_lost_result_with_no_job(sandbox, caller, name):
     def image(api_key):
         with name():
             data = caller.submit("/v1/images", **using(api_key)).json().get("data")

@@ -30,6 +30,8 @@ def test_the_promises_hold(seeds):
         pytest.param(5747, True, id="an outage follows the finding of another machine's spare key"),
         pytest.param(6510, True, id="two entries of a step poll one job, and see it fail"),
         pytest.param(7823, True, id="another account replaces a key whose inline result was lost"),
+        pytest.param(2206, False, id="a rotated key meets a spare that has had no answer"),
+        pytest.param(3863, False, id="the other account's key has a 402 for this one"),
     ],
 )
 def test_so_they_do_in_rare_schedules(seed, likeliest):
