@@ -231,6 +231,7 @@ class Telemetry:
     ) -> None:
         self.metrics = Metrics(meters)
         self._tracers = tracers
+        self._untraced: Trace | None = None
         tracing = Shield(trace if tracers is None else tracers, trace.NoOpTracerProvider())
         self._tracer = tracing.get_tracer(NAME, VERSION)
 
@@ -257,7 +258,10 @@ class Telemetry:
 
     def untraced(self, now: Callable[[], float]) -> "Trace":
         """A trace with no span, whose metrics still count."""
-        return Trace(self.metrics, None, _NO_SPAN, now, False, None)
+        shared = self._untraced  # it has no state, so all the calls on one clock can have it
+        if shared is None or shared.now != now:
+            shared = self._untraced = Trace(self.metrics, None, _NO_SPAN, now, False, None)
+        return shared
 
     def alone(self, *, private: bool) -> AbstractContextManager[None]:
         """Silence tracers that stand above us, if our spans say it all or the URL is a secret."""
@@ -276,12 +280,12 @@ class Trace:
     __slots__ = (
         "_for_caller",
         "_has_cost",
-        "_now",
         "_operation",
         "_span",
         "_tracer",
         "_whole",
         "metrics",
+        "now",
         "recording",
     )
 
@@ -297,7 +301,7 @@ class Trace:
         self.metrics = metrics
         self.recording = tracer is not None and span.is_recording()
         self._has_cost = False
-        self._now = now
+        self.now = now
         self._for_caller = for_caller
         self._operation: str | None = None
         self._tracer = tracer
@@ -368,11 +372,11 @@ class Trace:
 
     @contextmanager
     def waiting(self, reason: str) -> Iterator[None]:
-        began = self._now()
+        began = self.now()
         try:
             yield
         finally:
-            seconds = self._now() - began
+            seconds = self.now() - began
             facts = _attributes({"reason": reason, "seconds": round(seconds, 3)}, "sume.wait.")
             self._span.add_event("sume.wait", facts)  # ddtrace would misread a timestamp of ours
             self.metrics.waited.add(seconds, {"sume.wait.reason": reason})
@@ -435,7 +439,7 @@ class Trace:
         if not (self._tracer or private or self.metrics.are_collected):
             return _UNOBSERVED
         labels = _labels(method, origin).copy()
-        attempt = Attempt(self.metrics, labels, self._now)
+        attempt = Attempt(self.metrics, labels, self.now)
         if self._tracer:
             url = f"{origin}/[redacted]" if private else printable(origin + path)
             facts = {**labels, "url.full": url}

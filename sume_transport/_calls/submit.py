@@ -74,24 +74,33 @@ class Naming(NamedTuple):
     run: Run | None
 
     @property
+    def name(self) -> str | None:
+        if self.operation:
+            return "/".join(self.operation.parts)
+        return self.step.name if self.step else None
+
+    @property
     def counted_in(self) -> str | None:
         """Names the count that its submit draws a number from, if there is one."""
-        if self.operation or (self.step and self.step.block is None):
+        if self.operation:
             return None
-        if self.step and self.step.block:
-            return self.step.block.id
+        if self.step:
+            return self.step.block.id if self.step.block else None
         return "" if self.run else None
 
 
 async def submit(call: Call) -> Outcome:
-    operation = names.current_operation(call.settings.operation)
+    settings = call.settings
+    operation = names.current_operation(settings.operation)
     run = runs.for_submit(has_operation=operation is not None)
-    naming = _naming_of(call, operation, run)
+    step = names.current_step(settings.step, run.name if run else None)
+    naming = Naming(None, None, None) if settings.fresh else Naming(operation, step, run)
     if call.trace.recording:  # now, since a submit may fail before it has a key
-        call.trace.describe(operation=_name_in(naming))
+        call.trace.describe(operation=naming.name)
+
+    count = naming.counted_in if call.io is ASYNC else None
     model, is_dry = None, run and run.terms.dry
     try:
-        count = naming.counted_in if call.io is ASYNC else None
         async with nullcontext() if count is None else _in_order_of_calls(call, count):
             submission = await _read_submission(call, naming)
             model = model_of(call.target.path, submission.fields)
@@ -107,38 +116,9 @@ async def submit(call: Call) -> Outcome:
     return outcome
 
 
-def _name_in(naming: Naming) -> str | None:
-    if naming.operation:
-        return "/".join(naming.operation.parts)
-    return naming.step.name if naming.step else None
-
-
-class _Lines(dict[tuple[int, str], deque[Wakeup]]):
-    """The tasks that have yet to ask for a number, by their event loop's thread and their count."""
-
-
-@asynccontextmanager
-async def _in_order_of_calls(call: Call, count: str) -> AsyncIterator[None]:
-    """Let an event loop's tasks draw from one count in the order of their calls.
-
-    One may take longer than the next to hash its body, or to ask an input for its ETag.
-    """
-    lines, place, turn = call.process.instance_of(_Lines), (threading.get_ident(), count), Wakeup()
-    line = lines.setdefault(place, deque())
-    line.append(turn)
-    try:
-        yield
-        if line[0] is not turn:
-            await call.io.sleep(min(LONGEST_TURN, call.deadline.left), turn)
-    finally:
-        line.remove(turn)
-        if line:
-            line[0].set()  # that task cannot run until this one has asked, and so waits
-        else:
-            del lines[place]
-
-
 class _Submit:
+    """Steps 2 to 4, for a submit that has been read."""
+
     def __init__(self, call: Call, claim: Claim, run: Run | None, model: str | None) -> None:
         self._call = call
         self._ledger = call.ledger
@@ -421,10 +401,29 @@ _unauthorized: ContextVar[tuple[Claim, list[object]] | None] = ContextVar(
 )
 
 
-def _naming_of(call: Call, operation: Operation | None, run: Run | None) -> Naming:
-    if call.settings.fresh:
-        return Naming(None, None, None)
-    return Naming(operation, names.current_step(call.settings.step, run.name if run else None), run)
+class _Lines(dict[tuple[int, str], deque[Wakeup]]):
+    """The tasks that have yet to ask for a number, by their event loop's thread and their count."""
+
+
+@asynccontextmanager
+async def _in_order_of_calls(call: Call, count: str) -> AsyncIterator[None]:
+    """Let an event loop's tasks draw from one count in the order of their calls.
+
+    One may take longer than the next to hash its body, or to ask an input for its ETag.
+    """
+    lines, place, turn = call.process.instance_of(_Lines), (threading.get_ident(), count), Wakeup()
+    line = lines.setdefault(place, deque())
+    line.append(turn)
+    try:
+        yield
+        if line[0] is not turn:
+            await call.io.sleep(min(LONGEST_TURN, call.deadline.left), turn)
+    finally:
+        line.remove(turn)
+        if line:
+            line[0].set()  # that task cannot run until this one has asked, and so waits
+        else:
+            del lines[place]
 
 
 async def _read_submission(call: Call, naming: Naming) -> Submission:
