@@ -177,8 +177,8 @@ def _any_of(words: Collection[str]) -> str:
 _CUES = frozenset(cue for rule in _RULES for cue in rule.cues)
 _PREFIXES = ("sume_", "mcp_", "whsec_", "artf_", "asset_")
 _WORD_CUES = _CUES.difference(_PREFIXES, _SIGNING)
-_ANY_PREFIX = re.compile(_any_of(_PREFIXES))  # these two see most log lines, so are compiled now
-_ANY_SIGNING_NAME = re.compile(_any_of(_SIGNING))
+_ANY_SIGNING_NAME = re.compile(_any_of(_SIGNING))  # it sees many log lines, so is compiled now
+_ANY_PREFIX = _any_of(_PREFIXES)
 _ANY_SHORT_EXPIRY = _any_of([f"{sign}{name}=" for sign in "?&;=~" for name in _SHORT_EXPIRIES])
 _ANY_MEDIA_QUERY = _any_of([f".{extension}?" for extension in _MEDIA_TYPES.split()])
 _ANY_LONG_VALUE = r"=[\w+/-]{20}"
@@ -211,7 +211,9 @@ def has_cue(text: str) -> bool:
             if cue in text:
                 return True
     low = text.lower()
-    if "_" in low and _ANY_PREFIX.search(low):
+    if "_" in low and (
+        "sume_" in low or "mcp_" in low or "whsec_" in low or "artf_" in low or "asset_" in low
+    ):
         return True
     if "=" in low and (_ANY_SIGNING_NAME.search(low) or _has_long_parameter(low)):
         return True
@@ -281,7 +283,7 @@ def _is_known_by_shape(credential: str) -> bool:
 
 def _cues_in(lowered: str) -> set[str]:
     candidates = [*_WORD_CUES]
-    if _ANY_PREFIX.search(lowered):
+    if compiled(_ANY_PREFIX).search(lowered):
         candidates += _PREFIXES
     if _ANY_SIGNING_NAME.search(lowered):
         candidates += _SIGNING
