@@ -9,6 +9,7 @@ Calls reach it through the journal's writer, so that no event loop waits for its
 lands in one of its transactions.
 """
 
+import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -75,7 +76,7 @@ class Scratch:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
-        self._files = [folder / "owners", folder / "run.sqlite3"] if folder else []
+        self._files = [f"{folder}/owners", f"{folder}/run.sqlite3"] if folder else []
         self._connection: sqlite3.Connection | None = None
         self._local_owners: LocalOwners | None = None
         # Set before the folder is removed on purpose, for the calls that are still under way.
@@ -154,7 +155,7 @@ class Scratch:
         if self._folder:
             # A deleted file would stay usable here, while other processes lose sight of it.
             for file in self._files:
-                file.stat()
+                os.stat(file)  # noqa: PTH116 (twice as quick)
             self._connection = self._connection or _connect(self._folder / "run.sqlite3", "rw")
         elif self._connection is None:
             self._connection = _connect(Path(":memory:"), "memory")

@@ -190,10 +190,14 @@ class SQLJournal(RowJournal):
         self._query(self._sql.purge, now=now)
 
     def _fetch(self, ids: list[str], job_ids: list[str], orphans: list[Orphans]) -> Rows:
+        wanted_ids = dump([[each] for each in ids])
+        if not (job_ids or orphans):  # as for any submit with a name
+            [by_id] = self._query(self._sql.rows_by_id, ids=wanted_ids)
+            return Rows(by_id, [], [])
         labels = [_indexed(question.label) for question in orphans]
         by_id, by_job, owners = self._query(
             self._sql.look_up,
-            ids=dump([[each] for each in ids]),
+            ids=wanted_ids,
             jobs=dump([[_indexed(each)] for each in job_ids]),
             labels=dump(list(enumerate(labels))),
         )
