@@ -384,6 +384,16 @@ def retry_or_take(job_id: str | None) -> SumeError:
     return SumeError(_sentences(what, facts, advice), **facts)
 
 
+def key_in_doubt(operation: str) -> SumeError:
+    facts: dict[str, Any] = {"action": "fix_input"}
+    what = (
+        f"Nothing was sent: the operation {printable(operation)!r} has been sent with several API"
+        " keys, and has no job to show which of its Idempotency-Keys is this account's"
+    )
+    advice = "use the API key that sent it last. To pay for a new result, redo() it or rename it"
+    return SumeError(_sentences(what, facts, advice), **facts)
+
+
 def another_bodys_job(operation: str, job_id: str | None) -> str:
     return (
         f"Operation {printable(operation)!r} gets {job_id} back by any_body=True, though a"
@@ -394,8 +404,16 @@ def another_bodys_job(operation: str, job_id: str | None) -> str:
 def unreachable_input(origin: str) -> str:
     return (
         f"An input on {printable(origin)} could not be asked for its ETag, so its whole address"
-        " stands for it. If an earlier run signed it differently, this request is bought again."
+        " stands for it. If an earlier run signed it differently, this request is bought again. If"
+        " its file has changed, the request gets the old file's job."
     )
+
+
+def slow_input(origin: str) -> SumeError:
+    facts: dict[str, Any] = {"action": "retry_later"}
+    what = f"Nothing was sent: time ran out before an input on {printable(origin)} gave its ETag"
+    advice = "send it again, with a longer timeout or max_wait, or upload() the file"
+    return SumeError(_sentences(what, facts, advice), **facts)
 
 
 def store_failed(error: Exception) -> str:
@@ -450,11 +468,13 @@ def over_max_usd(most: Decimal, spent: Decimal, estimate: Decimal | None) -> Bud
 
 
 def price_unknown(most: Decimal | None) -> BudgetExceeded:
+    facts: dict[str, Any] = {"action": "stop"}
     what = (
         f"Sume gives no estimate for this job, and the price of an earlier one is still unknown, so"
-        f" max_usd={most} cannot be kept"
+        f" max_usd={most} cannot be kept. Nothing was sent"
     )
-    return _over_budget(what, "max_usd", fits_next_run=True)
+    advice = "repeat the submit that had no answer, or run the program again"
+    return BudgetExceeded(_sentences(what, facts, advice), **facts)
 
 
 def stale_upload(*, answered: bool) -> SumeError:

@@ -361,7 +361,7 @@ def _drop(tx: Transaction, listed: KeyRecord) -> bool:
     if not (has_moved_on or _is_under_way(key, tx.owners)):
         listed = key  # which may have learned its job since
         # The record stays, and its key changes: the old key would bring the old job back.
-        facts = {**next_key(key, key.generation + 1), "contested": None}
+        facts = {**next_key(key, key.generation + 1), "contested": ()}
         key = _apply(tx, key, Event.REDONE, facts)
         has_moved_on = True
     if listed.job_id:

@@ -91,13 +91,13 @@ class Connection(Protocol):
     async def hash_link(self, link: str, most_bytes: int) -> str | None:
         """GET a link with no credential. Returns its SHA-256, or None if it fails or is too big."""
 
-    async def etag_of(self, link: str) -> str | None:
+    async def etag_of(self, link: str, seconds: float) -> str | None:
         """Ask for a link's first byte, with no credential.
 
         Returns its strong ETag, "" if it has none, or None if it is worth asking again.
         """
 
-    async def served_by(self, link: str) -> str | None:
+    async def served_by(self, link: str, seconds: float) -> str | None:
         """Likewise, but returns the file's type and size, or "" if the link serves no file."""
 
 

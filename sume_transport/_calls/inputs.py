@@ -24,6 +24,7 @@ from .._keys.ledger import Ledger
 from .._keys.names import REPLAY_LIFETIME
 from .._keys.runs import Run
 from .._keys.writer import Query, Transaction
+from .._process import LAST_CHANCE
 from .._sume import routes
 from .._sume.replies import PLACEHOLDER_ORIGIN, JobView, Reply, as_object, as_text, parse_json
 from .._sume.routes import DIRECT_UPLOAD, UPLOAD_TICKETS, origin_of
@@ -33,6 +34,7 @@ from .call import Call, job_in
 
 UPLOAD_URL_LIFETIME = 3600.0  # seconds; Sume's last 15 minutes
 MOST_FETCHED = 256 * 1024 * 1024  # bytes of a link that is fetched in order to hash it
+LINK_SECONDS = 10.0  # for one look at a link's first byte
 ETAG_PAUSES = (0.25, 1.0)  # seconds between the tries at an input that does not answer
 UNFETCHABLE_SECONDS = 24 * 3600.0
 _NOT_INPUT = ("model", "mode", "webhook_url", "communication")  # which a job's `input` may lack
@@ -144,19 +146,25 @@ async def versions(call: Call, inputs: Collection[str], run: Run) -> dict[str, s
 
 async def _ask_for_etag(call: Call, link: str) -> str:
     """Returns its digest, or "" for none. That looks like another request, so it is tried again."""
+    had_time = bool(call.deadline.left)
     etag = await _ask_link(call, call.connection.etag_of, link, ETAG_PAUSES)
+    if etag is None and had_time and not call.deadline.left:
+        raise _errors.slow_input(str(origin_of(link)))
     if etag is None:
         call.process.warn_once(_errors.unreachable_input(str(origin_of(link))))
     return digest(etag) if etag else ""
 
 
 async def _ask_link(
-    call: Call, ask: Callable[[str], Awaitable[str | None]], link: str, pauses: Iterable[float] = ()
+    call: Call,
+    ask: Callable[[str, float], Awaitable[str | None]],
+    link: str,
+    pauses: Iterable[float] = (),
 ) -> str | None:
     """Try again after each of the pauses, for as long as the link's server gives no answer."""
     for pause in (*pauses, None):
         with call.trace.hiding_urls():
-            answer = await ask(link)
+            answer = await ask(link, min(max(call.deadline.left, LAST_CHANCE), LINK_SECONDS))
         if answer is not None or pause is None or pause > call.deadline.left:
             break
         await call.pause(pause, "input_etag")

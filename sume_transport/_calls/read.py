@@ -40,7 +40,7 @@ async def _report_end(call: Call, job_id: str, job: JobView, known: KnownJob) ->
     cause = Cause(event, call.process.new_id())
     note_end(call, job)
     if known.reported is event:
-        ledger.report_to_numbers(job_id, cause)  # another entry of a step may be hearing it now
+        ledger.report_to_open_steps(job_id, cause)
         await ledger.flush()
         return
     try:
@@ -79,7 +79,7 @@ def note_end(call: Call, job: JobView) -> None:
     """Give the job's record its status, cost and times, unless this process has done so already."""
     free_place(call.process, job)
     known = call.process.jobs.get(str(job.id))
-    facts = (job.status, job.charge, bool(job.usage), job.raw.get("completed_at"))
+    facts = (job.status, job.charge, job.usd, job.raw.get("completed_at"))
     if known is None or known.recorded != facts:
         call.ledger.job_seen(job)
     if known:

@@ -12,7 +12,7 @@ A key is *spent* if it has cost nothing and can only ever bring back the same fa
 409 that names a job which is gone. The submit then goes on with another.
 """
 
-from enum import Enum, auto
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .. import _errors
@@ -30,7 +30,8 @@ from .._sume.replies import (
     Result,
     remedy,
 )
-from ..journals._store import AliasRecord, KeyRecord
+from .._sume.routes import IMAGES
+from ..journals._store import AliasRecord
 from . import budget, inputs, listing
 from .call import Call, job_in
 from .listing import search_list
@@ -39,18 +40,17 @@ from .read import note_end
 SURE_KEY_LIFETIME = 600.0  # seconds, as are the next two; for which Sume is trusted to keep a key
 CLOCK_MARGIN = 300.0  # by which its clock and ours may differ
 SECOND_LOOK = 2.0  # between two reads of a job that has timed out
-SPARE_LEAP = 10**6  # generations, at the least, from a key that got a 402 to its spare
 
 
 class Spent(NamedTuple):
     answer: Result  # what the key brings back
 
 
-class Reclaim(Enum):
-    """Why a claim must be made again."""
+class Reclaim(NamedTuple):
+    """The claim must be made again: to change a key that it only read, or for another record."""
 
-    TO_CHANGE_THE_KEY = auto()  # which the first claim only read
-    FOR_ANOTHER_ACCOUNT = auto()  # the name's job or key may be another account's
+    is_another_accounts: bool = False  # the name's record is, so this account needs its own
+    own_key: str | None = None  # which this account may have sent before the other came
 
 
 class Recovery:
@@ -65,8 +65,9 @@ class Recovery:
         is_first: bool,
         job_id: str | None = None,
     ) -> None:
-        """`is_first` is False for a key that replaces a spent one. That may have been found with
-        a job, which some other machine bought.
+        """`is_first`: the claim began with this key, which has not replaced a spent one.
+
+        `job_id` is a job that has been found under a replacement, which another machine bought.
         """
         assert claim.key
         self.learned: dict[str, Any] = {}  # of the key's job; however the call ends, it is written
@@ -82,7 +83,7 @@ class Recovery:
         earlier = claim.previous.fingerprint if claim.previous and self._inherited else ""
         self._senders = Fingerprint.parse(earlier)
         self._created = claim.key.created
-        self._before = claim.previous if is_first else None
+        self._contested = claim.previous.contested if claim.previous and is_first else ()
         # What this call has found out.
         self._is_ours = self._is_our_request(self._senders.request)  # of the key's job
         self._earlier_attempts = call.attempts  # with other keys
@@ -93,14 +94,14 @@ class Recovery:
             self._learn_of(job_id, maker="")
 
     async def answer(self) -> Result | Spent | Reclaim:
-        if self._before and await self._has_left_our_key_behind(self._before):
-            return Reclaim.FOR_ANOTHER_ACCOUNT
+        if self._contested and not self._job_id and (own_key := await self._own_replaced_key()):
+            return Reclaim(is_another_accounts=True, own_key=own_key)
         await self._search_if_in_doubt()
         while True:
             if self._job_id:
                 answer = await self._recover(self._job_id)
                 if self._claim.only_reads and (answer is None or isinstance(answer, Spent)):
-                    return Reclaim.TO_CHANGE_THE_KEY
+                    return Reclaim()
                 if answer:
                     return answer
                 await self._forget_job()
@@ -126,11 +127,11 @@ class Recovery:
         job = job_in(read)
         if _is_gone(read):
             other_credential = self._senders.credential != self._call.target.credential
-            return (
-                Reclaim.FOR_ANOTHER_ACCOUNT
-                if self._claim.is_named and self._inherited and other_credential
-                else None
-            )
+            if not (self._claim.is_named and self._inherited and other_credential):
+                return None
+            own_key = await self._listed_key(self._contested) if self._contested[1:] else None
+            last_key = self._contested[-1] if self._contested else None
+            return Reclaim(is_another_accounts=True, own_key=own_key or last_key)
         if job and job.failed and job.refunded and self._claim.sends_callers_key:
             self._refunded_job_id = job_id
             return None
@@ -211,20 +212,6 @@ class Recovery:
         )
         return False
 
-    async def _has_left_our_key_behind(self, record: KeyRecord) -> bool:
-        """Whether another account has replaced a name's key, which this one had sent unanswered.
-
-        With a job on record, a read shows whose the record is. With none, only the old key can.
-        """
-        if record.job_id or record.contested is None or record.contested == record.key:
-            return False
-        if Fingerprint.parse(record.fingerprint).credential == self._call.target.credential:
-            return False
-        if record.state == "closed":  # its route answers with no job, so the list has none either
-            return isinstance(self._claim, OperationClaim) and record.generation >= SPARE_LEAP
-        job = await search_list(self._call, record.contested.__eq__, since=0)
-        return isinstance(job, JobView) and job.status not in ("failed", "canceled")
-
     def _sume_knows_the_key(self) -> bool:
         """Whether sending the key is sure to bring back any job that it has."""
         target = self._call.target
@@ -256,6 +243,35 @@ class Recovery:
             return submission.whole
         ours = (submission.fingerprint.request, submission.literal_request)
         return submission.whole and maker in ours
+
+    # Two accounts on one name
+
+    async def _own_replaced_key(self) -> str | None:
+        """A key that has a job in this account, though another account has since replaced it.
+
+        If the record had a job, a read would show whose it is. This is for when it has none.
+        """
+        call, record = self._call, self._claim.previous
+        assert record
+        was_last_sender = Fingerprint.parse(record.fingerprint).credential == call.target.credential
+        if was_last_sender or self._contested == (self._key,):
+            return None
+        listed = await self._listed_key({*self._contested, self._key})
+        # A result with no job is in no list. Whichever key we sent, it might buy that again.
+        may_be_inline = (
+            call.target.path == IMAGES and self._submission.fields.get("mode") != "async"
+        )
+        is_in_doubt = listed is None and (record.state == "closed" or may_be_inline)
+        if is_in_doubt and isinstance(self._claim, OperationClaim):
+            raise _errors.key_in_doubt(self._claim.name)
+        return None if listed == self._key else listed
+
+    async def _listed_key(self, keys: Collection[str]) -> str | None:
+        """Which of these keys has this account's latest job, unless that job came to nothing."""
+        job = await search_list(self._call, keys.__contains__, since=0)
+        if not isinstance(job, JobView) or job.status in ("failed", "canceled"):
+            return None
+        return str(job.raw["idempotency_key"])
 
     # Sume's answer to the key
 

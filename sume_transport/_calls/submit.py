@@ -59,9 +59,11 @@ from . import budget, inputs
 from .call import Call, Outcome, conclude, job_in, report_submit
 from .listing import search_list
 from .read import delivery_of, free_place
-from .recover import SPARE_LEAP, Reclaim, Recovery, Spent
+from .recover import Reclaim, Recovery, Spent
 
 MOST_KEYS = 20  # that one call tries, as it passes the failures and other accounts of a name
+SPARE_LEAP = 10**6  # generations, at the least, from a key that got a 402 to its spare
+RUNS_COUNT = ""  # beside the counts of steps, which go by their entries' ids
 LONGEST_TURN = 60.0  # seconds for which a task waits for an earlier one to ask for its number
 QUICK_BODY = 64 * 1024  # bytes; a larger body is worked on off the event loop
 
@@ -86,7 +88,7 @@ class Naming(NamedTuple):
             return None
         if self.step:
             return self.step.block.id if self.step.block else None
-        return "" if self.run else None
+        return RUNS_COUNT if self.run else None
 
 
 async def submit(call: Call) -> Outcome:
@@ -166,9 +168,9 @@ class _Submit:
             result = await recovery.answer()
             if isinstance(result, Reclaim):
                 claim.must_write = True
-                if isinstance(claim, NamedClaim) and result is Reclaim.FOR_ANOTHER_ACCOUNT:
+                if isinstance(claim, NamedClaim) and result.is_another_accounts:
                     self._ledger.release(claim)
-                    claim.for_another_account()
+                    claim.for_another_account(result.own_key)
                 if not await self._take_claim():
                     break
                 recovery = Recovery(call, claim, self._run, is_first=True)
@@ -210,22 +212,17 @@ class _Submit:
         claim.previous = claim.previous_state = None
 
     async def _pass_402(self) -> Recovery | None:
-        """Sume may remember a 402 with its key after a top-up, so try a spare key once.
+        """Sume may repeat a key's 402 even after a top-up, so try a spare key once.
 
-        A name's key must stay the one that any machine derives, unless Sume has shown that it is
-        dead by accepting the spare. Only then can another machine meet a 402 while the name has a
-        job, so it looks for that job in the list before it tries a spare of its own.
+        Every machine derives the same key from a name, but a spare is random. So the name goes back
+        to its key if the spare is refused too. And an operation first looks in Sume's list, for a
+        job that another machine has bought with a spare.
         """
         call, claim = self._call, self._claim
         refused = claim.key
         assert refused
         stem = stem_of(refused.key)
         if isinstance(claim, OperationClaim):
-            passed = claim.passed
-            if passed and passed.job_id is None and passed.generation > refused.generation:
-                # That record may be this account's after all, and its result is in no list.
-                await self._replace_key(passed.generation, fingerprint=UNKNOWN_SENDERS)
-                return Recovery(call, claim, self._run, is_first=False)
             job = await search_list(
                 call, lambda key: generation_of(key, stem) > refused.generation, since=0
             )
@@ -421,7 +418,7 @@ async def _in_order_of_calls(call: Call, count: str) -> AsyncIterator[None]:
     finally:
         line.remove(turn)
         if line:
-            line[0].set()  # that task cannot run until this one has asked, and so waits
+            line[0].set()  # it wakes at our next await, and by then our claim is queued
         else:
             del lines[place]
 

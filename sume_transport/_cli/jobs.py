@@ -206,7 +206,7 @@ def _print_totals(totals: _Totals, unanswered: int) -> None:
     if totals.held_usd:
         print(f"Also held, for jobs that have not been seen to end: {totals.held_usd:,} USD")
     if totals.dropped_usd:
-        print(f"Of that, for jobs that redo has dropped: {totals.dropped_usd:,} USD")
+        print(f"Included above, for jobs that redo has dropped: {totals.dropped_usd:,} USD")
     if totals.refunded_jobs:
         print(f"Failed or canceled, at no cost: {totals.refunded_jobs:,}")
     if totals.unpriced_jobs:

@@ -4,6 +4,7 @@ Each call goes through the client's own methods, so that it is what the user's c
 subclass, an auth flow or a hook has its say, and a key that is replaced meanwhile is used.
 """
 
+import copy
 import inspect
 import math
 import weakref
@@ -149,7 +150,7 @@ class Submitted:
         self.client = weakref.ref(client)
         self.options = options
         self._clients_headers = client.headers.copy()
-        self._clients_params = dict(client.params or {})
+        self._clients_params = copy.copy(client.params)
         self._had_cookies = bool(client.cookies)
 
     def headers_inherited_by(self, request: Any) -> set[str]:
@@ -160,7 +161,9 @@ class Submitted:
 
     def params_inherited_by(self, request: Any) -> set[str]:
         """Likewise, the parameters of its query."""
-        own = params_of("?" + urlencode(self._clients_params, doseq=True))
+        params = self._clients_params or ""
+        query = params.decode() if isinstance(params, bytes) else params  # as requests allows
+        own = params_of(f"?{query if isinstance(query, str) else urlencode(dict(query), True)}")
         sent = params_of(request.url)
         return {name for name, values in sent.items() if own.get(name, [])[:1] == values[:1]}
 

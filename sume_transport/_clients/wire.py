@@ -36,7 +36,6 @@ WATCH = "sume.watch"  # a request's extension, under `wait` and `run`
 BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-encoding")
 NO_CACHE = {"cache-control": "no-cache, no-store"}  # a stored status would never change
 PROTOCOLS = {10: "1.0", 11: "1.1", 20: "2"}  # by http.client's numbers
-ETAG_TIMEOUT = 10.0  # seconds; a submit is waiting for the answer
 
 _WITHOUT_BODY: Changes = dict.fromkeys((*BODY_HEADERS, KEY_HEADER))
 _FIRST_BYTE = {"range": "bytes=0-0", **NO_CACHE}  # a link that is signed for GET refuses HEAD
@@ -142,11 +141,11 @@ class Wire(ABC):
             self._forgive_link(error)
         return None
 
-    async def etag_of(self, link: str) -> str | None:
+    async def etag_of(self, link: str, seconds: float) -> str | None:
         """Returns the strong ETag of a link's file, "" if it has none, or None after a fault."""
-        return await self._peek(link, lambda headers: bodies.strong_etag(headers) or "")
+        return await self._peek(link, seconds, lambda headers: bodies.strong_etag(headers) or "")
 
-    async def served_by(self, link: str) -> str | None:
+    async def served_by(self, link: str, seconds: float) -> str | None:
         """Returns the type and size of a link's file, "" if it has none, or None after a fault."""
 
         def describe(headers: Mapping[str, str]) -> str:
@@ -154,11 +153,13 @@ class Wire(ABC):
             size = total or headers.get("content-length", "")
             return served_as(headers.get("content-type", ""), size)
 
-        return await self._peek(link, describe)
+        return await self._peek(link, seconds, describe)
 
-    async def _peek(self, link: str, describe: Callable[[Mapping[str, str]], str]) -> str | None:
+    async def _peek(
+        self, link: str, seconds: float, describe: Callable[[Mapping[str, str]], str]
+    ) -> str | None:
         async def ask() -> str | None:
-            incoming = await self._get_link(link, _FIRST_BYTE, ETAG_TIMEOUT)
+            incoming = await self._get_link(link, _FIRST_BYTE, seconds)
             try:
                 if incoming.headers.get("content-length") == "1":  # to keep the connection open
                     await bodies.feed(incoming.chunks, Held().add)
@@ -169,7 +170,7 @@ class Wire(ABC):
             return None if incoming.status >= 500 or incoming.status in (408, 429) else ""
 
         try:
-            return await self._within(ETAG_TIMEOUT, ask, reads=True)
+            return await self._within(seconds, ask, reads=True)
         except Exception as error:
             self._forgive_link(error)
         return None

@@ -141,6 +141,7 @@ class Claim(ABC):
         if not (key and row):
             return None
         if row.undoes_claim and self.previous and (self.inherited or row.to == "unused"):
+            # This call has bought nothing, so the record goes back. A name keeps its new expiry.
             renewed = {"updated": key.updated, "expires": key.expires} if key.name else {}
             return tx.put(self.previous.replace(**renewed))
         return tx.put(lifecycle.moved(key, row.to, self.caller, tx.owners.me, tx.now, facts))
@@ -220,7 +221,7 @@ def _claimed_facts(key: KeyRecord, draft: KeyRecord) -> dict[str, Any]:
     if key.name:
         senders = Fingerprint.parse(key.fingerprint)
         if senders.credential != fingerprint.credential and key.state != "refused":
-            facts["contested"] = key.key
+            facts["contested"] = tuple(dict.fromkeys([*key.contested, key.key]))
         fingerprint |= senders
     return facts | {"fingerprint": str(fingerprint), "trace": draft.trace}
 
@@ -328,12 +329,13 @@ class NamedClaim(Claim):
         super().__init__(claimant)
         self.name = name
         self._account = 0
-        self.passed: KeyRecord | None = None  # the last record that seemed another account's
+        self._others_record: KeyRecord | None = None  # the last that proved another account's
+        self._own_key: str | None = None  # what this account may have sent under that record
 
-    def for_another_account(self) -> None:
-        """The name's job is another account's, so look at the name's next record from now on."""
+    def for_another_account(self, own_key: str | None) -> None:
+        """The record is another account's, so look at the name's next one from now on."""
         self._account += 1
-        self.passed = self.previous
+        self._others_record, self._own_key = self.previous, own_key
 
     def _go_to_own_account(self, tx: Transaction, record_id: str) -> None:
         """Start from a later record of the name, if this very credential has made one."""
@@ -360,14 +362,14 @@ class NamedClaim(Claim):
             expires=draft.updated + max(lifetime, self._window),
             **facts,
         )
-        if self.passed is None:
+        if self._others_record is None:
             return key
-        # This account may have sent a key unanswered, with any request, before the other account
-        # took its record. That doubt must outlast this call.
-        if contested := self.passed.contested:
-            generation = identity.generation_of(contested, identity.stem_of(contested))
-            key = key.replace(key=contested, generation=generation)
-        senders, created = identity.UNKNOWN_SENDERS, self.passed.created
+        # This account may have sent the name's key, with any request, before the other account took
+        # its record. The new record is stored as unanswered, so that later calls look for that job.
+        if own_key := self._own_key:
+            generation = identity.generation_of(own_key, identity.stem_of(own_key))
+            key = key.replace(key=own_key, generation=generation)
+        senders, created = identity.UNKNOWN_SENDERS, self._others_record.created
         return tx.put(key.replace(state="unanswered", fingerprint=senders, created=created))
 
 

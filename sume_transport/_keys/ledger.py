@@ -5,6 +5,7 @@ enqueued, which is safe even during a cancellation, and `flush` waits for it. Tr
 never reaches the caller, who may be holding a job that has been paid for.
 """
 
+import math
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from decimal import Decimal
@@ -33,6 +34,7 @@ Apply = Callable[[Transaction], T]
 
 FIRST_LOOK = 0.02  # seconds until the next look at something that another call is using; doubles
 SLOWEST_LOOK = 1.0
+LONGEST_QUESTION = 35.0  # seconds for which a run's calls leave a question to the one that asks it
 
 _NOTHING = Query()
 _TOO_SLOW = (
@@ -72,13 +74,16 @@ class Ledger:
             entry.withdrawn = True
             raise
 
-    async def ask_until(self, apply: Apply[T], query: Query, reason: str) -> T:
+    async def ask_until(
+        self, apply: Apply[T], query: Query, reason: str, longest: float = math.inf
+    ) -> T:
         """Ask again for as long as the answer is False or None, and there is time."""
         if answer := await self.ask(apply, query):
             return answer
         pause = FIRST_LOOK
         with self._trace.waiting(reason):
-            while not answer and pause < self._deadline.left:
+            while not answer and pause < min(self._deadline.left, longest):
+                longest -= pause
                 await self._deadline.wait_for_others(pause, reason, Wakeup())
                 answer = await self.ask(apply, query)
                 pause = min(pause * 2, SLOWEST_LOOK)
@@ -87,7 +92,7 @@ class Ledger:
     async def peek(self, apply: Apply[T], query: Query = _NOTHING) -> T | None:
         """A question that the call can do without. Returns None if the journal is in trouble."""
         entry = self._enqueue(Read(apply, query))
-        if not self.writer.problem:
+        if not self.writer.is_in_an_outage:
             await self._wait_for(entry)
         return entry.result
 
@@ -97,10 +102,14 @@ class Ledger:
         """Have one of a run's calls `ask` a server, while the rest wait. Its answer is for all."""
         caller = self._process.new_id()
         try:
-            turn = await self.ask_until(lambda _: scratch.turn(subject, caller), _NOTHING, reason)
+            turn = await self.ask_until(
+                lambda _: scratch.turn(subject, caller), _NOTHING, reason, LONGEST_QUESTION
+            )
             if turn and turn.text is not None:
                 return turn.text
             answer = await ask()
+            if turn is None and not answer:  # whoever has the turn may yet get one
+                return answer
             return await self.ask(lambda _: scratch.settle(subject, answer))
         except BaseException:
             self.tell_scratch(partial(scratch.give_up_turn, subject, caller))
@@ -187,9 +196,16 @@ class Ledger:
             self.tell_scratch(to_numbers)
         return self.tell(partial(_report_to_keys, job_id, cause, run), Query(job_ids=[job_id]))
 
-    def report_to_numbers(self, job_id: str, cause: Cause) -> None:
-        if to_numbers := self._numbers_report(job_id, cause, runs.current()):
-            self.tell_scratch(to_numbers)
+    def report_to_open_steps(self, job_id: str, cause: Cause) -> None:
+        """For an end that has been reported before, but perhaps not in this caller's entry.
+
+        No other entry is told, since one that shares the job may still be waiting for it.
+        """
+        if entries := [block.id for block in names.open_steps()]:
+            scratch = self._process.instance_of(takes.StepCounts).scratch
+            self.tell_scratch(
+                lambda: takes.report_job(scratch, job_id, cause, entries, or_any=False)
+            )
 
     def report_own_job(self, job_id: str, cause: Cause) -> None:
         """As `report_job`, but only if this process owns the job's key."""
@@ -207,7 +223,7 @@ class Ledger:
     def _numbers_report(
         self, job_id: str, cause: Cause, run: Run | None
     ) -> Callable[[], None] | None:
-        """It is made here, since the writer's thread is in none of the caller's steps."""
+        """The open steps are read now, since the writer's thread cannot see the caller's."""
         counts = self._process.instance_of(takes.StepCounts)
         if not (run or counts.in_use):
             return None

@@ -19,9 +19,9 @@ The one way back across the line is Sume's own advice: after a failure that is w
 key is `failed`, and the next identical submit takes it. A dying process writes nothing, so
 `state_of` reads its death into the records that it owned.
 
-Everything here is pure. Calls report events and never name a state. An event that matches no row
-changes nothing, so it is safe to report one late, or twice. The numbers of takes follow the same
-table, which is why a number is free again exactly when a key would be.
+Everything here is pure. Calls report events, and the table says which state follows. An event that
+matches no row changes nothing, so it is safe to report one late, or twice. The numbers of takes
+follow the same table, which is why a number is free again exactly when a key would be.
 """
 
 from collections.abc import Callable, Mapping

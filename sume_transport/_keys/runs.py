@@ -90,8 +90,8 @@ class Run:
 class _Members:
     """The threads of this process's latest run: all while it lasts, then those alive at its end.
 
-    It is true in such a thread. A pool replaces its workers from a thread of its own, even after
-    the run has ended, so each new worker inherits whether the thread that started it was one.
+    `bool(members)` says whether the current thread is one of them. A pool may replace a worker
+    after the run has ended, so each new worker inherits that answer from the thread that starts it.
     """
 
     def __init__(self) -> None:

@@ -186,7 +186,7 @@ def split_url(url: str) -> tuple[str, str]:
 def origin_of(link: str) -> str | None:
     """None unless it is an HTTP URL."""
     try:
-        return split_url(link)[0] if link.isprintable() else None
+        return split_url(link)[0]
     except ValueError:
         return None
 

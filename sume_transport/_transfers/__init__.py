@@ -46,6 +46,11 @@ async def open_link(
         routes.transferring_to.reset(token)
 
 
+def is_link(text: str) -> bool:
+    """Whether it is an HTTP URL that can be sent as it is."""
+    return text.isprintable() and routes.origin_of(text) is not None
+
+
 def require_plain_file(path: Path) -> None:
     """A pipe cannot be read twice, and a device must never be replaced."""
     mode = path.stat().st_mode

@@ -41,6 +41,7 @@ from ..journals._store import JobRecord
 from . import (
     HEAD_BYTES,
     HTML,
+    is_link,
     open_link,
     require_plain_file,
     stand_in,
@@ -119,7 +120,7 @@ def _wanted(source: object) -> Wanted:
             f"download() takes a Job or a link, not {type(source).__name__}. wait() gives a Job."
         )
     link = str(source).strip()
-    if not origin_of(link):
+    if not is_link(link):
         raise ValueError(
             "download() takes a Job, or a link that starts with https://. For a job's id, wait()"
             " gives the Job."
@@ -130,7 +131,7 @@ def _wanted(source: object) -> Wanted:
 def _main_artifact(job: Job) -> Wanted:
     artifact = job.artifacts[0] if job.artifacts else {}
     link = as_text(artifact.get("url")) or ""
-    if not origin_of(link):
+    if not is_link(link):
         raise ValueError(f"Job {job.id} has no artifact with a link. Its result is in job.raw.")
     checksum = (as_text(artifact.get("checksum_sha256")) or "").lower()
     size = as_amount(artifact.get("size_bytes"))
@@ -249,7 +250,7 @@ class _Download:
             if response.status_code not in _REDIRECTS or "location" not in response.headers:
                 return response
             link = urljoin(link, response.headers["location"])
-            if not origin_of(link):
+            if not is_link(link):
                 raise self._error("The link redirects to something that is not a link")
         raise self._error(f"The link redirects more than {MOST_REDIRECTS} times")
 

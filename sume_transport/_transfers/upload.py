@@ -27,6 +27,7 @@ from . import (
     HEAD_BYTES,
     content_type_of,
     extension_of,
+    is_link,
     open_link,
     require_plain_file,
     start_trace,
@@ -170,7 +171,7 @@ async def _ask_for_ticket(
 async def _send(client: Client, ticket: dict[str, Any], source: Source) -> tuple[str, Any]:
     """Use a ticket. Returns the file's link, and the response of the storage."""
     link, url = as_text(ticket.get("public_url")), as_text(ticket.get("upload_url")) or ""
-    if not (link and origin_of(url)):
+    if not (link and is_link(url)):
         raise _no_link("Sume's answer did not say where to upload the file")
     signed = as_object(ticket.get("upload_headers")) or {"content-type": source.content_type}
     headers = {name.lower(): str(value) for name, value in signed.items()}

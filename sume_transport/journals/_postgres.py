@@ -472,10 +472,17 @@ def _parse(conninfo: str) -> tuple[dict[str, str], str | None]:
     """libpq's options, and the schema, which is an option of ours."""
     rest, schema = _without_schema(conninfo)
     options: dict[str, str] = {}
-    is_sound = False
-    with suppress(psycopg.Error, UnicodeError):  # libpq's message would quote the password
+    is_sound = has_unknown_option = False
+    try:
         options = {name: str(value) for name, value in conninfo_to_dict(rest).items()}
         is_sound = "\0" not in conninfo + (schema or "")
+    except (psycopg.Error, UnicodeError) as error:  # whose text may quote part of the password
+        has_unknown_option = bool(re.match("invalid (connection option|URI query)", str(error)))
+    if has_unknown_option:
+        raise ValueError(
+            "journal has an option that Postgres does not know. Check the spelling of each, such as"
+            " dbname and schema, and that any password is quoted or percent-encoded."
+        )
     # An unescaped password spills into the parts that messages show.
     has_spilled = (
         re.search(r"[@=]", options.get("host", "") + options.get("dbname", ""))

@@ -77,6 +77,7 @@ _REMEDIES: dict[type[Exception], str] = {
     OutOfMemoryError: "Redis is full. Raise its maxmemory, or free some of it.",
     ReadOnlyError: "It is a replica. Point journal= or SUME_TRANSPORT_JOURNAL at the primary.",
     NoPermissionError: _NOT_ALLOWED,
+    redis.AuthenticationError: "Check the user and the password. In a URL, percent-encode both.",
     MovedError: _REDIRECTED,
 }
 # How Redis 7.0 and 7.2 word a refusal inside a script, for which redis-py has no class.
@@ -291,6 +292,8 @@ class _Server:
             return self.refusal("it does not run scripts", remedy)
         if problem.startswith(_REFUSED_IN_SCRIPT):
             return self.refusal(problem, _NOT_ALLOWED)
+        if problem.startswith("DB index is out of range"):
+            return self.refusal(problem, "Give a lower database number at the end of the URL.")
         if problem.startswith("MOVED "):  # older versions of redis-py raise no MovedError
             return self.refusal(problem, _REDIRECTED)
         return self.refusal(problem, _REMEDIES.get(type(error), _UNAVAILABLE))

@@ -137,7 +137,7 @@ class KeyRecord(Record):
     trace: str | None = None
     generation: int = 0  # how often the key has been replaced by a new one
     earlier_jobs: tuple[str, ...] = ()  # the jobs that it had before `job_id`
-    contested: str | None = None  # the last key that had no answer when another credential came
+    contested: tuple[str, ...] = ()  # each key that had no job yet when another credential came
     inputs: str | None = None  # the request, as known by its inputs' ETags, that a number is for
     # Only a take has these, and a step its `files`.
     take: int | None = None  # counted from 0

@@ -3,7 +3,6 @@
 import pytest
 
 from sume_transport import SumeTransport
-from sume_transport._clients import wire
 from sume_transport._clients.admission import Guard
 from sume_transport.testing import faults
 
@@ -16,9 +15,9 @@ def etag_of(client, monkeypatch):
     """Asks for a link's ETag in the course of a submit."""
     serve = Guard.serve
 
-    def ask(link):
+    def ask(link, seconds=10):
         async def asking_first(guard, connection, *rest):
-            etags.append(await connection.etag_of(link))
+            etags.append(await connection.etag_of(link, seconds))
             return await serve(guard, connection, *rest)
 
         etags = []
@@ -47,11 +46,10 @@ def test_an_etag_is_asked_for_once_with_nothing_of_the_callers(etag_of, status, 
     assert not {"authorization", "x-tenant", "cookie"} & {name.lower() for name in headers}
 
 
-def test_a_link_that_cannot_be_had_has_no_etag(etag_of, monkeypatch, tmp_path):
-    monkeypatch.setattr(wire, "ETAG_TIMEOUT", 0.05)
+def test_a_link_that_cannot_be_had_has_no_etag(etag_of, tmp_path):
     with refusing() as nowhere, serving(lambda request: request.server.stopping.wait()) as silent:
         for link in (nowhere, silent, tmp_path.as_uri(), "http://[", "a fox"):
-            assert etag_of(link) is None
+            assert etag_of(link, 0.05) is None
 
 
 @pytest.mark.parametrize("copies_extensions", [False, True])

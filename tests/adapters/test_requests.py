@@ -232,3 +232,10 @@ def test_an_error_is_unpickled_where_requests_is_not_yet_imported(sandbox, url, 
         print(pickle.loads({pickled!r}).response.json()["error"]["code"])
     """
     assert scripts.run_plain(script).stdout == "insufficient_funds\n"
+
+
+@pytest.mark.parametrize("params", ["team=a", b"team=a", [("team", "a")], {"team": "a"}])
+def test_a_sessions_parameters_may_take_any_form(sandbox, url, session, params):
+    session.params = params
+    assert sume_transport.wait(session, session.post(url + VIDEO, json=FOX)).status == "completed"
+    assert sandbox.charges == 1

@@ -109,6 +109,16 @@ def test_a_password_that_has_spilled_into_another_option_is_not_shown():
     assert PASSWORD not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "place", ["postgresql://me:{}@127.0.0.1/shop?shema=x", "host=127.0.0.1 password={} database=x"]
+)
+def test_an_unknown_option_is_given_as_the_cause(place):
+    with pytest.raises(ValueError, match="an option that Postgres does not know") as raised:
+        open_journal(place.format("hunter2"))
+    assert "hunter2" not in str(raised.value)
+    assert raised.value.__context__ is None
+
+
 def test_an_old_psycopg_is_refused(monkeypatch):
     monkeypatch.setattr(psycopg, "__version__", "3.2.9")
     with pytest.raises(ValueError, match=r"needs psycopg 3\.3 or later"):

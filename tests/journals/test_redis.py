@@ -460,6 +460,7 @@ def test_the_password_is_shown_nowhere(tmp_path, caplog, form):
         journal = journal_with(PASSWORD, server)
         assert claim(journal) == journal.records()
         errors = refusals(journal_with(f"{PASSWORD}-mistyped", server))
+        assert "Check the user and the password" in str(errors[0])
     errors += refusals(journal)  # closed, so it must ask even for its name
     # A server that does not know a command quotes its arguments.
     with RedisServer(tmp_path, options=["--rename-command", "AUTH", ""]) as server:

@@ -1,14 +1,15 @@
 """Two accounts use one name on one journal. Each keeps its own job."""
 
 import math
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
-from sume_transport import jobs, operation, replay, step
+from sume_transport import SumeError, jobs, operation, redo, replay, step
 from sume_transport.testing import Sandbox, faults
 
-from ..support import job_id, lose_a_submit, readings, skip
+from ..support import http, job_id, lose_a_submit, readings, skip
 
 ANN, BOB = Sandbox.API_KEY, Sandbox.OTHER_API_KEY
 NAMES = {
@@ -83,9 +84,11 @@ def test_an_account_that_is_refused_does_not_cost_the_other_its_job(sandbox, cal
     assert sandbox.charges == 1
 
 
+@pytest.mark.parametrize("finisher", [None, BOB, "bobs-new-key"])
 def test_a_lost_job_comes_back_after_another_account_has_replaced_the_key(
-    sandbox, caller, make, name
+    sandbox, caller, make, name, finisher
 ):
+    sandbox.accounts["bobs-new-key"] = sandbox.accounts[BOB]
     with name():
         lose_a_submit(sandbox, caller, **using(ANN))
     sandbox.balance_usd = 0
@@ -95,27 +98,32 @@ def test_a_lost_job_comes_back_after_another_account_has_replaced_the_key(
     sandbox.play(faults.ok())  # the 402 that Sume remembers. The spare key's reply is lost
     with name():
         lose_a_submit(sandbox, caller, **using(BOB))
+    if finisher:
+        make(finisher)
 
     assert [make(ANN), make(BOB)] == [job.id for job in sandbox.ledger]
     assert sandbox.charges == 2
 
 
 @pytest.mark.parametrize("name", ["operation"], indirect=True)
-def test_so_does_a_lost_result_with_no_job(sandbox, caller, name):
+@pytest.mark.parametrize("spare", [faults.ok, faults.drop_reply])
+def test_with_no_job_to_show_whose_key_it_is_nothing_is_sent(sandbox, caller, name, spare):
     def image(api_key):
         with name():
-            data = caller.submit("/v1/images", **using(api_key)).json().get("data")
-        return data and data["artifacts"][0]["id"]
+            return caller.submit("/v1/images", max_attempts=1, **using(api_key))
 
     sandbox.inline_images = True
-    sandbox.accounts["bobs-new-key"] = sandbox.accounts[BOB]
     with name():
         lose_a_submit(sandbox, caller, "/v1/images", **using(ANN))
     sandbox.balance_usd = 0
-    assert image(BOB) is None
+    assert image(BOB).status_code == 402
     sandbox.top_up(10)
+    sandbox.play(faults.ok(), spare())
+    with suppress(http.TransportError):
+        image(BOB)
 
-    bobs, anns = image(BOB), image(ANN)
-    assert len({anns, bobs, None}) == 3
-    assert [image(key) for key in (ANN, "bobs-new-key", BOB)] == [anns, bobs, bobs]
-    assert sandbox.charges == 2
+    with pytest.raises(SumeError, match="sent with several API keys"):
+        image(ANN)
+    assert (image(BOB).status_code, sandbox.charges) == (200, 2)
+    redo("film")
+    assert (image(ANN).status_code, sandbox.charges) == (200, 3)

@@ -368,6 +368,23 @@ def test_estimates_leave_the_keys_rate_limit_to_the_submits(sandbox, caller):
     assert not any("authorization" in request.headers for request in estimates(sandbox))
 
 
+def test_a_call_that_will_not_wait_for_an_estimate_does_not_spoil_it(sandbox, url):
+    sandbox.play(faults.hang(0.5), faults.drop_request(), on="other")
+
+    async def main():
+        client = http.AsyncClient(base_url=url, headers=AUTH, verify=False)
+        async with sume_transport.enable(client, base_url=url):
+            patient = asyncio.create_task(client.post(VIDEO, json=clip(0)))
+            await asyncio.to_thread(until, lambda: estimates(sandbox))
+            await client.post(VIDEO, json=clip(0), extensions={"sume": {"max_wait": 0}})
+            with pytest.raises(BudgetExceeded):
+                await patient
+
+    with replay("film", max_usd=1.5):
+        asyncio.run(main())
+    assert sandbox.charges == 1
+
+
 def test_a_batch_asks_for_only_a_few_estimates_at_once(sandbox, skipping):
     asking, crowds = set(), []
 

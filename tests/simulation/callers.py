@@ -218,6 +218,8 @@ class Service(Program):
                 self._goes_without(client, error)
                 if take.order.name and isinstance(error, sume.IdempotencyConflict) and error.job_id:
                     return
+                if "has been sent with several API keys" in str(error):  # which a person resolves
+                    return
                 may_resubmit = take.key or take.order.name or (take.resume and client.waits)
                 job = None if may_resubmit and self._pick(False, True) else client.job
             else:

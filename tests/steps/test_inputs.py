@@ -232,6 +232,21 @@ def test_a_store_that_stays_down_gets_a_warning_with_no_link_in_it(bucket, anima
     assert "cat.png" not in caplog.text
 
 
+def test_a_link_that_is_slower_than_the_timeout_buys_nothing(sandbox, connect_in_real_time, bucket):
+    bucket.answering.clear()
+    with replay("film"), pytest.raises(sume_transport.SumeError, match="before an input on"):
+        connect_in_real_time().run(json={"image_url": bucket.link()}, timeout=0.3)
+    bucket.answering.set()
+    assert (len(bucket.asked), sandbox.charges) == (1, 0)
+
+
+def test_a_link_with_an_invisible_character_is_asked_too(sandbox, bucket, animate):
+    link = bucket.link("\u06af\u0631\u0628\u0647\u200c\u0647\u0627.png")
+    first = animate(link)
+    bucket.photo = b"a dog"
+    assert animate(link) != first
+
+
 def test_a_link_is_asked_once_in_a_run(sandbox, connect_in_real_time, bucket):
     caller, body = connect_in_real_time(), {"image_url": bucket.signed()}
     for runs in (1, 2):

@@ -1,9 +1,11 @@
 """The nth identical request in one entry of a step gets the job that the nth got before."""
 
 import asyncio
+import contextvars
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -71,6 +73,27 @@ def test_entries_of_one_step_that_run_at_once_share_its_jobs(sandbox, connect_in
         entries = list(pool.map(lambda _: enter(caller, "s01", FOX, FOX), range(4)))
     assert entries == [[job.id for job in sandbox.ledger]] * 4
     assert sandbox.charges == 2
+
+
+def test_a_second_read_of_a_job_tells_no_other_entry_of_its_end(sandbox, caller):
+    def first_entry():
+        with step("s01"):
+            job = job_id(caller.submit())
+            yield
+            caller.get(f"/v1/jobs/{job}")
+        caller.get(f"/v1/jobs/{job}/result")
+        yield
+
+    sandbox.job_seconds = 100
+    go_on = partial(contextvars.Context().run, next, first_entry())
+    go_on()
+    with step("s01"):
+        with pytest.raises(sume_transport.WaitTimeout):
+            caller.run(timeout=5)
+        sandbox.finish()
+        go_on()
+        caller.run(extensions={"sume": {"resume": True}})
+    assert sandbox.charges == 1
 
 
 def test_a_step_on_one_request_is_an_entry_by_itself(sandbox, caller):
