@@ -167,6 +167,7 @@ class Call:
         self.attempts = 0
         self.outcome_unknown = False  # an attempt may have been carried out, and we never heard how
         self.verdict = FINAL  # on the last attempt
+        self.list_has_failed = False  # Sume's list of jobs, after all its attempts
         self._journal = journal
         self._ledger: Ledger | None = None
         self.pacer.budget.earn(RetryBudget.FOR_A_CALL)

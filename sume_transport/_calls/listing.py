@@ -38,10 +38,11 @@ _NEEDED = frozenset({"id", "status", "model", "input", "result", "usage_summary"
 async def search_list(call: Call, is_ours: Callable[[str], object], since: float) -> JobView | bool:
     """Returns the account's newest job with one of our keys, or else whether the list was had."""
     cursor, seen = None, 0
-    while True:
+    while not call.list_has_failed:  # to ask again at once would cut its retry-after short
         page = await call.read(Route("list", True), list_page(cursor), call.settings.max_attempts)
         if isinstance(page, Lost) or not (page.ok and page.legible):
-            return False
+            call.list_has_failed = True
+            break
         jobs = page.listed_jobs
         for job in jobs:
             key = job.raw.get("idempotency_key")
@@ -53,7 +54,8 @@ async def search_list(call: Call, is_ours: Callable[[str], object], since: float
         if (oldest is not None and oldest < since) or seen >= MOST_LISTED:
             return True
         if not call.deadline.left:
-            return False
+            break
+    return False
 
 
 async def read_job(call: Call, run: Run | None, job_id: str, attempts: int) -> Result:

@@ -32,6 +32,7 @@ def test_the_promises_hold(seeds):
         pytest.param(7823, True, id="another account replaces a key whose inline result was lost"),
         pytest.param(2206, False, id="a rotated key meets a spare that has had no answer"),
         pytest.param(3863, False, id="the other account's key has a 402 for this one"),
+        pytest.param(11947, False, id="one call searches the list twice, and the first fails"),
     ],
 )
 def test_so_they_do_in_rare_schedules(seed, likeliest):
