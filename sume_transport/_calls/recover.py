@@ -129,9 +129,7 @@ class Recovery:
             other_credential = self._senders.credential != self._call.target.credential
             if not (self._claim.is_named and self._inherited and other_credential):
                 return None
-            own_key = await self._listed_key(self._contested) if self._contested[1:] else None
-            last_key = self._contested[-1] if self._contested else None
-            return Reclaim(is_another_accounts=True, own_key=own_key or last_key)
+            return Reclaim(is_another_accounts=True, own_key=await self._own_contested_key())
         if job and job.failed and job.refunded and self._claim.sends_callers_key:
             self._refunded_job_id = job_id
             return None
@@ -258,13 +256,18 @@ class Recovery:
             return None
         listed = await self._listed_key({*self._contested, self._key})
         # A result with no job is in no list. Whichever key we sent, it might buy that again.
-        may_be_inline = (
-            call.target.path == IMAGES and self._submission.fields.get("mode") != "async"
-        )
+        asks_for_a_job = self._submission.fields.get("mode") == "async"
+        may_be_inline = call.target.path == IMAGES and not asks_for_a_job
         is_in_doubt = listed is None and (record.state == "closed" or may_be_inline)
         if is_in_doubt and isinstance(self._claim, OperationClaim):
             raise _errors.key_in_doubt(self._claim.name)
         return None if listed == self._key else listed
+
+    async def _own_contested_key(self) -> str | None:
+        """The key that this account may have sent, before the other account got its job."""
+        if len(self._contested) > 1 and (listed := await self._listed_key(self._contested)):
+            return listed
+        return self._contested[-1] if self._contested else None
 
     async def _listed_key(self, keys: Collection[str]) -> str | None:
         """Which of these keys has this account's latest job, unless that job came to nothing."""

@@ -91,10 +91,9 @@ class Ledger:
 
     async def peek(self, apply: Apply[T], query: Query = _NOTHING) -> T | None:
         """A question that the call can do without. Returns None if the journal is in trouble."""
-        entry = self._enqueue(Read(apply, query))
-        if not self.writer.is_in_an_outage:
-            await self._wait_for(entry)
-        return entry.result
+        with suppress(JournalError):
+            return await self.ask(apply, query)
+        return None
 
     async def ask_once(
         self, scratch: Scratch, subject: str, reason: str, ask: Callable[[], Awaitable[str]]
@@ -241,8 +240,11 @@ class Ledger:
         return report
 
     async def key_of(self, job_id: str) -> KeyRecord | None:
-        keys = await self.peek(lambda tx: tx.keys_of(job_id), Query(job_ids=[job_id]))
-        return keys[0] if keys else None
+        """For a poll, which must not wait for a journal that is known to be unavailable."""
+        found = self._enqueue(Read(lambda tx: tx.keys_of(job_id), Query(job_ids=[job_id])))
+        if not self.writer.problem:
+            await self._wait_for(found)
+        return found.result[0] if found.result else None
 
     def job_bought(
         self, key: KeyRecord, job: JobView, hold: Decimal | None, model: str | None, *, new: bool

@@ -284,11 +284,6 @@ class Writer:
         """Whether anything that was enqueued may still be uncommitted."""
         return self._turn.locked() or bool(self._writes or self._inbox)
 
-    @property
-    def is_in_an_outage(self) -> bool:
-        """Whether writes are waiting for a journal that has failed them, and is being retried."""
-        return bool(self.problem and self._writes)
-
     def catch_up(self) -> None:
         """Block until what cancelled calls and an outage have left behind is written."""
         if self.behind:
