@@ -38,6 +38,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a process or a timeout."""
+    return os.cpu_count() + 1
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Modules and tests last for the whole run, so the garbage collector need never visit them."""

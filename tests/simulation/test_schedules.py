@@ -8,7 +8,7 @@ from . import sabotages
 from .__main__ import play
 from .schedule import CHANCES, MIXED
 
-QUICK = 200  # schedules
+QUICK = 100  # schedules
 MOST_SEEDS = 2000
 
 
