@@ -45,8 +45,7 @@ async def search_list(call: Call, is_ours: Callable[[str], object], since: float
             break
         jobs = page.listed_jobs
         for job in jobs:
-            key = job.raw.get("idempotency_key")
-            if isinstance(key, str) and is_ours(key):
+            if job.key and is_ours(job.key):
                 return job
         if not (jobs and page.next_cursor):
             return True

@@ -22,6 +22,7 @@ from .._keys.identity import Fingerprint
 from .._keys.runs import Run
 from .._sume import replies
 from .._sume.replies import (
+    BAD_ENDINGS,
     FIXED_ON_THE_ACCOUNT,
     WORTH_A_RETRY,
     JobView,
@@ -272,9 +273,9 @@ class Recovery:
     async def _listed_key(self, keys: Collection[str]) -> str | None:
         """Which of these keys has this account's latest job, unless that job came to nothing."""
         job = await search_list(self._call, keys.__contains__, since=0)
-        if not isinstance(job, JobView) or job.status in ("failed", "canceled"):
+        if not isinstance(job, JobView) or job.status in BAD_ENDINGS:
             return None
-        return str(job.raw["idempotency_key"])
+        return job.key
 
     # Sume's answer to the key
 
@@ -298,7 +299,7 @@ class Recovery:
             return Spent(result) if may_be_remembered and not may_have_job else result
         if result.conflict and result.named_job_id:
             return await self._after_conflict(result, result.named_job_id)
-        if job and job.id and job.status in ("failed", "canceled"):
+        if job and job.id and job.status in BAD_ENDINGS:
             return await self._after_failure(result, job.id)
         return result
 

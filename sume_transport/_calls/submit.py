@@ -229,7 +229,7 @@ class _Submit:
             if job is False:
                 return None
             if isinstance(job, JobView) and job.id:
-                generation = generation_of(job.raw["idempotency_key"], stem)
+                generation = generation_of(str(job.key), stem)
                 await self._replace_key(generation, fingerprint=UNKNOWN_SENDERS)
                 return Recovery(call, claim, self._run, is_first=False, job_id=job.id)
         self._has_tried_a_spare = True

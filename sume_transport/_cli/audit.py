@@ -25,9 +25,9 @@ from .. import _process
 from .._history import look_up, top_of
 from .._keys import identity
 from .._redaction.text import printable
-from .._sume.replies import JobView
+from .._sume.replies import BAD_ENDINGS, JobView
 from ..journals._store import JobRecord, KeyRecord, UploadRecord
-from .console import ZERO_USD, Account, Failure, key_of, print_table, require_journal, utc
+from .console import ZERO_USD, Account, Failure, print_table, require_journal, utc
 
 _MOST_NAMES = 20  # that are listed, the costliest first
 _SECONDS = {"h": 3600, "d": 24 * 3600}
@@ -142,7 +142,7 @@ def _namings(jobs: list[JobView], journal: str | None) -> Iterator[tuple[str | N
     by_id = look_up(record_ids, JobRecord, journal)
     records = [by_id.get(record_id) for record_id in record_ids]
     matches = [
-        _NAMED_KEY.fullmatch(key_of(job) or (record and record.key) or "")
+        _NAMED_KEY.fullmatch(job.key or (record and record.key) or "")
         for job, record in zip(jobs, records, strict=True)
     ]
     # A job whose reply was lost has no record, but its key's record has its name.
@@ -211,7 +211,7 @@ class Tally:
         self, job: JobView, request: str | None, name: str | None = None, piece: str | None = None
     ) -> None:
         """`request` is the same for identical requests. A job that is listed twice counts once."""
-        key, usd = key_of(job), job.usd
+        key, usd = job.key, job.usd
         row = (
             request if _is_bought(job) else None,
             piece,
@@ -258,7 +258,7 @@ class Tally:
 
 def _is_bought(job: JobView) -> bool:
     """A job that failed or was canceled is taken to be refunded, until Sume keeps the charge."""
-    return job.charged or not (job.refunded or job.status in ("failed", "canceled"))
+    return job.charged or not (job.refunded or job.status in BAD_ENDINGS)
 
 
 def _extra_usd(group: list[_Purchase]) -> Decimal:

@@ -13,7 +13,7 @@ import httpx
 from .. import APIError, cancel, enable
 from .._calls.recover import CLOCK_MARGIN
 from .._redaction.text import printable
-from .._sume.replies import JobView, Reply, as_text, parse_json
+from .._sume.replies import JobView, Reply, parse_json
 from .._sume.routes import Origins, api_route, list_page, split_url
 from ..journals._open import missing_file, open_journal
 from ..journals._store import RowJournal
@@ -133,7 +133,7 @@ class Account:
             try:
                 for page in self.pages(root, min(wanted.values()) - CLOCK_MARGIN):
                     for job in page:
-                        if (key := key_of(job)) and key in wanted:
+                        if (key := job.key) and key in wanted:
                             del wanted[key]
                             found[root, key] = job
                     if not wanted:
@@ -171,7 +171,3 @@ class Account:
             raise Failure(str(error)) from None
         except httpx.HTTPError as error:
             raise Failure(f"Cannot ask {root}: {error or type(error).__name__}") from None
-
-
-def key_of(job: JobView) -> str | None:
-    return as_text(job.raw.get("idempotency_key"))

@@ -20,10 +20,10 @@ from .._errors import ticket
 from .._history import JobEntry, Listing
 from .._redaction.text import printable
 from .._settings import name_text
-from .._sume.replies import ENDINGS, JobView, as_text
+from .._sume.replies import BAD_ENDINGS, ENDINGS, JobView, as_text
 from ..journals._open import missing_file
 from ..journals._store import KeyRecord
-from .console import ZERO_USD, Account, Failure, confirm, key_of, print_table, require_journal, utc
+from .console import ZERO_USD, Account, Failure, confirm, print_table, require_journal, utc
 
 LATEST = 20  # top names, and jobs with no name, that an overview lists
 
@@ -60,7 +60,7 @@ class _Totals:
             else:
                 totals.held_usd += job.usd
             totals.dropped_usd += job.usd if job.dropped else 0
-            totals.refunded_jobs += job.status in ("failed", "canceled") and not job.usd
+            totals.refunded_jobs += job.status in BAD_ENDINGS and not job.usd
         return totals
 
 
@@ -441,7 +441,7 @@ def _ticket(account: Account, root: str, entry: JobEntry, key: KeyRecord | None)
         "status": job.status,
         "request_id": reply.request_id,
         "submit_request_id": key and key.request_id,
-        "idempotency_key": key_of(job),
+        "idempotency_key": job.key,
         "name": entry.name,
         "model": as_text(job.raw.get("model")) or entry.model,
         **_money(job),

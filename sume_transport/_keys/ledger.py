@@ -16,7 +16,7 @@ from .. import _errors
 from .._errors import JournalError
 from .._io import Wakeup
 from .._process import LAST_CHANCE, Deadline
-from .._sume.replies import ENDINGS, JobView, as_text, as_time
+from .._sume.replies import BAD_ENDINGS, ENDINGS, JobView, as_text, as_time
 from .._telemetry import JournalCause, Trace
 from ..journals._store import JobRecord, KeyRecord, Record, Store, UploadRecord
 from . import lifecycle, names, runs, takes
@@ -425,7 +425,7 @@ def usd_of(record: JobRecord) -> Decimal | None:
     """What the job has cost. One that did not complete is refunded, unless Sume kept the charge."""
     if record.cost is not None:
         return Decimal(record.cost)
-    if record.status in ("failed", "canceled"):
+    if record.status in BAD_ENDINGS:
         return Decimal("0.00")
     return None if record.hold is None else Decimal(record.hold)
 

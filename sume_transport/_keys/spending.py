@@ -22,7 +22,7 @@ from typing import Literal, NamedTuple
 
 from .. import _errors
 from .._errors import BudgetExceeded
-from .._sume.replies import JobView
+from .._sume.replies import BAD_ENDINGS, JobView
 from .scratch import Scratch
 from .writer import Refusal
 
@@ -219,7 +219,7 @@ def rounded_up(usd: Decimal | None) -> Decimal | None:
 def _note_end(db: sqlite3.Connection, job: JobView) -> None:
     """A reply that says nothing of the charge does not undo one that did."""
     shown = "refunded" if job.refunded else "stands" if job.charged else None
-    presumed = "unsure" if job.status in ("failed", "canceled") else "stands"
+    presumed = "unsure" if job.status in BAD_ENDINGS else "stands"
     db.execute(
         "UPDATE purchases SET status = ?1, cents = ifnull(?2, cents),"
         " charge = ifnull(?3, CASE status WHEN ?1 THEN charge ELSE ?4 END) WHERE id = ?5",

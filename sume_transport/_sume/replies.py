@@ -91,7 +91,8 @@ def _word(value: object) -> str:
 
 RATE_LIMITED = ("rate_limited", "rate_limit_exceeded")
 QUEUE_FULL = ("queue_full", "concurrency_limit_reached")
-ENDINGS = ("completed", "failed", "canceled")
+BAD_ENDINGS = ("failed", "canceled")
+ENDINGS = ("completed", *BAD_ENDINGS)
 
 _WORDS_FOR_DONE = {"completed", "succeeded", "success", "done", "ok"}
 _MAIN_KINDS = ("video", "audio", "image")
@@ -126,6 +127,11 @@ class JobView:
     def known_to_have_ended(self) -> "JobView":
         """For a job's record, which has no `terminal` of its own."""
         return replace(self, terminal=True)
+
+    @property
+    def key(self) -> str | None:
+        """The Idempotency-Key that it was bought with."""
+        return as_text(self.raw.get("idempotency_key"))
 
     @property
     def created(self) -> float | None:
