@@ -1,12 +1,14 @@
 """What the real servers of the tests have in common."""
 
+import itertools
 import os
-import secrets
+import random
 import signal
 import socket
 import subprocess
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -86,9 +88,21 @@ def require(found, name: str, variable: str):
     pytest.skip(f"{name} is not installed: install it to run its tests")
 
 
-def free_port() -> int:
+def _ports_of_this_worker() -> Iterator[int]:
     """Below those that the system hands out, one of which could go before the server has it."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    ports = list(range(10_000 + worker, 30_000, workers))
+    random.SystemRandom().shuffle(ports)  # for another run on the same machine
+    return itertools.cycle(ports)
+
+
+_ports = _ports_of_this_worker()
+
+
+def free_port() -> int:
+    """Each caller gets another, since a port looks free until its server has started."""
     while True:
         with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(20_000)))
+            probe.bind(("127.0.0.1", next(_ports)))
             return probe.getsockname()[1]
